@@ -1,0 +1,1 @@
+"""Train language models without building the `[tokens, vocabulary]` logits."""
