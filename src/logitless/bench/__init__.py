@@ -1,0 +1,1 @@
+"""Time, memory and error of logitless, beside the peers that are installed."""

@@ -1,0 +1,89 @@
+"""Ways to compute the mean cross-entropy from hidden states, a head and labels.
+
+A contender maps each of its settings to a loss function. It imports its library only when asked, so that a missing or
+broken one costs a row of the table and no more.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from logitless.bench.inputs import Inputs
+
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+Contender = Callable[[Inputs], dict[str, Loss]]
+
+LIGER_CHUNK_CONSTANTS = (4, 8, 16, 32)
+
+
+class Unavailable(Exception):
+    """The contender cannot run on this machine."""
+
+
+def stock_loss(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    """What transformers' models do: all the logits, widened to fp32."""
+    return F.cross_entropy(F.linear(hidden, weight).float(), target)
+
+
+def ours(inputs: Inputs) -> dict[str, Loss]:
+    from logitless import linear_cross_entropy
+    from logitless.ops.routes import choose_route
+
+    route = choose_route(inputs.hidden.device, inputs.hidden.dtype, inputs.hidden.shape[-1])
+    return {f"{route.name} route": linear_cross_entropy}
+
+
+def eager(inputs: Inputs) -> dict[str, Loss]:
+    return {"": stock_loss}
+
+
+def compiled(inputs: Inputs) -> dict[str, Loss]:
+    # Each shape gets kernels of its own, and only a few may be cached for one function.
+    torch.compiler.reset()
+    return {"": torch.compile(stock_loss, dynamic=False, fullgraph=True)}
+
+
+def liger(inputs: Inputs) -> dict[str, Loss]:
+    _require_gpu(inputs)
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+    return {"": liger_fused_linear_cross_entropy}
+
+
+def liger_tuned(inputs: Inputs) -> dict[str, Loss]:
+    loss: Callable[..., Tensor] = liger(inputs)[""]
+    return {f"chunk_mem_const={value}": partial(loss, chunk_mem_const=value) for value in LIGER_CHUNK_CONSTANTS}
+
+
+def torch_chunked(inputs: Inputs) -> dict[str, Loss]:
+    loss = getattr(F, "linear_cross_entropy", None)
+    options = getattr(torch.nn, "LinearCrossEntropyOptions", None)
+    if loss is None or options is None:
+        raise Unavailable(f"torch {torch.__version__} has no chunked linear_cross_entropy")
+    return {"": partial(loss, options=options())}
+
+
+def cut_cross_entropy(inputs: Inputs) -> dict[str, Loss]:
+    _require_gpu(inputs)
+    from cut_cross_entropy import linear_cross_entropy
+
+    return {"": linear_cross_entropy}
+
+
+def _require_gpu(inputs: Inputs) -> None:
+    if not inputs.hidden.is_cuda:
+        raise Unavailable("needs a GPU")
+
+
+CROSS_ENTROPY: dict[str, Contender] = {
+    "logitless": ours,
+    "eager": eager,
+    "compile": compiled,
+    "liger": liger,
+    "liger-best": liger_tuned,
+    "torch-chunked": torch_chunked,
+    "cce": cut_cross_entropy,
+}

@@ -1,0 +1,45 @@
+"""Synthetic inputs that behave like a trained model's: logits of deviation 6, and targets drawn from their softmax.
+
+Flat logits or uniform targets would hide the cost of rounding the logits, and would mislead any kernel that skips
+small probabilities.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from logitless.bench.shapes import Shape
+
+IGNORE_INDEX = -100
+LOGIT_DEVIATION = 6.0
+CHUNK_ELEMENTS = 2**28
+
+
+@dataclass(frozen=True)
+class Inputs:
+    hidden: Tensor
+    weight: Tensor
+    target: Tensor
+
+
+def row_chunks(tokens: int, vocab: int) -> Iterator[slice]:
+    """Runs of rows whose fp32 logits take at most 1 GiB."""
+    rows = max(1, CHUNK_ELEMENTS // vocab)
+    return (slice(start, start + rows) for start in range(0, tokens, rows))
+
+
+def make_inputs(shape: Shape, dtype: torch.dtype, device: torch.device, ignored: float = 0.0) -> Inputs:
+    """The same tensors on every call. `ignored` is the share of labels, at random places, that carry no loss."""
+    generator = torch.Generator(device).manual_seed(0)
+    hidden = torch.randn(shape.tokens, shape.hidden, generator=generator, device=device).to(dtype)
+    weight = torch.randn(shape.vocab, shape.hidden, generator=generator, device=device)
+    weight = weight.mul_(LOGIT_DEVIATION / shape.hidden**0.5).to(dtype)
+    target = torch.empty(shape.tokens, dtype=torch.int64, device=device)
+    for rows in row_chunks(shape.tokens, shape.vocab):
+        probabilities = torch.softmax(hidden[rows] @ weight.T, dim=1, dtype=torch.float32)
+        target[rows] = torch.multinomial(probabilities, 1, generator=generator)[:, 0]
+    places = torch.randperm(shape.tokens, generator=generator, device=device)
+    target[places[: int(ignored * shape.tokens)]] = IGNORE_INDEX
+    return Inputs(hidden, weight, target)

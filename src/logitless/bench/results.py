@@ -1,0 +1,71 @@
+"""What a run found, and its form as JSON."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+FLOOR = "floor"
+OURS = "logitless"
+
+
+@dataclass
+class Row:
+    """One contender at one setting. `problem` says why it has no time."""
+
+    contender: str
+    setting: str = ""
+    ms: float | None = None
+    floor_ratio: float | None = None
+    peak_mib: float | None = None
+    scratch_mib: float | None = None
+    errors: dict[str, float] = field(default_factory=dict)
+    samples_ms: list[float] = field(default_factory=list)
+    problem: str | None = None
+
+
+@dataclass
+class Result:
+    """One case at one shape."""
+
+    case: str
+    title: str
+    shape: str
+    dtype: str
+    rows: list[Row]
+
+    def best_rows(self) -> list[Row]:
+        """Each contender once, at its fastest setting."""
+        names = dict.fromkeys(row.contender for row in self.rows)
+        groups = ([row for row in self.rows if row.contender == name] for name in names)
+        return [min(group, key=lambda row: row.ms or float("inf")) for group in groups]
+
+
+@dataclass
+class Report:
+    device: str
+    versions: dict[str, str]
+    results: list[Result] = field(default_factory=list)
+
+    def machine(self) -> str:
+        return ", ".join([self.device, *(f"{name} {version}" for name, version in self.versions.items())])
+
+    def by_case(self) -> dict[str, list[Result]]:
+        cases: dict[str, list[Result]] = {}
+        for result in self.results:
+            cases.setdefault(result.case, []).append(result)
+        return cases
+
+
+def save(report: Report, path: Path) -> None:
+    path.write_text(json.dumps(asdict(report), indent=1, allow_nan=False) + "\n")
+
+
+def load(path: Path) -> Report:
+    try:
+        data = json.loads(path.read_text())
+        results = [Result(**{**item, "rows": [Row(**row) for row in item["rows"]]}) for item in data["results"]]
+        return Report(data["device"], dict(data["versions"]), results)
+    except OSError as error:
+        raise ValueError(f"cannot read {str(path)!r}: {error.strerror}") from error
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{str(path)!r} is not the JSON of a benchmark run: {error!r}") from error

@@ -1,0 +1,44 @@
+"""Interleaved timing.
+
+A busy GPU slows to stay within its power limit, so a contender's time depends on when it runs and on what ran just
+before. Each round therefore takes one short sample of everyone, and the order changes from round to round.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+SAMPLE_MS = 100.0
+MAX_CALLS = 20
+
+
+def round_order(items: Sequence[T], index: int) -> list[T]:
+    """Rotation alone would leave each item behind the same neighbour, so odd rounds also run backwards."""
+    shift = index // 2 % max(len(items), 1)
+    rotated = [*items[shift:], *items[:shift]]
+    return rotated[::-1] if index % 2 else rotated
+
+
+def calls_per_sample(call_ms: float) -> int:
+    return min(MAX_CALLS, math.ceil(SAMPLE_MS / max(call_ms, 1e-3)))
+
+
+def time_calls(step: Callable[[], object], calls: int, device: torch.device) -> float:
+    """Milliseconds a call, over calls made back to back."""
+    if device.type != "cuda":
+        began = time.perf_counter()
+        for _ in range(calls):
+            step()
+        return (time.perf_counter() - began) * 1e3 / calls
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    for _ in range(calls):
+        step()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / calls
