@@ -1,1 +1,25 @@
 """Train language models without building the `[tokens, vocabulary]` logits."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from logitless.ops.cross_entropy import cross_entropy, linear_cross_entropy
+
+if TYPE_CHECKING:
+    from logitless.hf import Report, UnsupportedModelError, patch, unpatch
+
+__all__ = ["Report", "UnsupportedModelError", "cross_entropy", "linear_cross_entropy", "patch", "unpatch"]
+
+# These need transformers, which `import logitless` must neither require nor wait for.
+_FROM_HF = ("Report", "UnsupportedModelError", "patch", "unpatch")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _FROM_HF:
+        raise AttributeError(f"module 'logitless' has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module("logitless.hf"), name)
+    except ModuleNotFoundError as error:
+        if error.name != "transformers":
+            raise
+        raise ImportError(f"logitless.{name} needs transformers: pip install transformers") from error

@@ -1,0 +1,70 @@
+"""What the routes exchange with the engine: a few numbers for each row of logits."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Tail(NamedTuple):
+    """From a product to logits: `z = cap * tanh(scale * (product + bias) / cap)`.
+
+    The class weights ride along because they too have one entry for each column.
+    """
+
+    scale: float
+    cap: float | None
+    bias: Tensor | None
+    class_weight: Tensor | None
+
+    def columns(self, part: slice) -> "Tail":
+        bias, class_weight = (None if vector is None else vector[part] for vector in (self.bias, self.class_weight))
+        return Tail(self.scale, self.cap, bias, class_weight)
+
+
+class Stats(NamedTuple):
+    """Sums over a row, with `e = exp(z - shift)`.
+
+    Sums of `e` leave the target out. That keeps `1 - p(target)` exact for confident tokens, where the
+    difference of two numbers near 1 would be noise. Optional fields are computed only if they are allocated.
+    """
+
+    shift: Tensor
+    target_logit: Tensor  # -inf where the target is not among these columns
+    rest: Tensor  # sum of e
+    moment: Tensor | None  # sum of e * (z - shift)
+    square: Tensor | None  # sum of e * e
+    logit_sum: Tensor | None  # sum of class_weight * z, the target included
+    top: Tensor | None  # the largest logit
+    top_id: Tensor | None  # its first column
+
+    @staticmethod
+    def allocate(rows: int, optional: Collection[str], dtype: torch.dtype, device: torch.device) -> "Stats":
+        def field(name: str) -> Tensor | None:
+            if name not in ("shift", "target_logit", "rest", *optional):
+                return None
+            return torch.empty(rows, dtype=torch.int64 if name == "top_id" else dtype, device=device)
+
+        return Stats._make(map(field, Stats._fields))
+
+    def rows(self, part: slice) -> "Stats":
+        return Stats._make(None if vector is None else vector[part] for vector in self)
+
+
+class Pull(NamedTuple):
+    """The gradient of a row's logits, as coefficients. An absent one is 0.
+
+    `dz = hard * (p - onehot) + p * (soft + growth * logsumexp + tilt * log p) - flat * class_weight`
+
+    Cross-entropy is `hard`, z-loss `growth`, label smoothing `soft` and `flat`, entropy `soft` and `tilt`.
+    """
+
+    hard: Tensor
+    soft: Tensor | None = None
+    growth: Tensor | None = None
+    tilt: Tensor | None = None
+    flat: Tensor | None = None
+
+    def rows(self, part: slice) -> "Pull":
+        return Pull._make(None if vector is None else vector[part] for vector in self)

@@ -1,0 +1,41 @@
+"""Launch shapes, from a table. Tuning at run time would stall on every new sequence length."""
+
+from typing import NamedTuple
+
+from logitless.kernels import hardware
+
+
+class ProductTile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    group: int  # row tiles that run together, so that they share the weight's tiles in L2
+    warps: int
+    stages: int
+    per_multiprocessor: int
+    pieces: int  # the epilogue takes the accumulator in this many pieces, to save registers and shared memory
+
+    @property
+    def piece(self) -> int:
+        return self.columns // self.pieces
+
+
+class RowTile(NamedTuple):
+    columns: int
+    warps: int
+
+
+LARGE = ProductTile(128, 256, 64, 16, 8, 3, 1, 2)
+SMALL = ProductTile(64, 128, 64, 8, 4, 3, 2, 1)
+NARROWEST_PIECE = 128
+
+
+def product_tile(rows: int, depth: int) -> ProductTile:
+    return SMALL if rows <= SMALL.rows else LARGE
+
+
+def row_tile(columns: int) -> RowTile:
+    if columns <= 4096:
+        return RowTile(1024, 4)
+    # A wavefront has 64 threads, so half as many fill a block.
+    return RowTile(8192, 8 if hardware.is_amd() else 16)

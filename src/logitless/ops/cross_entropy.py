@@ -1,0 +1,66 @@
+"""The cross-entropy loss, with and without the logits."""
+
+from torch import Tensor
+
+from logitless.ops.checks import check_device
+from logitless.ops.head import Head
+from logitless.ops.objective import LossOptions
+from logitless.ops.projection import project
+from logitless.ops.targets import Targets
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    class_weight: Tensor | None = None,
+    token_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    scratch_bytes: int | None = None,
+) -> Tensor:
+    """Cross-entropy of `softcap * tanh(logit_scale * (hidden @ weight.T + bias) / softcap)`, which is never built.
+
+    `hidden` is `[..., H]`, `weight` `[V, H]` and `target` `[...]`. Options shared with torch's `cross_entropy`
+    mean the same; `class_weight` is its `weight`. `z_loss` adds `z_loss * logsumexp**2` to each token's loss, and
+    `token_weight` multiplies that loss without changing the mean's divisor. `scratch_bytes` caps the working memory.
+
+    The loss is fp32, or fp64 for fp64 inputs. With no target at all it is 0, as is every gradient; torch gives NaN.
+    """
+    if weight is None:
+        raise TypeError("weight must be a tensor, got None; for existing logits use logitless.cross_entropy")
+    head = Head(hidden, weight, bias, scale=logit_scale, softcap=softcap)
+    options = LossOptions(reduction, label_smoothing, z_loss, class_weight, token_weight)
+    return project(head, local_targets(target, ignore_index, hidden), options, scratch_bytes=scratch_bytes).value
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    class_weight: Tensor | None = None,
+    token_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """`linear_cross_entropy` for callers who hold the logits, `[..., V]`. It neither copies nor overwrites them."""
+    head = Head(logits, None, scale=logit_scale, softcap=softcap)
+    options = LossOptions(reduction, label_smoothing, z_loss, class_weight, token_weight)
+    return project(head, local_targets(target, ignore_index, logits), options).value
+
+
+def local_targets(target: Tensor, ignore_index: int, hidden: Tensor) -> Targets:
+    """The engine follows a model that is spread over devices, but in a direct call that is a mistake."""
+    if isinstance(target, Tensor) and isinstance(hidden, Tensor):
+        check_device("target", target, hidden)
+    return Targets(target, ignore_index)

@@ -1,0 +1,120 @@
+"""Adding tiles up into gradients, in a way that survives fp16.
+
+Gradients are often computed before the loss scale is known. In fp16 a mean's `1 / N` would then flush small
+values to zero, so everything stored in fp16 is first scaled to fill its range, and the true scale is applied
+in fp32 together with the upstream gradient.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from logitless.kernels.rows import Pull, Stats, Tail
+from logitless.ops.products import multiply, widened
+
+FULL_RANGE = 2.0**14
+
+
+class Pending(NamedTuple):
+    """The gradient is `values * scale`, times the upstream gradient. `scale` is one number or one for each row."""
+
+    values: Tensor
+    scale: Tensor | None
+
+
+def normalise(pull: Pull, tail: Tail, stats: Stats) -> tuple[Pull, Tensor]:
+    """A pull whose gradient stays within `FULL_RANGE`, and a bound on each row of the true one."""
+    bound = pull.hard.abs()
+    for term in (pull.soft, pull.tilt):
+        bound = bound if term is None else bound + term.abs()
+    if pull.flat is not None:
+        bound = bound + pull.flat.abs() * (1 if tail.class_weight is None else tail.class_weight.abs().max())
+    if pull.growth is not None:
+        logsumexp = stats.shift + (stats.rest + (stats.target_logit - stats.shift).exp()).log()
+        bound = bound + (pull.growth * logsumexp).abs()
+    bound = (bound * abs(tail.scale)).clamp(min=1e-30)
+    return Pull._make(None if term is None else term / bound * FULL_RANGE for term in pull), bound
+
+
+class InputGradient:
+    """`block @ w`, with a row for each token. Ignored tokens get 0."""
+
+    def __init__(self, x: Tensor, index: Tensor | None, bound: Tensor | None) -> None:
+        self.index, self.bound = index, bound
+        self.values = x.new_empty(x.shape) if index is None else x.new_zeros(x.shape)
+        self.scale = x.new_zeros((len(x), 1), dtype=torch.float32) if x.dtype == torch.float16 else None
+        self.totals: dict[int, Tensor] = {}
+
+    def add(self, rows: slice, block: Tensor, w: Tensor) -> None:
+        started = rows.start in self.totals
+        if not started:
+            self.totals[rows.start] = block.new_empty((len(block), w.shape[1]), dtype=widened(block.dtype))
+        multiply(self.totals[rows.start], block, w, add=started)
+
+    def finish(self, rows: slice, factor: Tensor | None) -> None:
+        total = self.totals.pop(rows.start)
+        place = rows if self.index is None else self.index[rows]
+        if self.bound is not None:
+            factor = self.bound[rows] / FULL_RANGE * (1 if factor is None else factor)
+        if self.scale is not None and factor is not None:
+            peak = torch.linalg.vector_norm(total, torch.inf, dim=1).clamp_(min=1e-30)
+            self.scale[place, 0] = factor * peak / FULL_RANGE
+            factor = FULL_RANGE / peak
+        if self.index is None and factor is not None:
+            torch.mul(total, factor[:, None], out=self.values[rows])
+        else:
+            self.values[place] = (total if factor is None else total.mul_(factor[:, None])).to(self.values.dtype)
+
+    def pending(self) -> Pending:
+        return Pending(self.values, self.scale)
+
+
+class WeightGradient:
+    """`block.T @ x`, with a row for each vocabulary entry. Rows from `width` on get 0."""
+
+    def __init__(self, w: Tensor, width: int, wide: bool, bound: Tensor | None, peaks: Tensor | None) -> None:
+        """`peaks` holds each token's largest input, which with `bound` limits every entry of the result."""
+        self.values = w.new_empty(w.shape)
+        self.values[width:] = 0
+        self.wide, self.total = wide, self.values
+        self.scale = self.boost = None
+        if bound is not None and peaks is not None:
+            self.scale = (bound * peaks).sum().clamp(min=1e-30) / (2 * FULL_RANGE)
+            self.boost = bound / self.scale
+
+    def add(self, rows: slice, columns: slice, block: Tensor, x: Tensor, factor: Tensor | None) -> None:
+        if rows.start == 0:
+            self.total = self.values[columns]
+            dtype = widened(block.dtype)
+            if self.total.dtype != dtype and (self.wide or self.total.dtype != block.dtype):
+                self.total = torch.empty_like(self.total, dtype=dtype)
+        if self.boost is not None:
+            factor = self.boost[rows] * (1 if factor is None else factor)
+        if factor is not None:
+            x = torch.mul(x, factor[:, None], out=torch.empty_like(x))
+        multiply(self.total, block.T, x, add=rows.start > 0, alpha=1.0 if self.boost is None else 1 / FULL_RANGE)
+
+    def finish(self, columns: slice) -> None:
+        if self.total.dtype != self.values.dtype:
+            self.values[columns] = self.total
+        self.total = self.values
+
+    def pending(self) -> Pending:
+        return Pending(self.values, self.scale)
+
+
+def settle(pending: Pending, upstream: Tensor | None, use_triton: bool) -> Tensor:
+    """Apply the scales in place. `upstream` is one number, one for each row as a column, or None for 1."""
+    values, factor = pending
+    if upstream is not None:
+        factor = upstream if factor is None else factor * upstream
+    if factor is None:
+        return values
+    if use_triton and factor.dim() == 0:
+        from logitless.kernels.rescale import rescale
+
+        rescale(values, factor)
+        return values
+    # A factor without dimensions would be rounded to the values' dtype first.
+    return torch.mul(values, factor.view(-1, 1), out=values)

@@ -1,0 +1,48 @@
+"""Matrix products that accumulate in at least fp32 and write into a given tensor, on any device."""
+
+import torch
+from torch import Tensor
+
+from logitless.kernels import hardware
+
+SLAB = 512
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def spans(size: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def is_native(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the BLAS library takes operands of this dtype as they are."""
+    return dtype == widened(dtype) or hardware.has_wide_products(device, dtype)
+
+
+def multiply(out: Tensor, left: Tensor, right: Tensor, *, add: bool = False, alpha: float = 1.0) -> None:
+    """`out = alpha * left @ right`, plus `out` if `add`. `out` has the operands' dtype or fp32."""
+    if out.dtype == left.dtype and (out.is_cuda or out.dtype == widened(out.dtype)):
+        torch.addmm(out, left, right, beta=int(add), alpha=alpha, out=out)
+    elif is_native(out.device, left.dtype):
+        torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), alpha=alpha, out=out)
+    else:
+        _multiply_in_slabs(out, left, right, add, alpha)
+
+
+def _multiply_in_slabs(out: Tensor, left: Tensor, right: Tensor, add: bool, alpha: float) -> None:
+    """Widening a whole operand would take twice the weight's memory."""
+    for rows in spans(out.shape[0], SLAB):
+        for columns in spans(out.shape[1], SLAB):
+            slab = out[rows, columns]
+            total = slab.float() if add else slab.new_zeros(slab.shape, dtype=torch.float32)
+            for depth in spans(left.shape[1], SLAB):
+                total.addmm_(left[rows, depth].float(), right[depth, columns].float(), alpha=alpha)
+            slab.copy_(total)
+
+
+def slab_bytes(*sizes: int) -> int:
+    """What `multiply` allocates when it is not native, for a product with these three sizes in any order."""
+    a, b, c = (min(size, SLAB) for size in sizes)
+    return 4 * (a * b + b * c + c * a + max(a * b, b * c, c * a))

@@ -1,0 +1,39 @@
+"""What the chunk loop asks of a route."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from logitless.kernels.rows import Pull, Stats, Tail
+
+RowFunction = Callable[..., None]  # as `kernels.softmax_rows.softmax_rows`
+
+
+class Tile(NamedTuple):
+    """Some tokens against some of the vocabulary. Its product is the sum of `x @ w.T` over `terms`."""
+
+    terms: list[tuple[Tensor, Tensor]]
+    target: Tensor  # counted from the tile's first column; outside the tile, it matches no column
+    tail: Tail
+    stats: Stats
+
+
+class Route(Protocol):
+    def run(self, tile: Tile, *, measure: bool, pull: Pull | None, block: Tensor | None) -> Tensor | None:
+        """Fill `tile.stats` if `measure`, else read them. Given `pull`, fill `block` with the product's gradient.
+
+        If a vector is returned, the gradient is `block` with each row times its entry.
+        """
+
+    def scratch_bytes(self, rows: int, columns: int, *, stats: int, block: bool) -> int:
+        """What `run` allocates for a tile of this size while it measures `stats` statistics."""
+
+
+def padded_rows(like: Tensor, rows: int, columns: int, **options: object) -> Tensor:
+    """Rows that start on 16-byte boundaries, which tensor descriptors need and the BLAS library is faster with."""
+    return like.new_empty((rows, padded(columns)), **options)[:, :columns]  # type: ignore[call-overload]
+
+
+def padded(columns: int) -> int:
+    return -(-columns // 8) * 8

@@ -1,0 +1,81 @@
+"""The labels, and the one read from the device that a step needs.
+
+Dropping ignored tokens makes the products' sizes depend on the labels, so the host must learn their count.
+The same read brings the labels' range, which turns a bad label into an exception and not a device-side assert.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Kept:
+    """The tokens that are not ignored."""
+
+    labels: Tensor
+    index: Tensor | None  # their flat positions; None if that is all of them
+    shape: torch.Size
+
+    def take(self, values: Tensor) -> Tensor:
+        """From one value for each token to one for each kept token."""
+        values = values.reshape(-1)
+        return values if self.index is None else values[self.index]
+
+    def spread(self, values: Tensor, ignored: float = 0) -> Tensor:
+        if self.index is not None:
+            values = values.new_full((self.shape.numel(),), ignored).index_copy_(0, self.index, values)
+        return values.view(self.shape)
+
+
+class Targets:
+    """Making one starts the read without waiting for it. Made early, it has arrived by the time the head runs."""
+
+    def __init__(self, labels: Tensor, ignore_index: int = -100) -> None:
+        if not isinstance(labels, Tensor):
+            raise TypeError(f"target must be a tensor, got {type(labels).__name__}")
+        if labels.is_floating_point() or labels.is_complex() or labels.dtype == torch.bool:
+            raise TypeError(f"target must hold integer token ids, got {labels.dtype}")
+        if not isinstance(ignore_index, int) or isinstance(ignore_index, bool):
+            raise TypeError(f"ignore_index must be an int, got {ignore_index!r}")
+        self.labels, self.ignore_index = labels, ignore_index
+        if not torch.compiler.is_compiling():
+            self._start()
+
+    def _start(self) -> None:
+        self._flat = self.labels.reshape(-1).long().contiguous()
+        self._mask = self._flat != self.ignore_index
+        counted = self._flat * self._mask if len(self._flat) else self._flat.new_zeros(1)
+        self._summary, self._arrival = torch.stack([self._mask.sum(), *counted.aminmax()]), None
+        if self._summary.is_cuda:
+            self._summary = self._summary.to("cpu", non_blocking=True)
+            self._arrival = torch.cuda.current_stream(self.labels.device).record_event()
+
+    def keep(self, vocab: int, device: torch.device) -> Kept:
+        if not hasattr(self, "_summary"):  # made inside a compiled region and used outside it
+            self._start()
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        count, lowest, highest = self._summary.tolist()
+        if lowest < 0 or highest >= vocab:
+            raise ValueError(self._describe_bad_label(vocab))
+        labels = self._flat.to(device)
+        if count == len(labels):
+            return Kept(labels, None, self.labels.shape)
+        index = _positions(self._mask.to(device), count)
+        return Kept(labels[index], index, self.labels.shape)
+
+    def _describe_bad_label(self, vocab: int) -> str:
+        bad = (self._mask & ((self._flat < 0) | (self._flat >= vocab))).view(self.labels.shape)
+        position = bad.nonzero()[0].tolist()
+        return (
+            f"label {self.labels[tuple(position)].item()} at position {position} is out of range: "
+            f"labels must be in [0, {vocab - 1}] or equal ignore_index={self.ignore_index} "
+            f"({int(bad.sum())} of {bad.numel()} are not)"
+        )
+
+
+def _positions(mask: Tensor, count: int) -> Tensor:
+    # Plain nonzero would wait for the device to learn the count again.
+    return (torch.nonzero_static(mask, size=count) if mask.is_cuda else mask.nonzero()).view(-1)

@@ -1,0 +1,36 @@
+"""Makes Triton's interpreter treat bf16 as a GPU does.
+
+numpy has no bf16, so the interpreter keeps such values as 16-bit integers. It truncates on the way there, where
+a GPU rounds to nearest, and it multiplies the integers. The kernels do all other arithmetic in fp32.
+"""
+
+import functools
+
+import numpy as np
+
+
+@functools.cache
+def correct_bf16():
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    stock_cast, stock_dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+
+    def widen(handle):
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def narrow(handle):
+        bits = np.ascontiguousarray(handle.data).view(np.uint32).astype(np.uint64)
+        nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return TensorHandle(np.where(np.isnan(handle.data), 0x7FC0, nearest_even).astype(np.uint16), tl.bfloat16)
+
+    def cast(builder, handle, to):
+        kinds = handle.dtype.scalar, to.scalar
+        if kinds == (tl.float32, tl.bfloat16):
+            return narrow(handle)
+        return widen(handle) if kinds == (tl.bfloat16, tl.float32) else stock_cast(builder, handle, to)
+
+    InterpreterBuilder.cast_impl = cast
+    InterpreterBuilder.create_dot = lambda builder, a, b, *rest: stock_dot(builder, widen(a), widen(b), *rest)
