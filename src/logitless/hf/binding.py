@@ -1,0 +1,156 @@
+"""Putting a handler in front of one module's forward, in a way that survives copies and other libraries' wrappers.
+
+All state lives in the module's `__dict__`, and the handler is given the module on each call. So a deep copy or an
+unpickled module runs on its own weights, even after accelerate has closed over the handler.
+"""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+Handler = Callable[..., Any]
+"""Called as `handler(module, *args, **kwargs)`."""
+
+_INNER = "_logitless_inner"
+_REPLICATE = "_replicate_for_data_parallel"
+_functions: dict[tuple[Handler, type], Handler] = {}
+
+
+class Bound:
+    """A bound method that pickles. A real one is pickled by name, and would come back as the class's forward."""
+
+    __slots__ = ("function", "handler", "module")
+
+    def __init__(self, handler: Handler, module: nn.Module) -> None:
+        self.handler, self.module = handler, module
+        self.function = _with_signature(handler, type(module))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.handler(self.module, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Bound, (self.handler, self.module)
+
+    @property
+    def __func__(self) -> Handler:
+        return self.function
+
+    @property
+    def __wrapped__(self) -> Handler:
+        return self.function  # accelerate unwraps a forward to the end of this chain, and binds what it finds.
+
+    @property
+    def __self__(self) -> nn.Module:
+        return self.module
+
+    @property
+    def __name__(self) -> str:
+        return "forward"
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(types.MethodType(self.function, self.module))
+
+
+def _with_signature(handler: Handler, cls: Any) -> Handler:
+    """`handler` under the signature of the class's forward, which Trainer and `generate` read."""
+    if (handler, cls) not in _functions:
+
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return handler(module, *args, **kwargs)
+
+        # Not functools.wraps: its __wrapped__ would lead accelerate past the patch.
+        forward.__signature__ = inspect.signature(cls.forward)  # type: ignore[attr-defined]
+        forward.__doc__ = cls.forward.__doc__
+        _functions[handler, cls] = forward
+    return _functions[handler, cls]
+
+
+def _slot(module: nn.Module) -> str:
+    # accelerate's hook loads offloaded weights and then calls _old_forward, so the handler belongs there.
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def is_bound(module: nn.Module) -> bool:
+    return _INNER in module.__dict__
+
+
+def bind(module: nn.Module, handler: Handler) -> None:
+    """Send the module's calls to `handler`. Binding again changes nothing."""
+    state, slot = vars(module), _slot(module)
+    if is_bound(module) and not _is_class_forward(module, state.get(slot)):
+        return
+    state[_INNER] = state.get(slot)
+    state[slot] = Bound(handler, module)
+    state[_REPLICATE] = functools.partial(_replicate, module, handler)
+
+
+def unbind(module: nn.Module) -> None:
+    """Undo `bind`. A handler that another library has wrapped since cannot be taken out, and must stay idle."""
+    state, slot = vars(module), _slot(module)
+    if not is_bound(module) or not _is_ours(state.get(slot)):
+        return
+    inner = state.pop(_INNER)
+    del state[_REPLICATE], state[slot]
+    if inner is not None:
+        state[slot] = inner
+    elif slot != "forward":
+        state[slot] = types.MethodType(type(module).forward, module)
+
+
+def call_inner(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Call the forward that the module had before `bind`."""
+    inner = module.__dict__.get(_INNER)
+    return type(module).forward(module, *args, **kwargs) if inner is None else inner(*args, **kwargs)
+
+
+def _replicate(module: nn.Module, handler: Handler) -> nn.Module:
+    """nn.DataParallel's replicas copy `__dict__`, so theirs would be a handler bound to the original's weights."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    state = vars(replica)
+    for name in ("forward", _INNER):
+        method = state.get(name)
+        if isinstance(method, Bound):
+            state[name] = Bound(handler, replica)
+        elif isinstance(method, types.MethodType) and method.__self__ is module:
+            state[name] = types.MethodType(method.__func__, replica)
+    if hasattr(handler, "on_replica"):
+        handler.on_replica(replica)
+    return replica
+
+
+def _is_ours(forward: Any) -> bool:
+    return getattr(forward, "__func__", None) in _functions.values()
+
+
+def _is_class_forward(module: nn.Module, forward: Any) -> bool:
+    return forward is None or getattr(forward, "__func__", None) is type(module).forward
+
+
+def origin(function: Any) -> str:
+    """The module whose code `function` runs. `__module__` will not do, since functools.wraps overwrites it."""
+    while isinstance(function, functools.partial | types.MethodType):
+        function = function.func if isinstance(function, functools.partial) else function.__func__
+    if isinstance(function, types.FunctionType):
+        return str(function.__globals__.get("__name__"))
+    return type(function).__module__
+
+
+def foreign_forward(module: nn.Module, known: tuple[str, ...], *, outer: bool) -> str | None:
+    """Where the code comes from that replaces this instance's forward, unless it is ours or from a `known` package.
+
+    Code that has wrapped the handler since `bind` counts only with `outer`.
+    """
+    names = ("forward", "_old_forward", _INNER) if outer or not is_bound(module) else (_INNER,)
+    for forward in map(vars(module).get, names):
+        while not (isinstance(forward, Bound) or _is_class_forward(module, forward)):
+            if forward is type(module).forward or origin(forward) == __name__:
+                break
+            if not origin(forward).startswith(known):
+                return origin(forward)
+            forward = getattr(forward, "__wrapped__", None)
+    return None

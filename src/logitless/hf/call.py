@@ -1,0 +1,68 @@
+"""The state of one forward in progress, which the model's wrapper, the head and the loss function share."""
+
+import threading
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from logitless.hf.report import Report
+from logitless.hf.tail import Tail
+from logitless.ops.head import Head
+from logitless.ops.objective import LossOptions
+from logitless.ops.projection import Result, project
+from logitless.ops.targets import Targets
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to compute inside the head."""
+
+    options: LossOptions
+    divisor: torch.Tensor | float | None = None
+    outputs: tuple[str, ...] = ()
+
+    def answer(self, head: Head, targets: Targets, link: torch.Tensor) -> Result:
+        divisor = self.divisor.to(link.device).reshape(()) if torch.is_tensor(self.divisor) else self.divisor
+        return project(head, targets, self.options, divisor=divisor, outputs=self.outputs, link=link)
+
+
+@dataclass
+class Call:
+    report: Report
+    tail: Tail
+    request: Request
+    labels: torch.Tensor
+    """As the model's forward gets them."""
+    aligned: torch.Tensor
+    """One label for each position of the logits."""
+    ignore_index: int
+    modules: list[nn.Module]
+    """The head's modules that are to fuse. Empty when this call builds logits."""
+    targets: Targets | None = None
+    low_rank: tuple[torch.Tensor, torch.Tensor] | None = None
+    """Handed from a LoRA layer to the linear inside it."""
+    sent: torch.Tensor | None = None
+    """The link's values."""
+    link_version: int | None = None
+    """The link's version counter as it left the head, where there is one."""
+    result: Result | None = None
+    loss: torch.Tensor | None = None
+    """The head's loss, without any term that the model adds to it."""
+
+    def decline(self, reason: str) -> None:
+        """Build the logits after all."""
+        self.modules = []
+        self.report.fall_back(reason)
+
+
+class _Local(threading.local):
+    """One for each thread. A ContextVar would do as well, but torch.compile cannot trace one."""
+
+    def __init__(self) -> None:
+        self.call: Call | None = None
+        self.keep_logits = False
+        """Set while Trainer collects predictions."""
+
+
+local = _Local()

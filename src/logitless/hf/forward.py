@@ -1,0 +1,216 @@
+"""The wrapper around a patched model's own forward: it sees the labels, and sets up the call."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from logitless.hf import binding, head
+from logitless.hf.call import Call, Request, local
+from logitless.hf.loss import loss_function
+from logitless.hf.outputs import SkippedLogits, with_fields
+from logitless.hf.probe import probe, settings
+from logitless.hf.report import Report, UnsupportedModelError
+from logitless.hf.tail import WAY_OUT, Tail
+from logitless.ops.objective import LossOptions
+from logitless.ops.targets import Targets
+
+STATE = "_logitless"
+# These wrap a model's forward without reading its logits.
+_WRAPPERS = ("accelerate.", "deepspeed.", "torch.", "transformers.", "trl.")
+
+
+@dataclass
+class State:
+    """Kept on a patched model."""
+
+    report: Report
+    positional: tuple[str, ...] = ()
+    """The forward's parameters that can be given by position."""
+    tail: Tail | str = ""
+    """The last probe's result, or its reason for refusing."""
+    probed_with: list[Any] | None = None
+    had_loss_function: bool = False
+    keep_logits: bool = False
+    """Set on nn.DataParallel's replicas, whose threads cannot see the caller's wish."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from logitless.hf import trainer  # It imports this module.
+
+        vars(self).update(state)
+        trainer.install()  # A model that is unpickled in a new process has not been through `patch` there.
+
+
+@dataclass(frozen=True)
+class Smoothing:
+    """Trainer's label smoothing. It replaces the model's whole loss, auxiliary terms included."""
+
+    epsilon: float
+    divisor: Any = None
+
+
+@dataclass
+class _Options:
+    """The keywords that a patched forward takes beyond the model's own."""
+
+    skip_logits: bool | None = None
+    return_token_accuracy: bool = False
+    trainer_smoothing: Smoothing | None = None
+
+
+def positional_names(model: Any) -> tuple[str, ...]:
+    parameters = list(inspect.signature(type(model).forward).parameters.values())[1:]
+    return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
+
+
+def examine(model: Any, state: State) -> tuple[head.Parts, Tail]:
+    """The model's head and tail as they are now: PEFT, FSDP and resizing replace the head after the patch."""
+    if model.loss_function is not loss_function and model.loss_function is not ForCausalLMLoss:
+        name = getattr(model.loss_function, "__name__", type(model.loss_function).__name__)
+        raise UnsupportedModelError(f"its loss function is {name}, not ForCausalLMLoss")
+    module = model.get_output_embeddings()
+    parts = head.take_apart(module)
+    if not torch.compiler.is_compiling():
+        if source := binding.foreign_forward(model, _WRAPPERS, outer=False):
+            raise UnsupportedModelError(f"its forward was replaced by code from {source}")
+        now = settings(model)
+        if now != state.probed_with:
+            try:
+                state.tail = probe(model, module, parts.linears[-1])
+            except UnsupportedModelError as error:
+                state.tail = str(error)
+            state.probed_with = now
+    if isinstance(state.tail, str):
+        raise UnsupportedModelError(state.tail)
+    return parts, state.tail
+
+
+def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
+    state: State | None = model.__dict__.get(STATE)
+    if state is None:
+        return binding.call_inner(model, *args, **kwargs)
+    options = _Options(
+        kwargs.pop("skip_logits", None),
+        kwargs.pop("return_token_accuracy", False),
+        kwargs.pop("trainer_smoothing", None),
+    )
+    if options.skip_logits is not None and not isinstance(options.skip_logits, bool):
+        raise TypeError(f"skip_logits must be True, False or None, not {options.skip_logits!r}")
+    named = dict(zip(state.positional, args, strict=False))
+    inputs = {**named, **kwargs}
+    if inputs.get("labels") is None and inputs.get("shift_labels") is None:
+        if options.skip_logits:
+            raise ValueError("skip_logits=True needs labels or shift_labels: without them there is only logits to give")
+        return _run(model, None, args, kwargs)
+    if len(inputs) != len(args) + len(kwargs):
+        return _run(model, None, args, kwargs)  # An argument too many or given twice: let the forward say so.
+    call = _prepare(model, state, options, inputs)
+    as_tuple = _asks_for_tuple(model, inputs)
+    output = _run(model, call, (), inputs)
+    output = _finish(output, call, options)
+    return output.to_tuple() if as_tuple and not isinstance(output, tuple) else output
+
+
+def _on_replica(replica: Any) -> None:
+    state = vars(replica).get(STATE)
+    if state is not None:
+        vars(replica)[STATE] = State(**{**vars(state), "keep_logits": local.keep_logits})
+
+
+forward.on_replica = _on_replica  # type: ignore[attr-defined]
+
+
+def _run(model: Any, call: Call | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    outer = local.call
+    if outer is None and call is None:
+        return binding.call_inner(model, *args, **kwargs)
+    local.call = call
+    try:
+        return binding.call_inner(model, *args, **kwargs)
+    finally:
+        local.call = outer
+
+
+def _asks_for_tuple(model: Any, inputs: dict[str, Any]) -> bool:
+    """Have the forward return named fields in any case."""
+    asked = inputs.get("return_dict")
+    if model.config.return_dict if asked is None else asked:
+        return False
+    inputs["return_dict"] = True
+    return True
+
+
+def _prepare(model: Any, state: State, options: _Options, inputs: dict[str, Any]) -> Call | None:
+    """Plan the call, and edit `inputs` for it. None leaves the whole call to the stock model."""
+    keep = (local.keep_logits or state.keep_logits) if options.skip_logits is None else not options.skip_logits
+    switched: list[torch.nn.Module] = []
+    ours = model.loss_function is loss_function and not inputs.get("fused_lm_head")
+    try:
+        if not ours:
+            raise UnsupportedModelError(
+                "TRL's own head was asked for" if inputs.get("fused_lm_head") else "its loss function was replaced"
+            )
+        parts = examine(model, state)[0]
+        if not keep:
+            head.bind(parts)
+            switched = parts.switched
+    except UnsupportedModelError as error:
+        if not keep:
+            state.report.fall_back(str(error))
+    tail = state.tail
+    if not ours or isinstance(tail, str):
+        return None
+    call = _describe(state.report, tail, options, inputs, switched)
+    if switched:
+        call.targets = Targets(call.aligned, ignore_index=call.ignore_index)
+    return call
+
+
+def _describe(report: Report, tail: Tail, options: _Options, inputs: dict[str, Any], switched: list[Any]) -> Call:
+    passed = {name: inputs[name] for name in tail.passed_on if inputs.get(name) is not None}
+    ignore_index = passed.get("ignore_index", -100)
+    # Our loss function supplies shift_labels itself, since not every forward passes them on.
+    labels, aligned = inputs.get("labels"), inputs.pop("shift_labels", None)
+    for name, value in (("labels", labels), ("shift_labels", aligned)):
+        if value is not None and not torch.is_tensor(value):
+            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if labels is None:
+        labels = inputs["labels"] = aligned  # Without labels a stock forward computes no loss.
+    assert labels is not None
+    if aligned is None:
+        aligned = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if tail.shifts else labels
+    smoothing = options.trainer_smoothing or Smoothing(0.0, passed.get("num_items_in_batch"))
+    outputs = ("is_top1",) if options.return_token_accuracy else ()
+    request = Request(LossOptions(label_smoothing=smoothing.epsilon), smoothing.divisor, outputs)
+    return Call(report, tail, request, labels, aligned, ignore_index, switched)
+
+
+def _finish(output: Any, call: Call | None, options: _Options) -> Any:
+    if call is None:
+        if options.trainer_smoothing is not None:
+            raise RuntimeError(f"logitless: this call cannot smooth its labels. {WAY_OUT}")
+        return output
+    fields: dict[str, Any] = {}
+    if call.result is not None:
+        if call.loss is None:
+            raise RuntimeError(f"logitless: the forward ran the head but not the loss. {WAY_OUT}")
+        fields["logits"] = SkippedLogits()
+    elif call.modules:
+        call.decline("the forward did not call its head")
+    if options.trainer_smoothing is not None:
+        fields["loss"] = call.loss
+    if options.return_token_accuracy:
+        fields["token_accuracy"] = _token_accuracy(call, output)
+    return with_fields(output, **fields) if fields else output
+
+
+def _token_accuracy(call: Call, output: Any) -> torch.Tensor:
+    if call.result is not None:
+        hits = call.result.outputs["is_top1"]
+    else:
+        hits = output.logits.argmax(-1).view(call.aligned.shape) == call.aligned.to(output.logits.device)
+    counted = (call.aligned != call.ignore_index).to(hits.device)
+    return (hits.bool() & counted).sum() / counted.sum().clamp(min=1)

@@ -1,0 +1,118 @@
+"""`patch` and `unpatch`."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from logitless.hf import binding, trainer
+from logitless.hf import head as heads
+from logitless.hf.forward import STATE, State, examine, forward, positional_names
+from logitless.hf.loss import loss_function
+from logitless.hf.report import FallbackWarning, Report, UnsupportedModelError
+from logitless.hf.tail import Tail
+from logitless.ops.routes import choose_route
+
+
+def patch(model: nn.Module, *, head: bool = True, layers: bool = True, strict: bool = False) -> Report:
+    """Make this one model compute its loss without logits, in place, and report what was fused.
+
+    `model` is a transformers model with an LM head, or a PEFT, DDP, FSDP, DeepSpeed or compiled wrapper of one. What
+    cannot be fused stays stock, with one warning; with `strict` it raises UnsupportedModelError, now or on the call.
+    Patching again brings the same report up to date.
+    """
+    for name, value in (("head", head), ("layers", layers), ("strict", strict)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, not {value!r}")
+    target = _find(model)
+    state = vars(target).get(STATE) or State(Report(type(target).__name__), positional_names(target))
+    try:
+        if not head:
+            return _leave_stock(target, state.report, "head=False", layers)
+        _require_plain_wrappers(model)
+        state.probed_with = None
+        parts, tail = examine(target, state)
+    except UnsupportedModelError as error:
+        if strict:
+            raise UnsupportedModelError(f"{state.report.model} cannot be fused: {error}") from error
+        warnings.warn(f"logitless: {state.report.model} stays stock, as {error}", FallbackWarning, stacklevel=2)
+        return _leave_stock(target, state.report, str(error), layers)
+    _install(target, state, parts)
+    _describe(state.report, parts, tail)
+    state.report.layers, state.report.strict = _layers(layers), strict
+    return state.report
+
+
+def unpatch(model: nn.Module) -> None:
+    """Return the model to stock. Does nothing to one that is not patched."""
+    target = _find(model)
+    state = vars(target).pop(STATE, None)
+    if state is None:
+        return
+    if vars(target).get("_loss_function") is loss_function:
+        del vars(target)["_loss_function"]
+        if state.had_loss_function:
+            target.loss_function = ForCausalLMLoss
+    for module in target.modules():
+        if STATE not in vars(module):
+            binding.unbind(module)
+    state.report.fused, state.report.head, state.report.expected_route = False, "unpatched", None
+
+
+def _find(model: nn.Module) -> Any:
+    """The outermost transformers model inside any wrappers."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    found: list[nn.Module] = []
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and not any(module in outer.modules() for outer in found):
+            found.append(module)
+    if len(found) > 1:
+        found = [module for module in found if module.get_output_embeddings() is not None] or found
+    if not found:
+        raise TypeError(f"model must be or contain a transformers model, and {type(model).__name__} does not")
+    if len(found) > 1:
+        names = ", ".join(type(module).__name__ for module in found)
+        raise ValueError(f"{type(model).__name__} holds several models ({names}): pass the one that is meant")
+    return found[0]
+
+
+def _require_plain_wrappers(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module).__name__ == "CPTEmbedding":
+            raise UnsupportedModelError("PEFT's context-aware prompt tuning computes its own loss from the logits")
+
+
+def _install(model: Any, state: State, parts: heads.Parts) -> None:
+    if STATE not in vars(model):
+        state.had_loss_function = "_loss_function" in vars(model)
+    vars(model)[STATE] = state
+    model.loss_function = loss_function
+    binding.bind(model, forward)
+    heads.bind(parts)
+    trainer.install()
+
+
+def _leave_stock(model: Any, report: Report, reason: str, layers: bool) -> Report:
+    unpatch(model)
+    report.head, report.layers = reason, _layers(layers)
+    return report
+
+
+def _layers(asked: bool) -> str:
+    return "stock: this version has no layer kernels" if asked else "stock: layers=False"
+
+
+def _describe(report: Report, parts: heads.Parts, tail: Tail) -> None:
+    linear = parts.linears[-1]
+    terms = [f"linear {linear.in_features} x {linear.out_features}", *dict.fromkeys(parts.terms), *tail.terms()]
+    report.fused, report.head = True, ", ".join(terms)
+    # Only the weight's device and dtype are looked at, which every engine leaves in place.
+    weight = getattr(linear, "weight", None)
+    if report.route is None and torch.is_tensor(weight) and not weight.is_meta:
+        low_rank = any("LoRA" in term for term in parts.terms)
+        choice = choose_route(weight.device, weight.dtype, linear.in_features, low_rank=low_rank)
+        report.expected_route, report.route_reason = choice.name, choice.reason

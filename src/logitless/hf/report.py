@@ -1,0 +1,106 @@
+"""What a patch fused, what it left stock, and what has happened on the calls since."""
+
+import itertools
+import threading
+import warnings
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+_LOCK = threading.Lock()
+_KEYS = itertools.count()
+_REPORTS: weakref.WeakValueDictionary[int, "Report"] = weakref.WeakValueDictionary()
+
+
+class UnsupportedModelError(RuntimeError):
+    """The head cannot be fused. Raised to the caller only under `strict=True`."""
+
+
+class FallbackWarning(UserWarning):
+    """A model, or one of its calls, runs the stock head and builds the logits."""
+
+
+@dataclass(eq=False)
+class Report:
+    """The outcome of `patch`. It stays live: the counts grow as the model is called."""
+
+    model: str
+    """The model's class name."""
+    fused: bool = False
+    """Whether calls with labels go through the fused head."""
+    head: str = ""
+    """What the fused head is made of, or why the head stays stock."""
+    layers: str = ""
+    """What became of the other layers."""
+    strict: bool = False
+    expected_route: str | None = None
+    """The route for the head's device and dtype at the time of the patch."""
+    route: str | None = None
+    """The route that the last fused call took."""
+    route_reason: str = ""
+    fused_calls: int = 0
+    fallbacks: dict[str, int] = field(default_factory=dict)
+    """How many calls built the logits unasked, for each reason."""
+    notes: list[str] = field(default_factory=list)
+    """Where the patched model knowingly differs from the stock one."""
+
+    def __post_init__(self) -> None:
+        self._key = next(_KEYS)
+        _REPORTS[self._key] = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()  # A copy counts its own calls.
+
+    def __str__(self) -> str:
+        rows = [("head", f"{'fused' if self.fused else 'stock'}: {self.head}")]
+        if self.route is not None:
+            rows.append(("route", f"{self.route} ({self.route_reason})"))
+        elif self.expected_route is not None:
+            rows.append(("route", f"{self.expected_route} if the head stays as it is now ({self.route_reason})"))
+        rows.append(("layers", self.layers))
+        if self.fused_calls or self.fallbacks:
+            rows.append(("calls", f"{self.fused_calls} fused, {sum(self.fallbacks.values())} fell back"))
+        rows += [("fallback", f"{count} x {reason}") for reason, count in self.fallbacks.items()]
+        rows += [("note", note) for note in self.notes]
+        return "\n".join([f"logitless: {self.model}", *(f"  {name:9}{text}" for name, text in rows)])
+
+    def count_fused_call(self, carrier: torch.Tensor) -> torch.Tensor:
+        """Count one call. Go on with the returned copy of `carrier`, or a compiled graph drops the count."""
+        if torch.compiler.is_compiling():
+            # Traced, `+= 1` would guard on the count and recompile at every call.
+            return _count_in_graph(carrier, self._key)
+        with _LOCK:
+            self.fused_calls += 1
+        return carrier
+
+    @torch.compiler.disable
+    def fall_back(self, reason: str) -> None:
+        """Record a call that builds the logits, with one warning for each reason."""
+        if self.strict:
+            raise UnsupportedModelError(f"this call of {self.model} cannot be fused: {reason}")
+        with _LOCK:
+            count = self.fallbacks[reason] = self.fallbacks.get(reason, 0) + 1
+        if count == 1:
+            warnings.warn(f"logitless: {self.model} builds its logits, as {reason}", FallbackWarning, stacklevel=2)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+            warnings.warn(f"logitless: {text}", stacklevel=2)
+
+
+@torch.library.custom_op("logitless::count_fused_call", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _count_in_graph(carrier: torch.Tensor, key: int) -> torch.Tensor:
+    report = _REPORTS.get(key)
+    if report is not None:
+        with _LOCK:
+            report.fused_calls += 1
+    return carrier.clone()
+
+
+@_count_in_graph.register_fake
+def _(carrier: torch.Tensor, key: int) -> torch.Tensor:
+    return torch.empty_like(carrier)

@@ -1,0 +1,115 @@
+"""What transformers' Trainer needs from a patched model, with no flag to set.
+
+Trainer has no hook for either need, so two of its methods are wrapped, once for the process. For a model that is not
+patched both go straight to the original.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.trainer import Trainer
+from transformers.trainer_pt_utils import LabelSmoother
+
+from logitless.hf.call import local
+from logitless.hf.forward import STATE, Smoothing, examine
+from logitless.hf.loss import loss_function
+from logitless.hf.report import UnsupportedModelError
+
+# Before transformers 5 the smoother took the mean of each micro-batch.
+_SMOOTHER_TAKES_COUNT = "num_items_in_batch" in inspect.signature(LabelSmoother.__call__).parameters
+
+
+def install() -> None:
+    for name, wrap in (("prediction_step", _keeping_logits), ("compute_loss", _smoothing_in_head)):
+        method = getattr(Trainer, name)
+        if not getattr(method, "wrapped_by_logitless", False):
+            wrapper: Any = functools.wraps(method)(wrap(method))
+            wrapper.wrapped_by_logitless = True
+            setattr(Trainer, name, wrapper)
+
+
+def _keeping_logits(original: Callable[..., Any]) -> Callable[..., Any]:
+    """`compute_metrics` and `predict` get logits. A keyword would not reach the model past a custom `compute_loss`."""
+
+    def prediction_step(
+        self: Any, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        before = local.keep_logits
+        local.keep_logits = before or not prediction_loss_only
+        try:
+            return original(self, model, inputs, prediction_loss_only, *args, **kwargs)
+        finally:
+            local.keep_logits = before
+
+    return prediction_step
+
+
+def _smoothing_in_head(original: Callable[..., Any]) -> Callable[..., Any]:
+    """To smooth labels Trainer takes them out of the batch and reads logits. Leave them in, for the head to do it."""
+
+    def compute_loss(
+        self: Any, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None, **kwargs: Any
+    ) -> Any:
+        smoother = self.label_smoother
+        if _head_can_smooth(self, model, inputs):
+            divisor = num_items_in_batch if _SMOOTHER_TAKES_COUNT else None
+            inputs = {**inputs, "trainer_smoothing": Smoothing(smoother.epsilon, divisor)}
+            self.label_smoother = None
+        try:
+            return original(self, model, inputs, return_outputs, num_items_in_batch, **kwargs)
+        finally:
+            self.label_smoother = smoother
+
+    return compute_loss
+
+
+def _head_can_smooth(trainer: Any, wrapped: Any, inputs: Any) -> bool:
+    """Also reports the calls whose labels Trainer takes away, which the model could not tell from inference."""
+    if (trainer.label_smoother is None and trainer.compute_loss_func is None) or "labels" not in inputs:
+        return False
+    model = next((module for module in wrapped.modules() if STATE in vars(module)), None)
+    if model is None or _under_sequence_parallelism(trainer):
+        return False
+    state = vars(model)[STATE]
+    reason = _obstacle(trainer, model, inputs)
+    if reason is not None:
+        if not local.keep_logits:
+            state.report.fall_back(reason)
+        return False
+    if model._get_name() not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        state.report.note(
+            f"Trainer's own label smoothing would not shift the labels of a {model._get_name()}, a name that it does "
+            "not know as a causal LM. The patched model shifts them, as its own loss does."
+        )
+    return True
+
+
+def _under_sequence_parallelism(trainer: Any) -> bool:
+    """There Trainer leaves the labels in the batch and does not smooth them."""
+    config = getattr(trainer.accelerator, "parallelism_config", None)
+    ulysses = getattr(config, "sp_backend", None) == "deepspeed" and getattr(config, "sp_enabled", False)
+    return ulysses and trainer.model.training
+
+
+def _obstacle(trainer: Any, model: Any, inputs: Any) -> str | None:
+    smoother = trainer.label_smoother
+    if trainer.compute_loss_func is not None:
+        return "Trainer's compute_loss_func reads them"
+    if type(smoother) is not LabelSmoother or smoother.ignore_index != -100:
+        return "Trainer has a label smoother of its own"
+    if "shift_labels" in inputs or "ignore_index" in inputs:
+        return "Trainer's label smoother disregards the batch's shift_labels and ignore_index"
+    # A module of the user's around the model may read the logits, or not pass our keyword on.
+    outer = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    if model is not outer and not hasattr(outer, "peft_config"):
+        return f"Trainer smooths the labels of {type(outer).__name__}, which only contains the patched model"
+    if model.loss_function is not loss_function:
+        return "its loss function was replaced"
+    try:
+        tail = examine(model, vars(model)[STATE])[1]
+    except UnsupportedModelError as error:
+        return str(error)
+    return None if tail.shifts else "Trainer's label smoother shifts labels that this model takes as aligned"
