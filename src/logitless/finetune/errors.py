@@ -1,0 +1,31 @@
+"""Mistakes that the user can correct, and how their text is quoted back to them."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """The command prints this without a traceback, so its message names the place, the value and the fix."""
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a file's name or content cannot drive the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def brief(value: object) -> str:
+    shortener = reprlib.Repr()
+    shortener.maxstring = 80
+    shortener.maxlevel = 2
+    return shortener.repr(value)
+
+
+def suggestion(word: object, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing if no known word is close."""
+    close = difflib.get_close_matches(str(word).strip().lower(), list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,86 @@
+"""Check a section of the config against the dataclass that it fills.
+
+The names and types come from the installed transformers and peft, so there is no list of their options to keep up.
+"""
+
+import dataclasses
+import enum
+import math
+import types
+import typing
+from typing import Any, Literal
+
+from logitless.finetune.errors import InputError, brief, suggestion
+
+TYPE_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "a mapping of keys to values",
+}
+
+
+def checked_fields(values: dict[str, Any], schema: type, where: str) -> dict[str, Any]:
+    hints = field_types(schema)
+    for key in values:
+        if key not in hints:
+            raise InputError(f"{where}: unknown key {brief(key)}.{suggestion(key, hints)}")
+    return {key: checked_value(value, hints[key], f"{where}: {key}") for key, value in values.items()}
+
+
+def field_types(schema: type) -> dict[str, Any]:
+    fields = [field for field in dataclasses.fields(schema) if field.init]
+    try:
+        hints = typing.get_type_hints(schema)
+    except NameError:  # An annotation names a class that its library imports only for type checkers.
+        hints = {}
+    return {field.name: hints.get(field.name, field.type) for field in fields}
+
+
+def checked_value(value: Any, hint: Any, where: str) -> Any:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    options = typing.get_args(hint) if is_union else (hint,)
+    for reading in readings(value):
+        if any(fits(reading, option) for option in options):
+            return reading
+    wanted = " or ".join(dict.fromkeys(name for option in options for name in describe(option)))
+    raise InputError(f"{where} must be {wanted or 'left out'}, not {brief(value)}.")
+
+
+def readings(value: Any) -> list[Any]:
+    """What the writer may have meant: YAML reads `max_steps: 1e3` as a float and `save_strategy: no` as false."""
+    if value is False:
+        return [value, "no"]
+    if isinstance(value, float) and value.is_integer():
+        return [value, int(value)]
+    return [value]
+
+
+def fits(value: Any, hint: Any) -> bool:
+    kind, parameters = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if kind is Any or isinstance(kind, str | typing.ForwardRef):
+        return True
+    if kind is Literal:
+        return value in parameters
+    if kind is float:
+        return type(value) in (int, float) and not math.isnan(value)
+    if kind is list and parameters in ((str,), (int,)):
+        return isinstance(value, list) and all(fits(item, parameters[0]) for item in value)
+    if kind is tuple:
+        return isinstance(value, list)
+    if dataclasses.is_dataclass(kind):
+        return isinstance(value, dict)
+    if isinstance(kind, enum.EnumMeta):
+        return isinstance(value, str)  # The library's own error lists the members.
+    return type(value) is kind
+
+
+def describe(hint: Any) -> list[str]:
+    kind = typing.get_origin(hint) or hint
+    if kind is Literal:
+        return [repr(choice) for choice in typing.get_args(hint)]
+    if kind is list and typing.get_args(hint) == (str,):
+        return ["a list of names"]
+    return [TYPE_NAMES[kind]] if kind in TYPE_NAMES else []
