@@ -1,0 +1,98 @@
+from pathlib import Path
+
+import pytest
+import yaml
+
+from logitless.finetune.arguments import training_arguments
+from logitless.finetune.config import Config, Settings, parse_yaml, read_config
+from logitless.finetune.errors import InputError
+from logitless.finetune.fields import checked_fields
+from logitless.finetune.model import lora_config
+
+HEAD = "model: some/model\ndata: rows.jsonl\n"
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.yaml"))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read_all(text, encoding="utf-8"):
+        (tmp_path / "rows.jsonl").touch()
+        (tmp_path / "run.yaml").write_bytes(text.encode(encoding))
+        config = read_config(tmp_path / "run.yaml")
+        return config, training_arguments(config), lora_config(config)
+
+    return read_all
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_values_mean_what_their_writer_meant(read, encoding, newline):
+    text = HEAD + (
+        "max_length: 16_000\n\ntraining:\n  learning_rate: 1e-5\n  max_steps: 1e3\n  save_strategy: no\n"
+        "  seed: 010\n  adam_epsilon: 1.5E-8\n  run_name: '1e-5'\n  do_eval: no\n"
+    )
+    config, args, lora = read(text.replace("\n", newline), encoding)
+    assert (config.max_length, lora) == (16000, None)
+    assert (args.learning_rate, args.adam_epsilon, args.seed, args.run_name) == (1e-5, 1.5e-8, 10, "1e-5")
+    assert (args.max_steps, type(args.max_steps), args.save_strategy, args.do_eval) == (1000, int, "no", False)
+
+
+def test_other_users_of_pyyaml_are_unaffected():
+    assert yaml.safe_load("[1e-5, 010]") == ["1e-5", 8]
+
+
+def test_paths_are_relative_to_the_config(read, tmp_path):
+    config, args, _ = read(HEAD + "training: {output_dir: runs/a}")
+    assert config.locate(config.data) == tmp_path / "rows.jsonl"
+    assert Path(args.output_dir) == tmp_path / "runs" / "a"
+
+
+def test_an_empty_lora_mapping_takes_the_defaults(read):
+    assert read(HEAD + "lora: {}")[2].task_type == "CAUSAL_LM"
+
+
+@pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.name)
+def test_examples_are_valid(file):
+    config = Config(file=file, **checked_fields(parse_yaml(file), Settings, file.name))
+    assert (lora_config(config) is None) == (config.lora is None)
+    assert Path(training_arguments(config).output_dir).name in ("model", "chat-lora", "out")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "found nothing"),
+        ("- model", r"found \['model'\]"),
+        ("model: a\n\tdata: b", "line 2: not valid YAML"),
+        ("data: rows.jsonl", "'model' is missing"),
+        ("model: a", "'data' is missing"),
+        ("model: a\ndata: nowhere.jsonl", "nowhere.jsonl does not exist"),
+        ("model: !!python/name:os.getcwd", "not valid YAML"),
+        (HEAD + "model: b", "line 3.*'model' is given twice"),
+        (HEAD + "max_lenght: 8", "'max_lenght'. Did you mean 'max_length'"),
+        (HEAD + "learning_rate: 1e-5", "'learning_rate'.*under training"),
+        (HEAD + "max_length: long", "max_length must be a whole number, not 'long'"),
+        (HEAD + "max_length: true", "whole number, not True"),
+        (HEAD + "max_length: 1", "at least 2, not 1"),
+        (HEAD + "patch: 'false'", "true or false, not 'false'"),
+        (HEAD + "dtype: bf16", "'bfloat16'.*not 'bf16'"),
+        (HEAD + "dtype: float16", "fp16: true"),
+        (HEAD + "eval_fraction: 10", "below 1, not 10"),
+        (HEAD + "eval_fraction: 0.1\neval_data: rows.jsonl", "not both"),
+        (HEAD + "lora:", "lora is empty"),
+        (HEAD + "lora: {lora_alpa: 8}", "lora: unknown key 'lora_alpa'. Did you mean 'lora_alpha'"),
+        (HEAD + "lora: {r: 1.5}", "r must be a whole number, not 1.5"),
+        (HEAD + "training: [a]", "training must be a mapping"),
+        (HEAD + "training: {lerning_rate: 1}", "Did you mean 'learning_rate'"),
+        (HEAD + "training: {learning_rate: fast}", "learning_rate must be a number, not 'fast'"),
+        (HEAD + "training: {learning_rate: -1}", "at least 0, not -1"),
+        (HEAD + "training: {per_device_train_batch_size: 0}", "above 0, not 0"),
+        (HEAD + "training: {lr_scheduler_type: cosin}", "cosin is not a valid"),
+        (HEAD + "training: {deepspeed: zero.json}", "zero.json does not exist"),
+        (HEAD + "training: {use_liger_kernel: true}", "patch: false"),
+    ],
+)
+def test_a_mistake_is_named(read, text, message):
+    with pytest.raises(InputError, match=message) as caught:
+        read(text)
+    assert "run.yaml" in str(caught.value)

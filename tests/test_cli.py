@@ -1,0 +1,52 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from logitless.cli import main
+from logitless.ops.routes import choose_route
+
+OPTIONAL = "transformers accelerate datasets peft yaml rich matplotlib triton numpy pyarrow"
+
+
+def run_with_only_torch(*arguments):
+    script = (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({OPTIONAL!r}.split())); runpy.run_module('logitless')"
+    )
+    return subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(("argument", "expected"), [("--help", "fine-tune"), ("env", "bfloat16")])
+def test_help_and_env_need_only_torch(argument, expected):
+    done = run_with_only_torch(argument)
+    assert done.returncode == 0, done.stderr
+    assert expected in done.stdout
+
+
+@pytest.mark.parametrize(("arguments", "module"), [(["train", "c.yaml"], "peft"), (["bench", "head"], "rich")])
+def test_a_missing_extra_is_named(arguments, module, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert main(arguments) == 1
+    assert f"pip install '.[{arguments[0]}]'" in capsys.readouterr().err
+
+
+def test_env_gives_versions_and_routes_with_their_reasons(capsys):
+    assert main(["env"]) == 0
+    printed = capsys.readouterr().out
+    choice = choose_route(torch.device("cpu"), torch.float32, 4096)
+    assert torch.__version__.split("+")[0] in printed
+    assert f"float32 {choice.name} {choice.reason}" in " ".join(printed.split())
+
+
+def test_a_missing_config_is_one_line(tmp_path, capsys):
+    assert main(["train", str(tmp_path / "absent\x1b.yaml")]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("logitless train: error: cannot read") and r"absent\x1b.yaml" in line
+
+
+@pytest.mark.parametrize("arguments", [[], ["trian"], ["train"], ["train", "c.yaml", "--over"]])
+def test_a_bad_command_line_prints_the_usage(arguments, capsys):
+    with pytest.raises(SystemExit) as caught:
+        main(arguments)
+    assert caught.value.code == 2 and "usage: logitless" in capsys.readouterr().err
