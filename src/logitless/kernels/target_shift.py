@@ -115,19 +115,25 @@ def _launch_terms(
 
 
 @triton.jit
-def _smooth(block_ptr, factor_ptr, flat_ptr, class_weight_ptr, stride, width, scale, BLOCK: tl.constexpr):
+def _smooth(block_ptr, target_ptr, weight_ptr, entry_ptr, flat_ptr, class_weight_ptr, stride, width, scale,
+            BLOCK: tl.constexpr):  # fmt: skip
     blocks = tl.cdiv(width, BLOCK)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
     at = block_ptr + row * stride + columns
-    even = scale * tl.load(flat_ptr + row) * load_or(class_weight_ptr, columns, inside, 1.0)
-    tl.store(at, tl.load(at, inside).to(tl.float32) * tl.load(factor_ptr + row) - even, inside)
+    dz = tl.load(at, inside).to(tl.float32) * tl.load(weight_ptr + row)
+    dz = tl.where(columns == tl.load(target_ptr + row), scale * tl.load(entry_ptr + row), dz)
+    tl.store(at, dz - scale * tl.load(flat_ptr + row) * load_or(class_weight_ptr, columns, inside, 1.0), inside)
 
 
-def smooth(block: Tensor, factor: Tensor, flat: Tensor, tail: Tail) -> None:
-    """Apply the row factors and label smoothing's even term, which no row factor can express. Not for a capped tail."""
+def smooth(block: Tensor, target: Tensor, tail: Tail, terms: Terms) -> None:
+    """Turn a block of exponentials into the gradient with label smoothing, which no row factor can express.
+
+    Not for a capped tail, whose slope would be needed for each entry.
+    """
     height, width = block.shape
     _smooth[(height * triton.cdiv(width, 2048),)](
-        block, factor, flat, tail.class_weight, block.stride(0), width, tail.scale, BLOCK=2048
-    )
+        block, target, terms.weight, terms.entry, terms.flat, tail.class_weight, block.stride(0), width, tail.scale,
+        BLOCK=2048,
+    )  # fmt: skip

@@ -67,7 +67,7 @@ class Engine:
         self.tail = Tail(
             job.scale,
             job.cap,
-            None if operands.bias is None else operands.bias.to(self.dtype).contiguous(),
+            None if operands.bias is None else operands.bias.contiguous(),
             None if self.objective.class_weight is None else self.objective.class_weight[self.columns],
         ).columns(slice(0, self.columns.stop - start))
 

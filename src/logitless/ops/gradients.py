@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from logitless.kernels.rows import Pull, Stats, Tail
-from logitless.ops.products import multiply, widened
+from logitless.ops.products import multiply, spans, widened
 
 FULL_RANGE = 2.0**14
 
@@ -117,4 +117,8 @@ def settle(pending: Pending, upstream: Tensor | None, use_triton: bool) -> Tenso
         rescale(values, factor)
         return values
     # A factor without dimensions would be rounded to the values' dtype first.
-    return torch.mul(values, factor.view(-1, 1), out=values)
+    factor = factor.view(-1, 1).expand(len(values), 1)
+    # A CPU widens the whole operand of a product of mixed dtypes, so it takes a few rows at a time.
+    for rows in spans(len(values), max(1, len(values) if values.is_cuda else 2**16 // values.shape[1])):
+        values[rows].mul_(factor[rows])
+    return values

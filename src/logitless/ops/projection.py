@@ -12,6 +12,7 @@ from logitless.ops.compiled import project_traced
 from logitless.ops.head import Head
 from logitless.ops.job import Job, Needs, Operands, Weighting
 from logitless.ops.objective import LossOptions
+from logitless.ops.products import widened
 from logitless.ops.routes import Choice, choose_route
 from logitless.ops.targets import Targets
 
@@ -61,7 +62,9 @@ def project(
         scratch_bytes=scratch_bytes,
         shard=head.shard,
     )
-    operands = Operands(head.hidden, head.weight, head.bias, *(head.low_rank or (None, None)))
+    # Widened here, the bias's gradient is rounded once, by autograd, after the upstream gradient is applied.
+    bias = None if head.bias is None else head.bias.to(widened(dtype))
+    operands = Operands(head.hidden, head.weight, bias, *(head.low_rank or (None, None)))
     needs = Needs(*(x is not None and x.requires_grad and torch.is_grad_enabled() for x in operands))
     weighting = Weighting(options.class_weight, options.token_weight, divisor)
     run = _project_eagerly

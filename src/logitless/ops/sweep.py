@@ -131,5 +131,4 @@ class Projector:
 
 
 def _is_ready(matrix: Tensor, dtype: torch.dtype) -> bool:
-    aligned = not matrix.is_cuda or matrix.data_ptr() % 16 == 0
-    return matrix.dtype == dtype and matrix.stride() == (matrix.shape[1], 1) and aligned
+    return matrix.dtype == dtype and matrix.stride() == (matrix.shape[1], 1) and matrix.data_ptr() % 16 == 0

@@ -19,14 +19,13 @@ class HopperRoute:
             _measure(tile, shape, block)
         if pull is None or block is None:
             return None
-        if not measure:
-            terms = target_shift.gradient_terms(tile.stats, pull)
+        if measure and pull.flat is None:
+            return target_shift.complete_block(block, tile.target, tile.tail, tile.stats, pull)
+        terms = target_shift.gradient_terms(tile.stats, pull)
+        if measure:
+            target_shift.smooth(block, tile.target, tile.tail, terms)
+        else:
             exp_product(x, w, tile.tail, shape, target=tile.target, shift=tile.stats.shift, terms=terms, out=block)
-            return None
-        factor = target_shift.complete_block(block, tile.target, tile.tail, tile.stats, pull)
-        if pull.flat is None:
-            return factor
-        target_shift.smooth(block, factor, pull.flat, tile.tail)
         return None
 
     def scratch_bytes(self, rows: int, columns: int, *, stats: int, block: bool) -> int:

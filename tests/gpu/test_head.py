@@ -1,0 +1,168 @@
+"""What only a real GPU can show. On a GPU, tests/ops also runs the real kernels."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import logitless
+from logitless.kernels import hardware
+from logitless.ops.routes import choose_route
+from tests.ops import reference
+from tests.ops.setups import DEVICE, GENERAL, HOPPER, TORCH, watched_plans
+from tests.ops.test_plan import MIB, peak_bytes
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(params=[HOPPER, *GENERAL, TORCH[2]], ids=str)
+def setup(request):
+    with request.param.active() as active:
+        yield active
+    torch.cuda.empty_cache()
+
+
+def run(tensors, upstream=None, **options):
+    return reference.evaluate(logitless.linear_cross_entropy, tensors, upstream, **options)
+
+
+def test_the_route_is_chosen_automatically():
+    chosen = [choose_route(DEVICE, dtype, 64).name for dtype in (torch.bfloat16, torch.float16, torch.float64)]
+    assert chosen == ["hopper" if hardware.is_hopper(DEVICE) else "general", "general", "torch"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"reduction": "none"},
+        {"softcap": 30.0, "z_loss": 1e-4},
+        {"label_smoothing": 0.1},
+        {"scratch_bytes": 48 * MIB},
+    ],
+    ids=lambda options: "-".join(options) or "plain",
+)
+def test_a_real_shape_is_right_and_repeatable(setup, options):
+    tensors = setup.inputs(1500, 768, 50257, bias=True)
+    upstream = None if "reduction" in options else torch.tensor(1000.0)
+    first = setup.check(tensors, upstream, **options)
+    for _ in range(3):
+        assert all(map(torch.equal, first, run(tensors, upstream, **options)))
+
+
+@pytest.mark.parametrize("chunks", [1, 8, 16, 256])
+def test_rounding_does_not_build_up_over_chunks(setup, chunks, monkeypatch):
+    monkeypatch.setattr(
+        "logitless.ops.plan._Planner.fits", lambda _, sweep, blocked=False: sweep.rows <= 4096 // chunks
+    )
+    with watched_plans() as ran:
+        setup.check(setup.inputs(4096, 1024, 16384, ignored=0), torch.tensor(300.0))
+    assert [4096 // sweep.rows for _, sweep in ran] == [chunks]
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("limit", [32 * MIB, 200 * MIB])
+def test_scratch_bytes_caps_the_memory(setup, reduction, limit):
+    hidden, weight, target, _ = setup.inputs(4096, 1024, 32768)
+    peak = peak_bytes(lambda: run([hidden, weight, target], reduction=reduction, scratch_bytes=limit))
+    assert limit / 4 < peak - hidden.nbytes - weight.nbytes <= limit
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_overflow_rescue(reduction):
+    with HOPPER.active():
+        hidden, weight, target, _ = HOPPER.inputs(3000, 256, 20000, ignored=0)
+        hidden = HOPPER.leaf(hidden * torch.tensor([1, 1, 4, 8, 64], device=DEVICE).repeat(600)[:, None])
+        assert HOPPER.check([hidden, weight, target], reduction=reduction)[0].max() > 100
+
+
+def assert_last_rows_match(whole, part, dtype):
+    rows = len(part[0])
+    reference.assert_matches([whole[0][-rows:], whole[1][-rows:]], part, dtype)
+
+
+@pytest.mark.parametrize("setup", [HOPPER, GENERAL[2]], ids=str, indirect=True)
+@pytest.mark.parametrize("tokens, depth, vocab", [(17000, 64, 131072), (270000, 8192, 64), (64, 8192, 270000)])
+def test_offsets_past_2_to_the_31(setup, tokens, depth, vocab):
+    options = {"device": DEVICE, "dtype": setup.dtype}
+    hidden = torch.randn(tokens, depth, **options).requires_grad_()
+    weight = torch.randn(vocab, depth, **options).mul_(2 / depth**0.5)
+    target = vocab - 1 - torch.randint(64, (tokens,), device=DEVICE)
+    with watched_plans() as ran:
+        whole = run([hidden, weight, target], reduction="none", scratch_bytes=2**35)
+    assert [sweep.rows for _, sweep in ran] == [tokens]
+    last = [hidden[-64:].float(), weight.float(), target[-64:]]
+    assert_last_rows_match(
+        whole, reference.evaluate(reference.linear_cross_entropy, last, reduction="none"), setup.dtype
+    )
+
+
+def test_existing_logits_past_2_to_the_31():
+    logits = torch.randn(17000, 131072, device=DEVICE, dtype=torch.bfloat16).requires_grad_()
+    target = torch.randint(131072, (17000,), device=DEVICE).index_fill(0, torch.tensor(0, device=DEVICE), -100)
+    whole = reference.evaluate(logitless.cross_entropy, [logits, target], reduction="none")
+    part = reference.evaluate(reference.cross_entropy, [logits[-64:].double(), target[-64:]], reduction="none")
+    assert_last_rows_match(whole, part, torch.bfloat16)
+
+
+def test_a_gradient_past_2_to_the_31_is_rescaled():
+    from logitless.kernels.rescale import rescale
+
+    values = torch.ones(2**31 + 5000, device=DEVICE, dtype=torch.bfloat16)
+    rescale(values, torch.tensor(3.0, device=DEVICE))
+    assert [extreme.item() for extreme in values.aminmax()] == [3, 3]
+
+
+def test_the_label_read_is_the_only_wait(setup):
+    tensors = setup.inputs(300, 64, 1000)
+    want = setup.check(tensors)
+    torch.cuda.set_sync_debug_mode("error")  # it lets the wait for an event through
+    try:
+        got = run(tensors)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(map(torch.equal, got, want))
+
+
+def test_on_a_side_stream(setup):
+    tensors = setup.inputs(300, 64, 1000)
+    want = setup.check(tensors)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        got = run(tensors)
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, got, want))
+
+
+def test_a_target_on_the_cpu_is_named(setup):
+    hidden, weight, target, _ = setup.inputs()
+    with pytest.raises(ValueError, match="target is on cpu"):
+        logitless.linear_cross_entropy(hidden, weight, target.cpu())
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_on_a_gpu_that_is_not_the_current_one(setup):
+    setup.check([x.to("cuda:1") for x in setup.inputs(bias=True)])
+
+
+SMALL_RUN = """
+from tests.ops.setups import DEVICE, GENERAL, HOPPER
+from logitless.kernels import hardware
+for setup in [HOPPER] * hardware.is_hopper(DEVICE) + GENERAL[1:]:
+    with setup.active():
+        setup.check(setup.inputs(131, 72, 4099, bias=True), label_smoothing=0.1)
+        setup.check(setup.inputs(5, 8, 129, spread=60.0 if setup is HOPPER else 3.0), reduction="none")
+print("checked")
+"""
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer(tool, monkeypatch):
+    # Torch's allocator would hide an access past a tensor's end inside its own large blocks.
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
+    ours = "regex=^_(exp_product|anchor|raise_shift|gradient_terms|smooth|softmax_rows|rescale)"
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--kernel-name", ours]
+    done = subprocess.run([*command, sys.executable, "-c", SMALL_RUN], capture_output=True, text=True)
+    assert done.returncode == 0 and "checked" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]

@@ -1,0 +1,109 @@
+"""Runs the real launchers with no GPU: each launch compiles for the target and is recorded.
+
+Run as a program, because the test process has Triton's interpreter switched on.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from logitless.kernels import hardware
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+class AbsentDevice:
+    def __init__(self, target):
+        self.get_current_target = lambda: target
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def record_launches(name):
+    """Returns the dict that collects each distinct compiled kernel."""
+    kernels, launch = {}, JITFunction.run
+
+    def compile_instead(function, *args, **kwargs):
+        kernel = launch(function, *args, **{**kwargs, "warmup": True})
+        kernels[kernel.hash] = kernel
+
+    JITFunction.run = compile_instead
+    triton.runtime.driver.set_active(AbsentDevice(TARGETS[name]))
+    hardware.is_amd = lambda: name.startswith("gfx")
+    return kernels
+
+
+def resources(kernel):
+    if "cubin" in kernel.asm:
+        with tempfile.NamedTemporaryFile() as cubin:
+            cubin.write(kernel.asm["cubin"])
+            cubin.flush()
+            text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        registers, spilled = r"REG:(\d+)", r"STACK:(\d+)"
+    else:
+        text, registers, spilled = kernel.asm["amdgcn"], r"\.vgpr_count:\s+(\d+)", r"\.vgpr_spill_count:\s+(\d+)"
+    return {
+        "name": kernel.name,
+        "threads": kernel.metadata.num_warps * kernel.metadata.target.warp_size,
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(registers, text)[1]),
+        "spilled": int(re.search(spilled, text)[1]),
+        "wgmma": "wgmma" in kernel.asm.get("ptx", ""),
+    }
+
+
+def call_engine(route, dtype, tokens, rich):
+    """A forward and a recomputing backward pass, bare or with every option. The results are garbage."""
+    from logitless.ops.head import Head
+    from logitless.ops.objective import OUTPUTS, LossOptions
+    from logitless.ops.projection import project
+    from logitless.ops.routes import force_route
+    from logitless.ops.targets import Targets
+
+    vocab = 8200 if rich else 8192
+    hidden, weight, bias = (
+        torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in ((tokens, 64), (vocab, 64), vocab)
+    )
+    targets = Targets(torch.zeros(tokens, dtype=torch.long))
+    with force_route(route):
+        if not rich:
+            loss = project(Head(hidden, weight), targets, LossOptions()).value
+            loss.backward(retain_graph=True)
+            loss.backward()
+            with torch.no_grad():
+                project(Head(hidden, weight), targets, LossOptions())
+            return
+        options = LossOptions("mean", 0.1, 1e-4, torch.ones(vocab))
+        project(Head(hidden, weight, bias, scale=0.5), targets, options).value.backward()
+        head = Head(hidden, weight, bias, scale=0.5, softcap=30.0)
+        scores = project(head, targets, LossOptions("none"), outputs=tuple(OUTPUTS)).outputs
+        (scores["entropy"] + scores["mean_logits"]).sum().backward()
+
+
+def main(name):
+    kernels = record_launches(name)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        call_engine("general", dtype, 16, rich=False)
+    call_engine("general", torch.bfloat16, 16, rich=True)
+    # Only sm_90 is given the Hopper route. Its small tile shows that the code is portable; the large one is not.
+    call_engine("hopper", torch.bfloat16, 16, rich=False)
+    call_engine("hopper", torch.bfloat16, 256 if name == "sm_90" else 16, rich=True)
+    if name == "sm_90":
+        call_engine("hopper", torch.bfloat16, 256, rich=False)
+    json.dump([resources(kernel) for kernel in kernels.values()], sys.stdout)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
