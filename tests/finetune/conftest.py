@@ -1,6 +1,16 @@
+import os
+from unittest import mock
+
 import pytest
 
 from tests.finetune.tiny import LIBRARY, save_random_model, tiny_llama, train_tokenizer, write_config
+
+
+@pytest.fixture(autouse=True)
+def restore_environment():
+    """Before transformers 5, TrainingArguments leaves its settings in the environment for the next run to find."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="session")

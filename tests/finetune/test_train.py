@@ -74,6 +74,7 @@ def test_an_earlier_model_is_replaced_only_on_request(configure, tmp_path, capsy
     status, printed = run_train(configure(), capsys)
     assert status == 1 and "already holds a model" in printed and "--overwrite" in printed
     assert run_train(configure(data=write_rows(tmp_path / "bad.jsonl", [{}])), capsys, "--overwrite")[0] == 1
+    assert run_train(configure({"optim": "galore_adamw"}), capsys, "--overwrite")[0] == 1
     assert (out / "adapter_model.safetensors").exists() and (out / "checkpoint-4").exists()
     succeed(configure({"max_steps": 2}), capsys, "--overwrite")
     assert not list(out.glob("adapter*")) and not (out / "checkpoint-4").exists()
@@ -132,6 +133,15 @@ def test_a_mistake_stops_the_run_before_it_writes(configure, tmp_path, capsys, s
 
 
 @pytest.mark.parametrize(
+    ("training", "message"),
+    [({"report_to": "notepad"}, "notepad"), ({"fsdp": "full_shard"}, "fsdp|no available devices")],
+)
+def test_a_setting_that_cannot_take_effect_is_refused(configure, capsys, training, message):
+    status, printed = run_train(configure(training), capsys)
+    assert status == 1 and re.search(message, printed.split("error:", 1)[1].lower())
+
+
+@pytest.mark.parametrize(
     ("architecture", "message"),
     [
         (tiny_llama(vocab_size=100), "only 100 embeddings"),
@@ -159,7 +169,7 @@ def test_two_processes_train_as_one_with_twice_the_batch(configure, tmp_path, ca
         port = probe.getsockname()[1]
     launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
     done = subprocess.run(
-        [sys.executable, *launch, "-m", "logitless", "train", str(config)],
+        [sys.executable, *launch, "-m", "logitless", "train", str(config), "--overwrite"],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,

@@ -6,6 +6,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from accelerate import PartialState
+from transformers import TrainerCallback
+
 from logitless.finetune.config import Config
 from logitless.finetune.errors import InputError
 
@@ -50,6 +53,16 @@ def checkpoint_to_resume(args: Any) -> str | None:
 def saved_models(folder: Path) -> list[Path]:
     paths = sorted(folder.iterdir()) if folder.is_dir() else []
     return [path for path in paths if WEIGHTS.fullmatch(path.name) or CHECKPOINT.fullmatch(path.name)]
+
+
+class Overwrite(TrainerCallback):
+    """Clears the output after the first step, so that a run which cannot start, for memory say, deletes nothing."""
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step == 1:
+            if args.should_save:
+                clear_output(Path(args.output_dir))
+            PartialState().wait_for_everyone()  # The others may be about to write a checkpoint.
 
 
 def clear_output(folder: Path) -> None:

@@ -17,7 +17,7 @@ from logitless.finetune.data import Data, build_data, pad_batch
 from logitless.finetune.display import Display
 from logitless.finetune.errors import InputError
 from logitless.finetune.model import check_fit, load_architecture, load_model, load_tokenizer, lora_config
-from logitless.finetune.output import check_output, checkpoint_to_resume, clear_output
+from logitless.finetune.output import Overwrite, check_output, checkpoint_to_resume
 
 
 def train(config: Config, *, overwrite: bool = False) -> None:
@@ -43,9 +43,8 @@ def train(config: Config, *, overwrite: bool = False) -> None:
         keep_to_one_gpu(args, display)
         display.say(describe_model(config, model, args))
         report = logitless.patch(model) if config.patch else None
-        trainer = build_trainer(model, tokenizer, data, args, display)
-        if overwrite and args.should_save:
-            clear_output(Path(args.output_dir))
+        trainer = build_trainer(model, tokenizer, data, args, [display, Overwrite()] if overwrite else [display])
+        check_engine(config, trainer)
         fit(trainer, checkpoint, display)
     save(trainer)
     display.say(*describe_patch(report), *describe_result(trainer))
@@ -70,26 +69,43 @@ def keep_to_one_gpu(args: Any, display: Display) -> None:
         args._n_gpu = 1
 
 
-def build_trainer(model: Any, tokenizer: Any, data: Data, args: Any, display: Display) -> Trainer:
-    trainer = Trainer(
-        model=model,
-        args=args,
-        train_dataset=data.train,
-        eval_dataset=data.eval,
-        data_collator=functools.partial(pad_batch, pad_id=tokenizer.pad_token_id or 0),
-        processing_class=tokenizer,
-        callbacks=[display],
-    )
+def build_trainer(model: Any, tokenizer: Any, data: Data, args: Any, callbacks: list[Any]) -> Trainer:
+    try:
+        trainer = Trainer(
+            model=model,
+            args=args,
+            train_dataset=data.train,
+            eval_dataset=data.eval,
+            data_collator=functools.partial(pad_batch, pad_id=tokenizer.pad_token_id or 0),
+            processing_class=tokenizer,
+            callbacks=callbacks,
+        )
+    except (ValueError, RuntimeError) as error:  # A logger that is not installed is a RuntimeError.
+        raise InputError(f"Trainer cannot start with these training settings: {error}") from error
     trainer.remove_callback(PrinterCallback)
     trainer.remove_callback(ProgressCallback)
     return trainer
+
+
+def check_engine(config: Config, trainer: Trainer) -> None:
+    """Where accelerate cannot start an engine, as with FSDP on a CPU, it goes on without it and says nothing."""
+    running = trainer.accelerator.distributed_type
+    for key, engine in (("deepspeed", "DEEPSPEED"), ("fsdp", "FSDP")):
+        if config.training.get(key) and running != engine:
+            raise InputError(
+                f"{config.file}: training sets {key}, but accelerate did not start it on {trainer.args.device.type} "
+                f"at world size {trainer.args.world_size}. Launch with torchrun on GPUs, or remove {key}."
+            )
 
 
 def fit(trainer: Trainer, checkpoint: str | None, display: Display) -> None:
     if checkpoint:
         display.say(f"Resuming from {checkpoint}")
     with display.bars:
-        trainer.train(resume_from_checkpoint=checkpoint)
+        try:
+            trainer.train(resume_from_checkpoint=checkpoint)
+        except ImportError as error:  # Optimizers import their packages only now.
+            raise InputError(f"the training settings need a package that is missing: {error}") from error
         is_evaluated = trainer.state.global_step in dict(logged(trainer, "eval_loss"))
         if trainer.eval_dataset is not None and (not is_evaluated or trainer.args.load_best_model_at_end):
             trainer.evaluate()
