@@ -1,6 +1,7 @@
 """Tiny models and batches, and the comparison of a patched model with its stock twin."""
 
 import contextlib
+import math
 import zlib
 
 import torch
@@ -80,10 +81,11 @@ def step(model, inputs):
 def largest_error(got, want):
     """The largest relative error of any tensor, and its name. A tensor near zero is judged beside the largest."""
     assert got.keys() == want.keys(), f"only one side has {sorted(got.keys() ^ want.keys())}"
-    floor = 1e-3 * max(tensor.float().norm() for tensor in want.values())
+    norms = {name: each.float().norm().item() for name, each in want.items()}
+    floor = 1e-3 * max(norms.values())
     assert floor > 0, "the reference is all zeros"
-    errors = {name: (got[name] - each).float().norm() / max(each.float().norm(), floor) for name, each in want.items()}
-    return max((error.nan_to_num(float("inf")).item(), name) for name, error in errors.items())
+    distances = {name: (got[name] - each).float().norm().nan_to_num(math.inf).item() for name, each in want.items()}
+    return max((distances[name] / max(norms[name], floor), name) for name in want)
 
 
 def is_fused(output):

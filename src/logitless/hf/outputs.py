@@ -47,7 +47,8 @@ class SkippedLogits:
 def with_fields(output: Any, **fields: Any) -> Any:
     """`output` with fields replaced or added."""
     added = tuple(name for name in fields if name not in output.__dataclass_fields__)
-    cls = _extended(type(output), added) if added else type(output)
+    cls: Any = type(output)
+    cls = _extended(cls, added) if added else cls
     return cls(**{**dict(output.items()), **fields})
 
 

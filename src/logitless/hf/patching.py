@@ -66,7 +66,7 @@ def _find(model: nn.Module) -> Any:
     """The outermost transformers model inside any wrappers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    found: list[nn.Module] = []
+    found: list[Any] = []
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and not any(module in outer.modules() for outer in found):
             found.append(module)

@@ -62,7 +62,7 @@ def shell(module: nn.Module, head: nn.Module, hidden: torch.Tensor, logits: Call
         if "hooks" in name and isinstance(value, dict):
             state[name] = type(value)()
         elif name not in ("forward", "_compiled_call_impl"):
-            state[name] = value.copy() if isinstance(value, dict) else value
+            state[name] = value.copy() if type(value) is dict else value
     state["training"] = training
     state["_modules"] = {
         name: None if child is None else shell(child, head, hidden, logits, training)
