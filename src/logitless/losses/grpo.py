@@ -1,0 +1,79 @@
+"""Group relative policy optimisation (arXiv 2402.03300).
+
+DAPO (2503.14476) and Dr. GRPO (2503.20783) average the same token losses differently. GSPO (2507.18071) clips one
+importance ratio for each sequence.
+"""
+
+import torch
+from torch import Tensor
+
+from logitless.losses.checks import check_choice, check_number, check_shape, check_tokens
+from logitless.losses.sequences import kept, lengths, token_mean
+
+
+def grpo(
+    log_probs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    *,
+    old_log_probs: Tensor | None = None,
+    ref_log_probs: Tensor | None = None,
+    beta: float = 0.0,
+    clip_low: float = 0.2,
+    clip_high: float = 0.2,
+    variant: str = "grpo",
+    level: str = "token",
+    weighted_kl: bool = False,
+    divisor: Tensor | float | None = None,
+) -> Tensor:
+    """The clipped policy loss, plus `beta` times an estimate of the KL from the reference.
+
+    `advantages` has a value for each row or each token. Without `old_log_probs` the samples are the policy's own.
+    "grpo" averages each row and then the rows. "dapo" divides the tokens' sum by their count, or by `divisor`.
+    "dr_grpo" needs a constant `divisor`. `weighted_kl` multiplies each token's KL by its importance ratio.
+    """
+    check_tokens(log_probs, mask)
+    check_shape("advantages", advantages, log_probs.shape[:1], log_probs.shape)
+    _check_options(variant, level, divisor, beta, clip_low, clip_high)
+    log_probs = kept(log_probs, mask)
+    log_ratio = log_probs - _constant("old_log_probs", log_probs if old_log_probs is None else old_log_probs, mask)
+    ratio = (log_ratio if level == "token" else (log_ratio.sum(-1) / lengths(mask))[:, None]).exp()
+    advantages = kept(advantages.detach().reshape(len(mask), -1), mask)
+    losses = -torch.minimum(ratio * advantages, ratio.clamp(1 - clip_low, 1 + clip_high) * advantages)
+    if beta:
+        if ref_log_probs is None:
+            raise ValueError(f"beta={beta!r} needs ref_log_probs")
+        gap = _constant("ref_log_probs", ref_log_probs, mask) - log_probs
+        losses = losses + beta * (torch.expm1(gap) - gap) * (log_ratio.exp() if weighted_kl else 1)
+    if variant == "grpo":
+        return (kept(losses, mask).sum(-1) / lengths(mask)).mean()
+    return token_mean(losses, mask, divisor)
+
+
+def group_advantages(rewards: Tensor, *, normalize: bool = True) -> Tensor:
+    """Each of `[prompts, samples]` rewards less its prompt's mean, and with `normalize` over their deviation. Flat."""
+    if not torch.is_tensor(rewards):
+        raise TypeError(f"rewards must be a tensor, not {type(rewards).__name__}")
+    if rewards.ndim != 2 or rewards.shape[1] < 2:
+        raise ValueError(f"rewards must be [prompts, samples] with at least 2 samples, not {tuple(rewards.shape)}")
+    rewards = rewards.detach().to(torch.promote_types(rewards.dtype, torch.float32))
+    centred = rewards - rewards.mean(-1, keepdim=True)
+    return (centred / (rewards.std(-1, keepdim=True) + 1e-4) if normalize else centred).flatten()
+
+
+def _constant(name: str, log_probs: Tensor, mask: Tensor) -> Tensor:
+    check_shape(name, log_probs, mask.shape)
+    return kept(log_probs.detach(), mask)
+
+
+def _check_options(
+    variant: str, level: str, divisor: Tensor | float | None, beta: float, clip_low: float, clip_high: float
+) -> None:
+    check_choice("variant", variant, ("grpo", "dapo", "dr_grpo"))
+    check_choice("level", level, ("token", "sequence"))
+    for name, value in (("beta", beta), ("clip_low", clip_low), ("clip_high", clip_high)):
+        check_number(name, value)
+    if variant == "grpo" and divisor is not None:
+        raise ValueError(f"variant='grpo' averages each row, and has no use for divisor={divisor!r}")
+    if variant == "dr_grpo" and divisor is None:
+        raise ValueError("variant='dr_grpo' needs a divisor: the number of rows times the longest completion allowed")
