@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-engines test-gpu lint
+.PHONY: architectures demo test test-engines test-gpu lint
 
 demo: $(VENV)/has-train
 	$(BIN)/python examples/demo.py
@@ -11,7 +11,19 @@ test: $(VENV)/has-test
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --ignore tests/engines
 
 test-engines: $(VENV)/has-test $(VENV)/has-engines
-	$(BIN)/pytest -q tests/engines
+	$(BIN)/pytest -q tests/engines --junitxml build/engines.xml
+
+# The patch's tests on another transformers, such as `make test-transformers-4.57`. It is installed beside the main
+# one, whose pytest plugin has to stay out. The newest PEFT and datasets do not run on transformers 4.
+FOR_TRANSFORMERS_4 := 'peft==0.18.*' 'datasets==4.*'
+test-transformers-%: $(VENV)/has-test $(VENV)/has-engines
+	$(BIN)/python -m pip install --quiet --upgrade --target $(VENV)/transformers-$* 'transformers==$*.*'
+	$(if $(filter 4.%,$*),$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/transformers-$* $(FOR_TRANSFORMERS_4))
+	PYTHONPATH=$(abspath $(VENV))/transformers-$* $(BIN)/pytest -q -p no:huggingface_hub tests/hf tests/engines \
+		--junitxml build/engines-$*.xml
+
+architectures: $(VENV)/has-test
+	$(BIN)/python scripts/sweep_architectures.py --write
 
 test-gpu: $(VENV)/has-test
 	$(BIN)/pytest -q tests/gpu
