@@ -14,12 +14,13 @@ test-engines: $(VENV)/has-test $(VENV)/has-engines
 	$(BIN)/pytest -q tests/engines --junitxml build/engines.xml
 
 # The patch's tests on another transformers, such as `make test-transformers-4.57`. It is installed beside the main
-# one, whose pytest plugin has to stay out. The newest PEFT and datasets do not run on transformers 4.
-FOR_TRANSFORMERS_4 := 'peft==0.18.*' 'datasets==4.*'
+# one, whose pytest plugin has to stay out. The newest datasets and PEFT do not run on transformers 4.
+BESIDE ?= $(abspath $(VENV))
+INSTALL_BESIDE = $(BIN)/python -m pip install --quiet --upgrade --target $(BESIDE)/transformers-$*
 test-transformers-%: $(VENV)/has-test $(VENV)/has-engines
-	$(BIN)/python -m pip install --quiet --upgrade --target $(VENV)/transformers-$* 'transformers==$*.*'
-	$(if $(filter 4.%,$*),$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/transformers-$* $(FOR_TRANSFORMERS_4))
-	PYTHONPATH=$(abspath $(VENV))/transformers-$* $(BIN)/pytest -q -p no:huggingface_hub tests/hf tests/engines \
+	$(INSTALL_BESIDE) 'transformers==$*.*' $(if $(filter 4.%,$*),'datasets==4.*')
+	$(if $(filter 4.%,$*),$(INSTALL_BESIDE) --no-deps 'peft==0.18.*')
+	PYTHONPATH=$(BESIDE)/transformers-$* $(BIN)/pytest -q -p no:huggingface_hub tests/hf tests/engines \
 		--junitxml build/engines-$*.xml
 
 architectures: $(VENV)/has-test
