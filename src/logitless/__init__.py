@@ -4,11 +4,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from logitless.ops.cross_entropy import cross_entropy, linear_cross_entropy
+from logitless.ops.divergence import linear_divergence
+from logitless.ops.log_probs import Scores, linear_log_probs
 
 if TYPE_CHECKING:
     from logitless.hf import Report, UnsupportedModelError, patch, unpatch
 
-__all__ = ["Report", "UnsupportedModelError", "cross_entropy", "linear_cross_entropy", "patch", "unpatch"]
+__all__ = [
+    "Report",
+    "Scores",
+    "UnsupportedModelError",
+    "cross_entropy",
+    "linear_cross_entropy",
+    "linear_divergence",
+    "linear_log_probs",
+    "patch",
+    "unpatch",
+]
 
 # These need transformers, which `import logitless` must neither require nor wait for.
 _FROM_HF = ("Report", "UnsupportedModelError", "patch", "unpatch")

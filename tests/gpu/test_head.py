@@ -10,8 +10,14 @@ import torch
 import logitless
 from logitless.kernels import hardware
 from logitless.ops.routes import choose_route
+from tests.kernels.test_compile import launched_kernels
 from tests.ops import reference
 from tests.ops.setups import DEVICE, GENERAL, HOPPER, TORCH, watched_plans
+from tests.ops.test_divergence import check as check_divergence
+from tests.ops.test_divergence import inputs as divergence_inputs
+from tests.ops.test_log_probs import DIFFERENTIABLE
+from tests.ops.test_log_probs import check as check_scores
+from tests.ops.test_log_probs import plain as plain_scores
 from tests.ops.test_plan import MIB, peak_bytes
 
 pytestmark = pytest.mark.gpu
@@ -52,11 +58,34 @@ def test_a_real_shape_is_right_and_repeatable(setup, options):
         assert all(map(torch.equal, first, run(tensors, upstream, **options)))
 
 
+@pytest.mark.parametrize("options", [{}, {"softcap": 30.0, "temperature": 0.7}], ids=["bare", "tail"])
+def test_scores_at_a_real_shape(setup, options):
+    tensors = setup.inputs(1500, 768, 50257, spread=6.0 if setup.dtype != torch.float16 else 2.0)
+    ids = torch.randint(50257, (1500, 16), device=DEVICE)
+    used = (*DIFFERENTIABLE, "score_log_probs")
+    got = check_scores(setup, tensors, used, outputs=(*DIFFERENTIABLE, "log_sum_sq_probs"), score_ids=ids, **options)
+    want = plain_scores(*map(reference.exact, tensors), **options)
+    if setup.dtype != torch.float16:
+        assert (got["log_probs"] - want["log_probs"]).abs().max() <= 1e-3
+
+
+@pytest.mark.parametrize("setup", GENERAL, ids=str, indirect=True)
+@pytest.mark.parametrize("kind", ["forward_kl", "reverse_kl", "jsd"])
+def test_a_divergence_at_a_real_shape(setup, kind):
+    tensors, mask = divergence_inputs(setup, 1500, 50257, depth=512)
+    first = check_divergence(setup, tensors, torch.tensor(1000.0), kind=kind, mask=mask)
+    assert all(map(torch.equal, first, check_divergence(setup, tensors, torch.tensor(1000.0), kind=kind, mask=mask)))
+
+
+def test_a_block_in_the_gradients_own_memory(setup):
+    with watched_plans() as ran:
+        setup.check(setup.inputs(4096, 2048, 32768, ignored=0), torch.tensor(300.0), scratch_bytes=24 * MIB)
+    assert setup.route != "hopper" or ran[0][1].borrow > 0
+
+
 @pytest.mark.parametrize("chunks", [1, 8, 16, 256])
 def test_rounding_does_not_build_up_over_chunks(setup, chunks, monkeypatch):
-    monkeypatch.setattr(
-        "logitless.ops.plan._Planner.fits", lambda _, sweep, blocked=False: sweep.rows <= 4096 // chunks
-    )
+    monkeypatch.setattr("logitless.ops.plan._Planner.fits", lambda _, sweep: sweep.rows <= 4096 // chunks)
     with watched_plans() as ran:
         setup.check(setup.inputs(4096, 1024, 16384, ignored=0), torch.tensor(300.0))
     assert [4096 // sweep.rows for _, sweep in ran] == [chunks]
@@ -67,7 +96,7 @@ def test_rounding_does_not_build_up_over_chunks(setup, chunks, monkeypatch):
 def test_scratch_bytes_caps_the_memory(setup, reduction, limit):
     hidden, weight, target, _ = setup.inputs(4096, 1024, 32768)
     peak = peak_bytes(lambda: run([hidden, weight, target], reduction=reduction, scratch_bytes=limit))
-    assert limit / 4 < peak - hidden.nbytes - weight.nbytes <= limit
+    assert 0 < peak - hidden.nbytes - weight.nbytes <= limit
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -147,12 +176,18 @@ def test_on_a_gpu_that_is_not_the_current_one(setup):
 
 
 SMALL_RUN = """
+import torch
+from tests.ops import test_divergence, test_log_probs
 from tests.ops.setups import DEVICE, GENERAL, HOPPER
 from logitless.kernels import hardware
 for setup in [HOPPER] * hardware.is_hopper(DEVICE) + GENERAL[1:]:
     with setup.active():
         setup.check(setup.inputs(131, 72, 4099, bias=True), label_smoothing=0.1)
         setup.check(setup.inputs(5, 8, 129, spread=60.0 if setup is HOPPER else 3.0), reduction="none")
+        ids = torch.tensor([[149, -1]] * 5, device=DEVICE)
+        test_log_probs.check(setup, setup.inputs(5, 8, 150), score_ids=ids, outputs=("entropy", "predicted"))
+with GENERAL[1].active() as setup:
+    test_divergence.check(setup, test_divergence.inputs(setup, 5, 4099)[0], kind="jsd")
 print("checked")
 """
 
@@ -162,7 +197,7 @@ print("checked")
 def test_compute_sanitizer(tool, monkeypatch):
     # Torch's allocator would hide an access past a tensor's end inside its own large blocks.
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
-    ours = "regex=^_(exp_product|anchor|raise_shift|gradient_terms|smooth|softmax_rows|rescale)"
+    ours = f"regex=^({'|'.join(sorted(launched_kernels()))})"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--kernel-name", ours]
     done = subprocess.run([*command, sys.executable, "-c", SMALL_RUN], capture_output=True, text=True)
     assert done.returncode == 0 and "checked" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]

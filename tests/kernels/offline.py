@@ -14,7 +14,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+import logitless
 from logitless.kernels import hardware
+from logitless.ops.checks import NAMED_OUTPUTS
+from logitless.ops.head import Head
+from logitless.ops.objective import LossOptions
+from logitless.ops.projection import project
+from logitless.ops.routes import force_route
+from logitless.ops.targets import Targets
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -66,12 +73,6 @@ def resources(kernel):
 
 def call_engine(route, dtype, tokens, rich):
     """A forward and a recomputing backward pass, bare or with every option. The results are garbage."""
-    from logitless.ops.head import Head
-    from logitless.ops.objective import OUTPUTS, LossOptions
-    from logitless.ops.projection import project
-    from logitless.ops.routes import force_route
-    from logitless.ops.targets import Targets
-
     vocab = 8200 if rich else 8192
     hidden, weight, bias = (
         torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in ((tokens, 64), (vocab, 64), vocab)
@@ -88,8 +89,19 @@ def call_engine(route, dtype, tokens, rich):
         options = LossOptions("mean", 0.1, 1e-4, torch.ones(vocab))
         project(Head(hidden, weight, bias, scale=0.5), targets, options).value.backward()
         head = Head(hidden, weight, bias, scale=0.5, softcap=30.0)
-        scores = project(head, targets, LossOptions("none"), outputs=tuple(OUTPUTS)).outputs
+        scores = project(head, targets, LossOptions("none"), outputs=NAMED_OUTPUTS, ids=targets.labels[:, None]).outputs
         (scores["entropy"] + scores["mean_logits"]).sum().backward()
+
+
+def call_divergence():
+    hidden, weight = (torch.zeros(rows, 64, dtype=torch.bfloat16, requires_grad=True) for rows in (16, 8192))
+    with force_route("general"):
+        for kind in ("forward_kl", "reverse_kl"):
+            logitless.linear_divergence(hidden, weight, hidden, weight, kind=kind)
+        tails = {"softcap": 30.0, "teacher_softcap": 30.0, "temperature": 2.0}
+        logitless.linear_divergence(
+            hidden, weight, hidden, weight, kind="jsd", reduction="none", **tails
+        ).sum().backward()
 
 
 def main(name):
@@ -97,6 +109,7 @@ def main(name):
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         call_engine("general", dtype, 16, rich=False)
     call_engine("general", torch.bfloat16, 16, rich=True)
+    call_divergence()
     # Only sm_90 is given the Hopper route. Its small tile shows that the code is portable; the large one is not.
     call_engine("hopper", torch.bfloat16, 16, rich=False)
     call_engine("hopper", torch.bfloat16, 256 if name == "sm_90" else 16, rich=True)

@@ -1,9 +1,11 @@
 """Autograd's contract, autocast, and fp16's range."""
 
+import gc
 import itertools
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -13,7 +15,7 @@ from logitless.ops.objective import LossOptions
 from logitless.ops.projection import project
 from logitless.ops.targets import Targets
 from tests.ops import reference
-from tests.ops.setups import DEVICE, GENERAL, TORCH, Setup, watched_plans
+from tests.ops.setups import DEVICE, GENERAL, ONE_EACH, TORCH, Setup, watched_plans
 
 REDUCTIONS = pytest.mark.parametrize("reduction", ["mean", "none"])
 
@@ -94,6 +96,21 @@ def test_no_work_for_ignored_tokens_or_unwanted_gradients(hidden_trains, weight_
             if grad_mode:
                 loss.backward()
     assert counter.get_total_flops() == products * 2 * 8 * 32 * 100
+
+
+@REDUCTIONS
+# Triton's interpreter keeps its arguments in reference cycles, so the kernels take this test only on a GPU.
+@pytest.mark.parametrize("setup", ONE_EACH if DEVICE.type == "cuda" else TORCH[1:2], ids=str, indirect=True)
+def test_nothing_large_waits_for_the_garbage_collector(setup, reduction):
+    hidden, weight, target, _ = setup.inputs()
+    setup.check([hidden, weight, target], torch.tensor(2.0) if reduction == "mean" else None, reduction=reduction)
+    gc.disable()
+    try:
+        loss = logitless.linear_cross_entropy(hidden, weight, target, reduction=reduction)
+        storages = [StorageWeakRef(x.untyped_storage()) for x in torch.autograd.grad(2 * loss.sum(), (hidden, weight))]
+        assert all(storage.expired() for storage in storages)
+    finally:
+        gc.enable()
 
 
 def test_inference_mode(route):

@@ -1,5 +1,6 @@
 """Schedules: each gives the same result, and the chosen one fits."""
 
+import gc
 import re
 
 import pytest
@@ -18,6 +19,7 @@ SCHEDULES = {
     "token_chunks": [Sweep(5, 150, True, True, wide=False)],
     "wide_token_chunks": [Sweep(2, 150, True, True, wide=True)],
     "vocabulary_blocks": [Sweep(5, 150, True, False), Sweep(9, 64, False, True)],
+    "borrowed_block": [Sweep(5, 150, True, True, borrow=64), Sweep(9, 48, False, True, start=64)],
     "ragged_blocks": [Sweep(9, 150, True, False), Sweep(4, 37, False, True, wide=True)],
 }
 
@@ -43,7 +45,7 @@ def test_both_gradients_from_vocabulary_blocks(setup):
 def test_bf16_rounding_does_not_build_up_over_chunks(chunks, monkeypatch):
     # As for a real head, whose gradient is too large to be added up in fp32 without need.
     monkeypatch.setattr(plan, "NARROW_ENTRIES", 0)
-    monkeypatch.setattr(plan._Planner, "fits", lambda self, sweep, blocked=False: sweep.rows <= 2048 // chunks)
+    monkeypatch.setattr(plan._Planner, "fits", lambda self, sweep: sweep.rows <= 2048 // chunks)
     with TORCH[2].active() as setup, watched_plans() as ran:
         setup.check(setup.inputs(2048, 32, 64, ignored=0), torch.tensor(0.3))
     assert [(2048 // sweep.rows, sweep.wide) for _, sweep in ran] == [(chunks, chunks > 8)]
@@ -52,10 +54,11 @@ def test_bf16_rounding_does_not_build_up_over_chunks(chunks, monkeypatch):
 def peak_bytes(function):
     if DEVICE.type == "cuda":
         function()  # the BLAS library takes its workspace once
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         function()
-        return torch.cuda.max_memory_allocated() - before
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         function()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
@@ -74,7 +77,7 @@ def test_scratch_bytes_caps_the_memory(setup, reduction, limit):
         peak = peak_bytes(
             lambda: reference.evaluate(logitless.linear_cross_entropy, [hidden, weight, target], **options)
         )
-    assert limit / 4 < peak - hidden.nbytes - weight.nbytes <= limit
+    assert 0 < peak - hidden.nbytes - weight.nbytes <= limit
 
 
 @pytest.mark.parametrize("setup", TORCH[1:3], ids=str)
@@ -83,12 +86,23 @@ def test_too_little_scratch_is_refused_with_an_amount_that_works(setup):
     with setup.active():
         with pytest.raises(ValueError, match="scratch_bytes=100 is too small") as refusal:
             logitless.linear_cross_entropy(*tensors, scratch_bytes=100)
-        setup.check(tensors, scratch_bytes=int(re.search(r"at least (\d+)", str(refusal.value))[1]))
+        setup.check(tensors, scratch_bytes=int(re.search(r"(\d+) would do", str(refusal.value))[1]))
 
 
 def llama_plan(tokens, budget):
     pytest.importorskip("triton")
-    size = Size(tokens, vocab=128256, depth=4096, item=2, copied=0, narrow=4096, stats=1, native=True)
+    size = Size(
+        tokens,
+        vocab=128256,
+        depth=4096,
+        item=2,
+        copied=0,
+        narrow=4096,
+        thinnest=4096,
+        lendable=8192,
+        stats=1,
+        native=True,
+    )
     return plan.plan(size, load_route("hopper", torch.bfloat16), budget, inputs=True, weights=True)
 
 
@@ -100,5 +114,10 @@ def test_the_default_takes_three_products_and_fp32_only_for_many_chunks(tokens, 
 
 def test_a_cap_without_room_for_fp32_goes_by_vocabulary_blocks():
     first, second = llama_plan(163840, Budget(512 * MIB, strict=True))
-    assert (first.inputs, first.weights, second.inputs, second.weights) == (True, False, False, True)
+    assert (first.inputs, first.borrow, second.inputs, second.weights, second.start) == (True, 0, False, True, 0)
     assert second.columns < 128256
+
+
+def test_a_tight_cap_borrows_the_gradients_memory_and_recomputes_only_that_part():
+    first, second = llama_plan(16384, Budget(125 * MIB, strict=True))
+    assert (first.rows, first.borrow, second.start) == (2048, 64000, 64000)

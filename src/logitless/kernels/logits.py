@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 
 LOG2E = tl.constexpr(1.4426950408889634)
+# Stands for the maximum of nothing. With -inf, a leading block of masked logits would give inf - inf.
+LOWEST = tl.constexpr(-3.4028234e38)
 # Where the largest logit is subtracted, it must cancel exactly. A fused multiply-add would leave the rounding
 # error of `scale * product` in the exponent, which overflows for very large logits.
 UNFUSED = {"enable_fp_fusion": False}
@@ -32,6 +34,14 @@ def apply_tail(product, scale, cap):
     if cap is not None:
         z = cap * tanh(z * (1.0 / cap))
     return z
+
+
+@triton.jit
+def load_logits(row_ptr, bias_ptr, columns, mask, scale, cap):
+    product = tl.load(row_ptr + columns, mask, 0.0).to(tl.float32)
+    if bias_ptr is not None:
+        product += tl.load(bias_ptr + columns, mask, 0.0)
+    return apply_tail(product, scale, cap)
 
 
 @triton.jit

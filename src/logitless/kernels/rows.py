@@ -1,6 +1,6 @@
 """What the routes exchange with the engine: a few numbers for each row of logits."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import torch
@@ -19,8 +19,7 @@ class Tail(NamedTuple):
     class_weight: Tensor | None
 
     def columns(self, part: slice) -> "Tail":
-        bias, class_weight = (None if vector is None else vector[part] for vector in (self.bias, self.class_weight))
-        return Tail(self.scale, self.cap, bias, class_weight)
+        return Tail(self.scale, self.cap, *_sliced((self.bias, self.class_weight), part))
 
 
 class Stats(NamedTuple):
@@ -49,7 +48,22 @@ class Stats(NamedTuple):
         return Stats._make(map(field, Stats._fields))
 
     def rows(self, part: slice) -> "Stats":
-        return Stats._make(None if vector is None else vector[part] for vector in self)
+        return Stats._make(_sliced(self, part))
+
+
+class PairStats(NamedTuple):
+    """For a student's row and a teacher's. `log p = z - shift - log_total`; see `divergence_rows` for `m`."""
+
+    shift: Tensor
+    log_total: Tensor
+    teacher_shift: Tensor
+    teacher_log_total: Tensor
+    student_kl: Tensor  # KL(student || m)
+    teacher_kl: Tensor  # KL(teacher || m)
+    entropy: Tensor | None  # the student's
+
+    def rows(self, part: slice) -> "PairStats":
+        return PairStats._make(_sliced(self, part))
 
 
 class Pull(NamedTuple):
@@ -67,4 +81,8 @@ class Pull(NamedTuple):
     flat: Tensor | None = None
 
     def rows(self, part: slice) -> "Pull":
-        return Pull._make(None if vector is None else vector[part] for vector in self)
+        return Pull._make(_sliced(self, part))
+
+
+def _sliced(vectors: Iterable[Tensor | None], part: slice) -> list[Tensor | None]:
+    return [None if vector is None else vector[part] for vector in vectors]

@@ -9,20 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from logitless.kernels.logits import UNFUSED, apply_tail, exp, load_or, row_terms, tail_arguments, times_slope
+from logitless.kernels.logits import LOWEST, UNFUSED, exp, load_logits, load_or, row_terms, tail_arguments, times_slope
 from logitless.kernels.rows import Pull, Stats, Tail
 from logitless.kernels.tiles import row_tile
-
-# Stands for the maximum of nothing. With -inf, a leading block of masked logits would give inf - inf.
-LOWEST = tl.constexpr(-3.4028234e38)
-
-
-@triton.jit
-def _load_logits(row_ptr, bias_ptr, columns, mask, scale, cap):
-    product = tl.load(row_ptr + columns, mask, 0.0).to(tl.float32)
-    if bias_ptr is not None:
-        product += tl.load(bias_ptr + columns, mask, 0.0)
-    return apply_tail(product, scale, cap)
 
 
 @triton.jit
@@ -42,7 +31,7 @@ def _softmax_rows(
 
     if MEASURE:
         is_here = (target >= 0) & (target < width)
-        target_logit = tl.where(is_here, _load_logits(row_ptr, bias_ptr, target, is_here, scale, cap), float("-inf"))
+        target_logit = tl.where(is_here, load_logits(row_ptr, bias_ptr, target, is_here, scale, cap), float("-inf"))
         shift = tl.full((), LOWEST, tl.float32)
         rest, moment = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
         square, logit_sum = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
@@ -50,7 +39,7 @@ def _softmax_rows(
         for block in range(blocks):
             columns = block * BLOCK + tl.arange(0, BLOCK)
             inside = columns < width
-            z = _load_logits(row_ptr, bias_ptr, columns, inside, scale, cap)
+            z = load_logits(row_ptr, bias_ptr, columns, inside, scale, cap)
             if logit_sum_ptr is not None:
                 logit_sum += tl.sum(tl.where(inside, z * load_or(class_weight_ptr, columns, inside, 1.0), 0.0))
             z = tl.where(inside, z, float("-inf"))
@@ -90,7 +79,7 @@ def _softmax_rows(
         for block in range(blocks):
             columns = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
             inside = columns < width
-            z = _load_logits(row_ptr, bias_ptr, columns, inside, scale, cap)
+            z = load_logits(row_ptr, bias_ptr, columns, inside, scale, cap)
             e = exp(z - shift)
             dz = e * weight
             if tilt_ptr is not None:

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from logitless.kernels.dots import dot
 from logitless.kernels.exp_product import LIMIT, Terms
 from logitless.kernels.logits import UNFUSED, apply_tail, load_or, row_terms, tail_arguments, times_slope
 from logitless.kernels.rows import Pull, Stats, Tail
@@ -19,29 +20,22 @@ ROWS = 128
 
 
 @triton.jit
-def _anchor(x_ptr, w_ptr, bias_ptr, target_ptr, shift_ptr, target_logit_ptr, x_stride, w_stride, width, depth,
-            scale, cap, BLOCK: tl.constexpr):  # fmt: skip
+def _anchor(x_ptr, w_ptr, bias_ptr, target_ptr, shift_ptr, target_logit_ptr, width, depth, scale, cap):
     row = tl.program_id(0).to(tl.int64)
     target = tl.load(target_ptr + row)
     is_here = (target >= 0) & (target < width)
     # Where another rank holds the target, any column's logit serves as the shift.
     column = tl.where(is_here, target, 0)
-    terms = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, depth, BLOCK):
-        steps = start + tl.arange(0, BLOCK)
-        x = tl.load(x_ptr + row * x_stride + steps, steps < depth, 0.0).to(tl.float32)
-        terms += x * tl.load(w_ptr + column * w_stride + steps, steps < depth, 0.0).to(tl.float32)
-    z = apply_tail(tl.sum(terms) + load_or(bias_ptr, column, True, 0.0), scale, cap)
+    product = dot(x_ptr + row * depth, w_ptr + column * depth, depth)
+    z = apply_tail(product + load_or(bias_ptr, column, True, 0.0), scale, cap)
     tl.store(shift_ptr + row, z + HEADROOM)
     tl.store(target_logit_ptr + row, tl.where(is_here, z, float("-inf")))
 
 
 def anchor(x: Tensor, w: Tensor, target: Tensor, tail: Tail, stats: Stats) -> None:
     """Fill `stats.target_logit` and `stats.shift`."""
-    _anchor[(len(x),)](
-        x, w, tail.bias, target, stats.shift, stats.target_logit, x.stride(0), w.stride(0), *w.shape,
-        *tail_arguments(tail.scale, tail.cap), BLOCK=1024, **UNFUSED,
-    )  # fmt: skip
+    tail_values = tail_arguments(tail.scale, tail.cap)
+    _anchor[(len(x),)](x, w, tail.bias, target, stats.shift, stats.target_logit, *w.shape, *tail_values, **UNFUSED)
 
 
 @triton.jit(do_not_specialize=["height"])

@@ -25,12 +25,12 @@ class RowTile(NamedTuple):
     warps: int
 
 
-LARGE = ProductTile(128, 256, 64, 16, 8, 3, 1, 2)
+LARGE = ProductTile(128, 256, 64, 16, 8, 4, 1, 2)
 SMALL = ProductTile(64, 128, 64, 8, 4, 3, 2, 1)
 NARROWEST_PIECE = 128
 
 
-def product_tile(rows: int, depth: int) -> ProductTile:
+def product_tile(rows: int) -> ProductTile:
     return SMALL if rows <= SMALL.rows else LARGE
 
 
@@ -38,4 +38,4 @@ def row_tile(columns: int) -> RowTile:
     if columns <= 4096:
         return RowTile(1024, 4)
     # A wavefront has 64 threads, so half as many fill a block.
-    return RowTile(8192, 8 if hardware.is_amd() else 16)
+    return RowTile(4096, 4 if hardware.is_amd() else 8)

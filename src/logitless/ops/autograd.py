@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from logitless.ops.engine import Engine, early_needs, finish, running_on
-from logitless.ops.job import Job, Needs, Operands, Weighting
+from logitless.ops.divergence_engine import engine_for
+from logitless.ops.engine import finish, running_on
+from logitless.ops.gradients import Pending
+from logitless.ops.job import Constants, Job, Needs, Operands
 from logitless.ops.objective import OUTPUTS
+from logitless.ops.sweep import WEIGHTS
 from logitless.ops.targets import Kept
 
 
@@ -17,17 +20,19 @@ class Projection(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, job: Job, kept: Kept, weighting: Weighting, needs: Needs, link: Tensor | None, *tensors: Any
+        ctx: Any, job: Job, kept: Kept, constants: Constants, needs: Needs, link: Tensor | None, *tensors: Any
     ) -> tuple[Tensor | None, ...]:
         operands = Operands(*tensors)
+        early = _early_needs(job, operands, needs)
+        later = Needs(*(need and not now for need, now in zip(needs, early, strict=True)))
         with running_on(operands.hidden.device):
-            result = Engine(job, operands, kept, weighting).forward(early_needs(job, operands, needs))
+            result = engine_for(job)(job, operands, kept, constants).forward(early, later)
         # A missing upstream gradient stays None, which tells the backward pass what it can skip.
         ctx.set_materialize_grads(False)
-        # The operands are saved as they came, never a cast or a view: ZeRO-3 and FSDP swap a weight's storage.
+        # The weight is saved as it came, never a cast or a view: ZeRO-3 and FSDP swap its storage.
         # The rest is saved so that autograd notices if the caller changes it before the backward pass.
-        ctx.save_for_backward(*operands, kept.labels, weighting.class_weight, weighting.token_weight)
-        ctx.call = job, kept, weighting, needs, result.stats
+        ctx.save_for_backward(*operands, kept.labels, *(x for x in constants if _is_tracked(x)))
+        ctx.call = job, kept, constants, needs, result.stats
         ctx.pending = result.pending
         ctx.shapes = {name: tensor.shape for name, tensor in operands._asdict().items() if tensor is not None}
         # An output that is a view would refuse to be changed in place, as in Trainer's `loss *= ranks`.
@@ -40,22 +45,58 @@ class Projection(Function):
     def backward(ctx: Any, upstream: Tensor | None, _link: Tensor | None, *others: Tensor | None) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("logitless has no second derivatives, so it cannot run with create_graph=True")
-        job, kept, weighting, needs, stats = ctx.call
+        job, kept, constants, needs, stats = ctx.call
         operands = Operands(*ctx.saved_tensors[: len(Operands._fields)])
         scores = {name: other for name, other in zip(job.outputs, others, strict=True) if other is not None}
         # The early gradients are handed over without a copy, so a second backward pass recomputes them.
         pending, ctx.pending = ctx.pending, {}
-        if scores or upstream is None:
-            pending.clear()
         with running_on(operands.hidden.device):
-            found = finish(job, pending, upstream)
+            found = {} if scores or upstream is None else _use_early(job, kept, pending, upstream)
+            del pending
             missing = Needs(*(need and name not in found for name, need in needs._asdict().items()))
             if any(missing) and (scores or upstream is not None):
-                found |= Engine(job, operands, kept, weighting).recompute(stats, upstream, scores, missing)
+                found |= engine_for(job)(job, operands, kept, constants).recompute(stats, upstream, scores, missing)
         shaped = (found[name].view(ctx.shapes[name]) if name in found else None for name in Operands._fields)
         return None, None, None, None, None, *shaped
 
 
 def is_differentiable(job: Job, output: str) -> bool:
-    """Scores beside a reduced loss are for logging."""
-    return job.reduction == "none" and OUTPUTS[output].differentiable
+    """Scores beside a reduced loss or a divergence are for logging."""
+    return job.reduction == "none" and job.beta is None and OUTPUTS[output].differentiable
+
+
+def _is_tracked(constant: object) -> bool:
+    """A teacher may have run in inference mode, whose tensors have no version to check."""
+    return isinstance(constant, Tensor) and not constant.is_inference()
+
+
+def _early_needs(job: Job, operands: Operands, needs: Needs) -> Needs:
+    """The gradients that the forward pass computes, while it has the exponentials at hand.
+
+    A scalar loss's gradients differ from the final ones by one number. For per-token results the inputs' gradients
+    can be put right afterwards, row by row, unless another score adds to them; the weights' only if all rows agree.
+    """
+    if operands.weight is None:
+        return Needs()
+    if job.reduction != "none":
+        return needs
+    if job.shard is not None or "picked" in job.outputs:
+        return Needs()
+    if job.uniform:
+        return needs
+    # The weights' recomputation can serve the inputs too, whichever scores turn out to be used.
+    return (
+        Needs() if needs.weights and any(is_differentiable(job, name) for name in job.outputs) else needs.only_inputs()
+    )
+
+
+def _use_early(job: Job, kept: Kept, pending: dict[str, Pending], upstream: Tensor) -> dict[str, Tensor]:
+    if job.reduction != "none":
+        return finish(job, pending, upstream)
+    found = finish(job, {name: early for name, early in pending.items() if name not in WEIGHTS}, upstream)
+    weights = {name: early for name, early in pending.items() if name in WEIGHTS}
+    if weights:
+        each = kept.take(upstream)
+        if bool((each == each[:1]).all()):  # this waits for the device, which is far cheaper than a product
+            found |= finish(job, weights, each[:1].sum())
+    return found

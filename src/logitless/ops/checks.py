@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from logitless.ops.head import Head
+from logitless.ops.job import Teacher
 from logitless.ops.objective import OUTPUTS, LossOptions
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+NAMED_OUTPUTS = tuple(name for name in OUTPUTS if name != "picked")
 
 
 def check_head(head: Head, labels: Tensor) -> None:
@@ -24,10 +27,10 @@ def check_head(head: Head, labels: Tensor) -> None:
         )
     if head.weight is not None:
         _check_projection(head, head.weight)
-    _check_number("logit_scale", head.scale)
-    _check_number("temperature", head.temperature, positive=True)
+    check_number("logit_scale", head.scale)
+    check_number("temperature", head.temperature, positive=True)
     if head.softcap is not None:
-        _check_number("softcap", head.softcap, positive=True)
+        check_number("softcap", head.softcap, positive=True)
 
 
 def _check_projection(head: Head, weight: Tensor) -> None:
@@ -39,7 +42,7 @@ def _check_projection(head: Head, weight: Tensor) -> None:
             f"weight has shape {list(weight.shape)}, but hidden of shape {list(hidden.shape)} "
             f"needs [vocabulary, {hidden.shape[-1]}]{hint if weight.dim() == 1 else ''}"
         )
-    check_device("weight", weight, hidden)
+    _check_device("weight", weight, hidden)
     if head.bias is not None:
         _check_companion("bias", head.bias, (len(weight),), hidden)
     if head.low_rank is not None:
@@ -54,26 +57,100 @@ def _check_projection(head: Head, weight: Tensor) -> None:
 def check_options(head: Head, options: LossOptions, outputs: Sequence[str], scratch_bytes: int | None) -> None:
     if options.reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {options.reduction!r}")
-    _check_number("label_smoothing", options.label_smoothing)
+    check_number("label_smoothing", options.label_smoothing)
     if not 0 <= options.label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be in [0, 1], got {options.label_smoothing}")
-    _check_number("z_loss", options.z_loss)
+    check_number("z_loss", options.z_loss)
     if options.z_loss < 0:
         raise ValueError(f"z_loss must not be negative, got {options.z_loss}")
     _check_weights("class_weight", options.class_weight, (head.vocab,), head.hidden)
     _check_weights("token_weight", options.token_weight, head.hidden.shape[:-1], head.hidden)
-    if isinstance(outputs, str):
-        raise TypeError(f"outputs must be a sequence of names, such as ({outputs!r},), got the string {outputs!r}")
-    for name in outputs:
-        if name not in OUTPUTS:
-            raise ValueError(f"unknown output {name!r}; choose from {', '.join(OUTPUTS)}")
+    check_outputs(outputs, NAMED_OUTPUTS)
     if scratch_bytes is not None:
         if not isinstance(scratch_bytes, int) or isinstance(scratch_bytes, bool):
             raise TypeError(f"scratch_bytes must be an int, got {scratch_bytes!r}")
-        _check_number("scratch_bytes", scratch_bytes, positive=True)
+        check_number("scratch_bytes", scratch_bytes, positive=True)
 
 
-def check_device(name: str, tensor: Tensor, hidden: Tensor) -> None:
+def check_outputs(outputs: Sequence[str], known: Sequence[str]) -> None:
+    if not isinstance(outputs, (tuple, list, set)):
+        raise TypeError(f"outputs must be a tuple of names, such as ('entropy',), got {outputs!r}")
+    for name in outputs:
+        if name not in known:
+            raise ValueError(f"unknown output {name!r}; choose from {', '.join(known)}")
+
+
+def check_direct_call(hidden: Tensor, weight: Tensor, per_token: Tensor | None) -> None:
+    """The engine accepts a missing weight and follows labels to the head's device. From a user, both are mistakes."""
+    if weight is None:
+        raise TypeError("weight must be a tensor, got None; for existing logits use logitless.cross_entropy")
+    check_beside(hidden, per_token)
+
+
+def check_beside(hidden: Tensor, target: Tensor | None) -> None:
+    if isinstance(target, Tensor) and isinstance(hidden, Tensor):
+        _check_device("the mask" if target.dtype == torch.bool else "target", target, hidden)
+
+
+def check_mask(mask: Tensor | None, hidden: Tensor) -> None:
+    _check_floats("hidden", hidden)
+    if mask is not None:
+        _check_companion("mask", mask, hidden.shape[:-1], hidden, floats=False)
+        if mask.is_floating_point():
+            raise TypeError(f"mask must hold booleans or integers, got {mask.dtype}; weights go in token_weight")
+
+
+def check_teacher(
+    teacher: Teacher, student: Head, labels: Tensor, options: LossOptions, outputs: Sequence[str]
+) -> None:
+    try:
+        _check_floats("weight", teacher.head.weight)
+        check_head(teacher.head, labels)
+        _check_device("hidden", teacher.head.hidden, student.hidden)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"for the teacher, {error}") from None
+    if teacher.head.vocab != student.vocab:
+        raise ValueError(f"the teacher has a vocabulary of {teacher.head.vocab} and the student one of {student.vocab}")
+    if (teacher.head.hidden.dtype == torch.float64) != (student.hidden.dtype == torch.float64):
+        raise TypeError(f"the teacher is {teacher.head.hidden.dtype} and the student {student.hidden.dtype}")
+    if not 0 <= teacher.beta <= 1:
+        raise ValueError(f"beta must be in [0, 1], got {teacher.beta}")
+    if student.shard or teacher.head.shard or teacher.head.low_rank:
+        raise ValueError("a divergence supports neither a head split by vocabulary nor a low-rank term in the teacher")
+    if options.label_smoothing or options.z_loss or options.class_weight is not None:
+        raise ValueError("a divergence takes no label_smoothing, z_loss or class_weight")
+    check_outputs(outputs, ("entropy",))
+
+
+def checked_ids(name: str, ids: Tensor, head: Head) -> Tensor:
+    """On the head's device."""
+    _check_tensor(name, ids)
+    if ids.is_floating_point() or ids.dtype == torch.bool:
+        raise TypeError(f"{name} must hold integer token ids, got {ids.dtype}")
+    if ids.dim() == 0 or ids.shape[:-1] != head.hidden.shape[:-1] or ids.shape[-1] == 0:
+        raise ValueError(f"{name} must have shape {[*head.hidden.shape[:-1], 'K']}, got {list(ids.shape)}")
+    ids = ids.to(head.hidden.device, torch.int64)
+    return (_ids_in_range_op if torch.compiler.is_compiling() else _ids_in_range)(ids, head.vocab, name)
+
+
+def _ids_in_range(ids: Tensor, vocab: int, name: str) -> Tensor:
+    bad = (ids < -1) | (ids >= vocab)
+    if bad.any():
+        position = bad.nonzero()[0].tolist()
+        raise ValueError(
+            f"{name} has {ids[tuple(position)].item()} at position {position}: ids must be in [0, {vocab - 1}], or -1"
+        )
+    return ids.clone()
+
+
+# Opaque to torch.compile, which cannot trace a branch on a tensor's values.
+_ids_in_range_op = torch.library.custom_op(
+    "logitless::ids_in_range", _ids_in_range, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+_ids_in_range_op.register_fake(lambda ids, vocab, name: torch.empty_like(ids))
+
+
+def _check_device(name: str, tensor: Tensor, hidden: Tensor) -> None:
     if tensor.device != hidden.device:
         raise ValueError(f"{name} is on {tensor.device}, but the other tensors are on {hidden.device}")
 
@@ -92,7 +169,7 @@ def _check_companion(name: str, tensor: Tensor, shape: Sequence[int], hidden: Te
     (_check_floats if floats else _check_tensor)(name, tensor)
     if tuple(tensor.shape) != tuple(shape):
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
-    check_device(name, tensor, hidden)
+    _check_device(name, tensor, hidden)
 
 
 def _check_tensor(name: str, tensor: object) -> None:
@@ -104,13 +181,13 @@ def _check_tensor(name: str, tensor: object) -> None:
         raise TypeError(f"{name} must be a dense, real tensor with data, got {tensor.dtype} on {tensor.device}")
 
 
-def _check_floats(name: str, tensor: Tensor) -> None:
+def _check_floats(name: str, tensor: Any) -> None:
     _check_tensor(name, tensor)
     if tensor.dtype not in FLOATS:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
 
 
-def _check_number(name: str, value: object, positive: bool = False) -> None:
+def check_number(name: str, value: object, positive: bool = False) -> None:
     if not isinstance(value, (int, float)) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not (0 if positive else -math.inf) < value < math.inf:

@@ -4,15 +4,16 @@ The labels decide how many tokens are kept, so that choice and the chunk loop st
 results have fixed shapes. Eager calls do not come here: an operator's dispatch costs five times a `Function`'s.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from logitless.kernels.rows import Stats
 from logitless.ops.autograd import is_differentiable
-from logitless.ops.engine import Engine, optional_stats, running_on
-from logitless.ops.job import Job, Needs, Operands, Weighting
+from logitless.ops.divergence_engine import engine_for
+from logitless.ops.engine import Engine, running_on
+from logitless.ops.job import Constants, Job, Needs, Operands
 from logitless.ops.objective import OUTPUTS
 from logitless.ops.products import widened
 from logitless.ops.targets import Targets
@@ -20,33 +21,39 @@ from logitless.ops.targets import Targets
 # Both read the labels on the host, which a CUDA graph cannot record.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 _ARGUMENTS = (
-    "Tensor?[] operands, Tensor labels, Tensor?[] weighting, int ignore_index, bool[] needs, "
+    "Tensor?[] operands, Tensor labels, Tensor?[] constants, int ignore_index, bool[] needs, "
     "str route, ScalarType dtype, SymInt vocab, float scale, float? cap, str reduction, float label_smoothing, "
-    "float z_loss, str outputs, SymInt? scratch_bytes"
+    "float z_loss, SymInt? scratch_bytes, float? beta, ScalarType teacher_dtype, float teacher_scale, "
+    "float? teacher_cap, str outputs"
 )
+_OPERANDS = len(Operands._fields)
+_TENSORS = _OPERANDS + 1 + len(Constants._fields)
+
+
+def _is_early(job: Job, operands: Operands) -> bool:
+    """Only a scalar loss's gradients are computed early: a graph cannot ask which upstream gradients are absent."""
+    return job.reduction != "none" and operands.weight is not None
 
 
 class _Call:
     """The operators' common arguments, put back together."""
 
-    def __init__(self, operands: list[Any], labels: Tensor, weighting: list[Any], *plain: Any) -> None:
-        self.operands, self.labels, self.weighting = Operands(*operands), labels, Weighting(*weighting)
-        self.ignore_index, needs, *fields, outputs, scratch_bytes = plain
+    def __init__(self, operands: list[Any], labels: Tensor, constants: list[Any], *plain: Any) -> None:
+        self.operands, self.labels, self.constants = Operands(*operands), labels, Constants(*constants)
+        self.ignore_index, needs, *fields, outputs = plain
         self.needs = Needs(*needs)
-        self.job = Job(*fields, tuple(outputs.split()), scratch_bytes)  # type: ignore[call-arg]
-        # Only a scalar loss's gradients are computed early: a graph cannot ask which upstream gradients are absent.
-        self.is_early = self.job.reduction != "none" and self.operands.weight is not None
+        self.job = Job(*fields, outputs=tuple(outputs.split()))  # type: ignore[misc]
+        self.is_early = _is_early(self.job, self.operands)
 
     def engine(self) -> Engine:
         kept = Targets(self.labels, self.ignore_index).keep(self.job.vocab, self.operands.hidden.device)
-        return Engine(self.job, self.operands, kept, self.weighting)
+        return engine_for(self.job)(self.job, self.operands, kept, self.constants)
 
     def wanted(self) -> dict[str, Tensor]:
         return {name: getattr(self.operands, name) for name in Needs._fields if getattr(self.needs, name)}
 
-    def new_stats(self) -> Stats:
-        hidden = self.operands.hidden
-        return Stats.allocate(self.labels.numel(), optional_stats(self.job), widened(self.job.dtype), hidden.device)
+    def new_stats(self) -> Any:
+        return engine_for(self.job).new_stats(self.job, self.labels.numel(), self.operands.hidden.device)
 
 
 def _scale_shape(name: str, operand: Tensor) -> tuple[int, ...]:
@@ -59,7 +66,7 @@ def _project(*arguments: Any) -> list[Tensor]:
     call = _Call(*arguments)
     with running_on(call.operands.hidden.device):
         engine = call.engine()
-        result = engine.forward(call.needs if call.is_early else Needs())
+        result = engine.forward(call.needs if call.is_early else Needs(), later=Needs())
     saved = []
     if call.is_early:
         for name, operand in call.wanted().items():
@@ -77,7 +84,9 @@ def _(*arguments: Any) -> list[Tensor]:
     call = _Call(*arguments)
     hidden, dtype, tokens = call.operands.hidden, widened(call.job.dtype), call.labels.shape
     results = [hidden.new_empty(tokens if call.job.reduction == "none" else (), dtype=dtype)]
-    results += [hidden.new_empty(tokens, dtype=OUTPUTS[name].dtype or dtype) for name in call.job.outputs]
+    for name in call.job.outputs:
+        shape = tokens if name != "picked" or call.constants.ids is None else call.constants.ids.shape
+        results.append(hidden.new_empty(shape, dtype=OUTPUTS[name].dtype or dtype))
     if not call.is_early:
         return results + [vector for vector in call.new_stats() if vector is not None]
     for name, operand in call.wanted().items():
@@ -94,8 +103,10 @@ def _(*arguments: Any) -> list[Tensor]:
 def _recompute(upstreams: list[Tensor], saved: list[Tensor], *arguments: Any) -> list[Tensor]:
     call = _Call(*arguments)
     with running_on(call.operands.hidden.device):
-        engine, vectors = call.engine(), iter(saved)
-        stats = Stats._make(None if field is None else engine.kept.take(next(vectors)) for field in call.new_stats())
+        engine, vectors, blank = call.engine(), iter(saved), call.new_stats()
+        stats = blank._make(
+            None if field is None else engine.kept.take(next(vectors).view(call.labels.shape)) for field in blank
+        )
         names = [name for name in call.job.outputs if is_differentiable(call.job, name)]
         found = engine.recompute(stats, upstreams[0], dict(zip(names, upstreams[1:], strict=True)), call.needs)
     return [found[name].view(operand.shape) for name, operand in call.wanted().items()]
@@ -106,12 +117,17 @@ def _(upstreams: list[Tensor], saved: list[Tensor], *arguments: Any) -> list[Ten
     return [operand.new_empty(operand.shape) for operand in _Call(*arguments).wanted().values()]
 
 
+def _unpack(tensors: Sequence[Any]) -> tuple[list[Any], Tensor, list[Any]]:
+    """The operands, the labels and the constants."""
+    return list(tensors[:_OPERANDS]), tensors[_OPERANDS], list(tensors[_OPERANDS + 1 : _TENSORS])
+
+
 class _Traced(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: Job, plain: tuple[Any, ...], link: Tensor | None, *tensors: Any) -> tuple[Any, ...]:
-        value, *rest = _project(list(tensors[:5]), tensors[5], list(tensors[6:]), *plain)
+        value, *rest = _project(*_unpack(tensors), *plain)
         outputs, saved = rest[: len(job.outputs)], rest[len(job.outputs) :]
-        ctx.job, ctx.plain, ctx.is_early = job, plain, job.reduction != "none" and tensors[1] is not None
+        ctx.job, ctx.plain, ctx.is_early = job, plain, _is_early(job, Operands(*tensors[:_OPERANDS]))
         ctx.save_for_backward(*(() if ctx.is_early else tensors), *saved)
         return value, value.clone() if link is None else link.clone(), *outputs
 
@@ -119,33 +135,28 @@ class _Traced(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, _link: Tensor, *others: Tensor) -> tuple[Any, ...]:
         saved, job, needs = ctx.saved_tensors, ctx.job, ctx.plain[1]
         if ctx.is_early:
-            found = [
-                (saved[at] * (saved[at + 1] * upstream)[None]).to(saved[at].dtype) for at in range(0, len(saved), 2)
-            ]
-            found = [gradient.view(saved[2 * at].shape) for at, gradient in enumerate(found)]
+            pairs = zip(saved[::2], saved[1::2], strict=True)
+            found = [(values.to(scale.dtype) * (scale * upstream)).to(values.dtype) for values, scale in pairs]
         else:
             scores = [other for name, other in zip(job.outputs, others, strict=True) if is_differentiable(job, name)]
-            found = _recompute(
-                [upstream, *scores], list(saved[9:]), list(saved[:5]), saved[5], list(saved[6:9]), *ctx.plain
-            )
+            found = _recompute([upstream, *scores], list(saved[_TENSORS:]), *_unpack(saved), *ctx.plain)
         gradients = [found[sum(needs[:at])] if need else None for at, need in enumerate(needs)]
-        return None, None, None, *gradients, None, None, None, None
+        return None, None, None, *gradients, *[None] * (_TENSORS - _OPERANDS)
 
 
 def project_traced(
-    job: Job, targets: Targets, weighting: Weighting, needs: Needs, link: Tensor | None, operands: Operands
+    job: Job, targets: Targets, constants: Constants, needs: Needs, link: Tensor | None, operands: Operands
 ) -> tuple[Any, ...]:
     """What `Projection.apply` returns."""
-    class_weight, token_weight, divisor = weighting
-    if divisor is not None and not isinstance(divisor, Tensor):
-        divisor = operands.hidden.new_full((), divisor, dtype=widened(job.dtype))
+    tensors = [x.detach() if isinstance(x, Tensor) else x for x in constants]
+    if isinstance(constants.divisor, (int, float)):
+        tensors[2] = operands.hidden.new_full((), constants.divisor, dtype=widened(job.dtype))
     plain = (
         targets.ignore_index, list(needs), job.route, job.dtype, job.vocab, job.scale, job.cap, job.reduction,
-        job.label_smoothing, job.z_loss, " ".join(job.outputs), job.scratch_bytes,
+        job.label_smoothing, job.z_loss, job.scratch_bytes, job.beta, job.teacher_dtype, job.teacher_scale,
+        job.teacher_cap, " ".join(job.outputs),
     )  # fmt: skip
-    value, linked, *outputs = _Traced.apply(
-        job, plain, link, *operands, targets.labels, class_weight, token_weight, divisor
-    )
+    value, linked, *outputs = _Traced.apply(job, plain, link, *operands, targets.labels, *tensors)
     named = zip(job.outputs, outputs, strict=True)
     outputs = [output if is_differentiable(job, name) else output.detach() for name, output in named]
     return value, None if link is None else linked, *outputs

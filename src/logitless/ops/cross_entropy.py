@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from logitless.ops.checks import check_device
+from logitless.ops import checks
 from logitless.ops.head import Head
 from logitless.ops.objective import LossOptions
 from logitless.ops.projection import project
@@ -33,11 +33,10 @@ def linear_cross_entropy(
 
     The loss is fp32, or fp64 for fp64 inputs. With no target at all it is 0, as is every gradient; torch gives NaN.
     """
-    if weight is None:
-        raise TypeError("weight must be a tensor, got None; for existing logits use logitless.cross_entropy")
+    checks.check_direct_call(hidden, weight, target)
     head = Head(hidden, weight, bias, scale=logit_scale, softcap=softcap)
     options = LossOptions(reduction, label_smoothing, z_loss, class_weight, token_weight)
-    return project(head, local_targets(target, ignore_index, hidden), options, scratch_bytes=scratch_bytes).value
+    return project(head, Targets(target, ignore_index), options, scratch_bytes=scratch_bytes).value
 
 
 def cross_entropy(
@@ -54,13 +53,7 @@ def cross_entropy(
     softcap: float | None = None,
 ) -> Tensor:
     """`linear_cross_entropy` for callers who hold the logits, `[..., V]`. It neither copies nor overwrites them."""
+    checks.check_beside(logits, target)
     head = Head(logits, None, scale=logit_scale, softcap=softcap)
     options = LossOptions(reduction, label_smoothing, z_loss, class_weight, token_weight)
-    return project(head, local_targets(target, ignore_index, logits), options).value
-
-
-def local_targets(target: Tensor, ignore_index: int, hidden: Tensor) -> Targets:
-    """The engine follows a model that is spread over devices, but in a direct call that is a mistake."""
-    if isinstance(target, Tensor) and isinstance(hidden, Tensor):
-        check_device("target", target, hidden)
-    return Targets(target, ignore_index)
+    return project(head, Targets(target, ignore_index), options).value

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,19 +11,26 @@ from torch import Tensor
 from logitless.kernels import hardware
 from logitless.kernels.rows import Pull, Stats, Tail
 from logitless.ops import shards
-from logitless.ops.gradients import Pending, settle
-from logitless.ops.job import Job, Needs, Operands, Weighting
+from logitless.ops.gradients import FULL_RANGE, Pending, normalise, row_bound, settle
+from logitless.ops.job import Constants, Job, Needs, Operands
 from logitless.ops.objective import OUTPUTS, LossOptions, Objective, Softmax, add_score_gradients
+from logitless.ops.picks import Entries, picked_gradient, picked_logits
+from logitless.ops.plan import TOKEN_BYTES, Budget
 from logitless.ops.products import widened
-from logitless.ops.routes import row_function
-from logitless.ops.sweep import Projector
+from logitless.ops.routes import load_route, row_function
+from logitless.ops.routes.route import Route
+from logitless.ops.sweep import Projector, Task, Term
 from logitless.ops.targets import Kept
+
+MIB = 2**20
+# Default scratch, each a little under a round figure to allow for the allocator's rounding.
+MOST, RECOMPUTING, MEASURING, ON_CPU = 1021 * MIB, 500 * MIB, 120 * MIB, 256 * MIB
 
 
 class Forward(NamedTuple):
     value: Tensor
     outputs: list[Tensor]
-    stats: Stats
+    stats: Any
     pending: dict[str, Pending]
 
 
@@ -34,97 +41,164 @@ def running_on(device: torch.device) -> Iterator[None]:
         yield
 
 
-def optional_stats(job: Job) -> set[str]:
-    names = {name for output in job.outputs for name in OUTPUTS[output].stats}
-    return names | {"logit_sum"} if job.label_smoothing else names
-
-
-def early_needs(job: Job, operands: Operands, needs: Needs) -> Needs:
-    """The gradients that the forward pass computes, while it has the exponentials at hand.
-
-    A scalar loss's gradients differ from the final ones by one number. For per-token results only the inputs'
-    gradients can be put right afterwards, row by row, and only if no other score adds to them.
-    """
-    if operands.weight is None:
-        return Needs()
-    if job.reduction != "none":
-        return needs
-    scored = any(OUTPUTS[name].differentiable for name in job.outputs)
-    return Needs() if job.shard is not None or (scored and needs.weights) else needs.only_inputs()
-
-
 class Engine:
-    def __init__(self, job: Job, operands: Operands, kept: Kept, weighting: Weighting) -> None:
-        self.job, self.kept, self.dtype = job, kept, widened(job.dtype)
-        bias = None if operands.bias is None else operands.bias[:, None]
-        hidden, down = (None if x is None else x.reshape(-1, x.shape[-1]) for x in (operands.hidden, operands.down))
-        self.operands = operands._replace(hidden=hidden, down=down, bias=bias)  # type: ignore[arg-type]
-        options = LossOptions(job.reduction, job.label_smoothing, job.z_loss, *weighting[:2])
-        self.objective = Objective(options, kept, job.vocab, weighting.divisor, self.dtype)
-        start = 0 if job.shard is None else min(job.shard.start, job.vocab)
-        held = job.vocab if operands.weight is None else len(operands.weight)
-        self.columns = slice(start, min(start + held, job.vocab))
-        self.tail = Tail(
-            job.scale,
-            job.cap,
-            None if operands.bias is None else operands.bias.contiguous(),
-            None if self.objective.class_weight is None else self.objective.class_weight[self.columns],
-        ).columns(slice(0, self.columns.stop - start))
+    """Cross-entropy and per-token scores."""
 
-    def forward(self, needs: Needs) -> Forward:
-        """`needs` are the gradients to compute now, for an upstream gradient of 1."""
-        job, labels = self.job, self.kept.labels
-        stats = Stats.allocate(len(labels), optional_stats(job), self.dtype, labels.device)
-        pull = self.objective.pull() if any(needs) else None
-        # A shard's sums are incomplete until they are merged, and fp16's range depends on the z-loss's logsumexp.
-        has_fp16 = torch.float16 in (job.dtype, *(tensor.dtype for tensor in self.operands if tensor is not None))
-        if job.shard is None and not (job.z_loss and has_fp16):
-            pending = self._run(stats, True, pull, needs)
-        else:
-            self._run(stats, True, None, Needs())
-            stats = stats if job.shard is None else shards.merge(stats, job.shard)
-            pending = {} if pull is None else self._run(stats, False, pull, needs)
-        softmax = Softmax(stats, labels, job.vocab)
-        outputs = [self.kept.spread(OUTPUTS[name].compute(softmax)) for name in job.outputs]
-        return Forward(self.objective.value(softmax), outputs, stats, pending)
+    def __init__(self, job: Job, operands: Operands, kept: Kept, constants: Constants) -> None:
+        self.job, self.kept, self.constants, self.dtype = job, kept, constants, widened(job.dtype)
+        self.operands = Operands(
+            as_matrix(operands.hidden),
+            operands.weight,
+            None if operands.bias is None else operands.bias[:, None],
+            None if operands.down is None else as_matrix(operands.down),
+            operands.up,
+        )
+        options = LossOptions(job.reduction, job.label_smoothing, job.z_loss, *constants[:2])
+        self.objective = Objective(options, kept, job.vocab, constants.divisor, self.dtype)
+        self.start = 0 if job.shard is None else min(job.shard.start, job.vocab)
+        self.width = min(job.vocab - self.start, job.vocab if operands.weight is None else len(operands.weight))
+        class_weight = None if self.objective.class_weight is None else self.objective.class_weight[self.start :]
+        self.tail = Tail(job.scale, job.cap, operands.bias, class_weight).columns(slice(0, self.width))
+        self.has_fp16 = operands.weight is not None and any(
+            x is not None and x.dtype == torch.float16 for x in (job, *operands)
+        )
+
+    @staticmethod
+    def new_stats(job: Job, rows: int, device: torch.device) -> Any:
+        optional = [name for output in job.outputs for name in OUTPUTS[output].stats]
+        return Stats.allocate(rows, optional + ["logit_sum"] * (job.label_smoothing > 0), widened(job.dtype), device)
+
+    def forward(self, needs: Needs, later: Needs) -> Forward:
+        """`needs` are the gradients to compute now, for an upstream gradient of 1, and `later` the others."""
+        stats = self.new_stats(self.job, len(self.kept.labels), self.kept.labels.device)
+        task = Task(stats, True, needs, self.objective.pull() if any(needs) else None)
+        # A shard's sums are incomplete until they are merged.
+        if self.job.shard is not None or (self.has_fp16 and self.range_depends_on_stats()):
+            self._run(Task(stats, True, Needs()), later)
+            stats = stats if self.job.shard is None else shards.merge(stats, self.job.shard)
+            task = task._replace(stats=stats, measure=False)
+        pending = self._run(task, later) if task.measure or any(needs) else {}
+        value, outputs = self.results(stats)
+        return Forward(value, [self.kept.spread(output) for output in outputs], stats, pending)
 
     def recompute(
-        self, stats: Stats, upstream: Tensor | None, scores: Mapping[str, Tensor], needs: Needs
+        self, stats: Any, upstream: Tensor | None, scores: Mapping[str, Tensor], needs: Needs
     ) -> dict[str, Tensor]:
         """Gradients for any upstream gradients of the value and of the scores, at the price of one more product."""
         if upstream is not None and self.job.reduction == "none":
             upstream = self.kept.take(upstream)
         pull = self.objective.pull(0.0 if upstream is None else upstream)
+        scores = {name: self.kept.take(gradient) for name, gradient in scores.items()}
         if scores:
-            scores = {name: self.kept.take(gradient) for name, gradient in scores.items()}
-            pull = add_score_gradients(pull, scores, Softmax(stats, self.kept.labels, self.job.vocab))
-        return finish(self.job, self._run(stats, False, pull, needs), None)
+            pull = add_score_gradients(pull, scores, self._softmax(stats))
+        return finish(self.job, self._run(Task(stats, False, needs, pull), Needs(), scores.get("picked")), None)
 
-    def _run(self, stats: Stats, measure: bool, pull: Pull | None, needs: Needs) -> dict[str, Pending]:
-        if not len(self.kept.labels) or self.columns.start == self.columns.stop:
-            if measure:
-                shards.fill_as_empty(stats)
-            wanted = zip(Operands._fields, self.operands, needs, strict=True)
+    def results(self, stats: Any) -> tuple[Tensor, list[Tensor]]:
+        softmax = self._softmax(stats)
+        outputs = [self._picked() if name == "picked" else getattr(softmax, name)() for name in self.job.outputs]
+        return self.objective.value(softmax), outputs
+
+    def range_depends_on_stats(self) -> bool:
+        return self.job.z_loss > 0
+
+    def bound(self, task: Task, pull: Pull) -> Tensor:
+        """For each row, what no entry of its logits' gradient exceeds."""
+        logsumexp = None if pull.growth is None else self._softmax(task.stats).logsumexp()
+        return row_bound(pull, self.tail.class_weight, logsumexp)
+
+    def route(self) -> Route:
+        return load_route(self.job.route, self.job.dtype)
+
+    def terms(self) -> list[Term]:
+        pairs = [(self.operands.hidden, self.operands.weight), (self.operands.down, self.operands.up)]
+        return [Term(x, w[: self.width], self.job.dtype) for x, w in pairs if x is not None and w is not None]
+
+    def default_budget(self, task: Task, later: Needs) -> Budget:
+        if not any(task.needs):
+            return Budget(MEASURING if self.job.route == "hopper" else RECOMPUTING, strict=True)
+        if not task.measure and self.job.reduction == "none":
+            return Budget(RECOMPUTING, strict=True)
+        if later.weight and self.operands.weight is not None:
+            # The weight's gradient will take this memory in a moment anyway, so the peak does not rise.
+            return Budget(min(MOST, RECOMPUTING + self.operands.weight.nbytes), strict=True)
+        return Budget(MOST, strict=False)
+
+    def _budget(self, task: Task, later: Needs) -> Budget:
+        if self.job.scratch_bytes is not None:
+            return Budget(self.job.scratch_bytes, strict=True)
+        limit, strict = self.default_budget(task, later)
+        # A CPU gains nothing from larger chunks. And no number of tokens may be too many for the default.
+        limit = limit if self.kept.labels.is_cuda else min(limit, ON_CPU)
+        return Budget(max(limit, 2 * TOKEN_BYTES * len(self.kept.labels)), strict)
+
+    def _softmax(self, stats: Stats) -> Softmax:
+        return Softmax(stats, self.kept.labels, self.job.vocab)
+
+    def _run(self, task: Task, later: Needs, picked: Tensor | None = None) -> dict[str, Pending]:
+        if not len(self.kept.labels) or not self.width:
+            if task.measure:
+                shards.fill_as_empty(task.stats)
+            wanted = zip(Operands._fields, self.operands, task.needs, strict=True)
             return {name: Pending(x.new_zeros(x.shape), None) for name, x, need in wanted if need and x is not None}
         if self.operands.weight is None:
-            return self._run_on_logits(stats, measure, pull)
-        projector = Projector(self.operands, self.kept, self.job, self.tail, self.columns)
-        return projector.run(stats, measure=measure, pull=pull, needs=needs)
+            return self._run_on_logits(task)
+        target = self.kept.labels - self.start if self.start else self.kept.labels
+        projector = Projector(self.route(), self.operands, self.terms(), self.tail, self.kept.index, target)
+        return projector.run(self._completed(task, picked), self._budget(task, later))
 
-    def _run_on_logits(self, stats: Stats, measure: bool, pull: Pull | None) -> dict[str, Pending]:
+    def _completed(self, task: Task, picked: Tensor | None) -> Task:
+        """With the entries that the picked logits' upstream gradient calls for, and scaled for fp16."""
+        pull, bound, entries = task.pull, None, None
+        if pull is None:
+            return task
+        if picked is not None:
+            ids = self._ids()
+            values = picked_gradient(self._local_picks(), ids, picked, pull, self._softmax(task.stats), self.tail)
+            inside = (ids >= self.start) & (ids < self.start + self.width)
+            entries = Entries(ids - self.start, torch.where(inside, values, 0))
+        if self.has_fp16:
+            bound = (self.bound(task, pull) * abs(self.tail.scale)).clamp(min=1e-30)
+            if entries is not None:
+                bound = bound.maximum(entries.values.abs().amax(1))
+                entries = entries._replace(values=entries.values / bound[:, None] * FULL_RANGE)
+            pull = normalise(pull, bound)
+        return task._replace(pull=pull, bound=bound, entries=entries)
+
+    def _ids(self) -> Tensor:
+        assert self.constants.ids is not None
+        return self.kept.take(self.constants.ids).long().contiguous()
+
+    def _local_picks(self) -> Tensor:
+        ids = self._ids()
+        if not ids.numel() or not self.width:
+            return torch.zeros_like(ids, dtype=self.dtype)
+        return picked_logits(self.terms(), self.tail, self.kept.index, ids - self.start, self.job.route == "torch")
+
+    def _picked(self) -> Tensor:
+        picks = self._local_picks()
+        if self.job.shard is not None:
+            dist.all_reduce(picks, group=self.job.shard.group)
+        return picks
+
+    def _run_on_logits(self, task: Task) -> dict[str, Pending]:
         logits, index, out = self.operands.hidden, self.kept.index, None
         if logits.stride(1) != 1:
             logits = logits.contiguous()
-        if pull is not None:
+        if task.pull is not None:
             out = logits.new_empty(logits.shape) if index is None else logits.new_zeros(logits.shape)
-        softmax_rows = row_function(self.job.route)
-        softmax_rows(logits, self.kept.labels, self.tail, stats, measure=measure, pull=pull, out=out, index=index)
+        row_function(self.job.route)(
+            logits, self.kept.labels, self.tail, task.stats, measure=task.measure, pull=task.pull, out=out, index=index
+        )
         return {} if out is None else {"hidden": Pending(out, None)}
 
 
+def as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
 def finish(job: Job, pending: Mapping[str, Pending], upstream: Tensor | None) -> dict[str, Tensor]:
-    """Turn pending gradients into final ones, in place."""
-    if upstream is not None and job.reduction == "none":
+    """Turn pending gradients into final ones, in place. `upstream` is one number, or one for each token."""
+    if upstream is not None and upstream.dim():
         upstream = upstream.reshape(-1, 1)
     gradients = {name: settle(gradient, upstream, job.route != "torch") for name, gradient in pending.items()}
     for name in ("hidden", "down"):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from logitless.kernels.rows import Pull, Stats, Tail
+from logitless.kernels.rows import Pull
 from logitless.ops.products import multiply, spans, widened
 
 FULL_RANGE = 2.0**14
@@ -23,18 +23,20 @@ class Pending(NamedTuple):
     scale: Tensor | None
 
 
-def normalise(pull: Pull, tail: Tail, stats: Stats) -> tuple[Pull, Tensor]:
-    """A pull whose gradient stays within `FULL_RANGE`, and a bound on each row of the true one."""
+def row_bound(pull: Pull, class_weight: Tensor | None, logsumexp: Tensor | None) -> Tensor:
     bound = pull.hard.abs()
     for term in (pull.soft, pull.tilt):
         bound = bound if term is None else bound + term.abs()
     if pull.flat is not None:
-        bound = bound + pull.flat.abs() * (1 if tail.class_weight is None else tail.class_weight.abs().max())
-    if pull.growth is not None:
-        logsumexp = stats.shift + (stats.rest + (stats.target_logit - stats.shift).exp()).log()
+        bound = bound + pull.flat.abs() * (1 if class_weight is None else class_weight.abs().max())
+    if pull.growth is not None and logsumexp is not None:
         bound = bound + (pull.growth * logsumexp).abs()
-    bound = (bound * abs(tail.scale)).clamp(min=1e-30)
-    return Pull._make(None if term is None else term / bound * FULL_RANGE for term in pull), bound
+    return bound
+
+
+def normalise(pull: Pull, bound: Tensor) -> Pull:
+    """Given what no entry of each row's gradient exceeds, a pull whose gradient fills `FULL_RANGE`."""
+    return Pull._make(None if term is None else term / bound * FULL_RANGE for term in pull)
 
 
 class InputGradient:
@@ -73,32 +75,35 @@ class InputGradient:
 class WeightGradient:
     """`block.T @ x`, with a row for each vocabulary entry. Rows from `width` on get 0."""
 
-    def __init__(self, w: Tensor, width: int, wide: bool, bound: Tensor | None, peaks: Tensor | None) -> None:
+    def __init__(self, w: Tensor, width: int, bound: Tensor | None, peaks: Tensor | float | None) -> None:
         """`peaks` holds each token's largest input, which with `bound` limits every entry of the result."""
-        self.values = w.new_empty(w.shape)
-        self.values[width:] = 0
-        self.wide, self.total = wide, self.values
+        self.values = self.block = self.total = w.new_empty(w.shape)
+        if width < len(w):
+            self.values[width:] = 0
         self.scale = self.boost = None
         if bound is not None and peaks is not None:
             self.scale = (bound * peaks).sum().clamp(min=1e-30) / (2 * FULL_RANGE)
             self.boost = bound / self.scale
 
-    def add(self, rows: slice, columns: slice, block: Tensor, x: Tensor, factor: Tensor | None) -> None:
-        if rows.start == 0:
-            self.total = self.values[columns]
-            dtype = widened(block.dtype)
-            if self.total.dtype != dtype and (self.wide or self.total.dtype != block.dtype):
-                self.total = torch.empty_like(self.total, dtype=dtype)
+    def begin(self, columns: slice, dtype: torch.dtype, wide: bool) -> None:
+        """Start on the gradient's rows `columns`, for products in `dtype`."""
+        self.block = self.total = self.values[columns]
+        if self.block.dtype != widened(dtype) and wide:
+            self.total = torch.empty_like(self.block, dtype=widened(dtype))
+
+    def add(self, rows: slice, block: Tensor, x: Tensor, factor: Tensor | None) -> None:
+        if not len(self.total):
+            return
         if self.boost is not None:
             factor = self.boost[rows] * (1 if factor is None else factor)
         if factor is not None:
             x = torch.mul(x, factor[:, None], out=torch.empty_like(x))
-        multiply(self.total, block.T, x, add=rows.start > 0, alpha=1.0 if self.boost is None else 1 / FULL_RANGE)
+        alpha = 1.0 if self.boost is None else 1 / FULL_RANGE
+        multiply(self.total, block[:, : len(self.total)].T, x, add=rows.start > 0, alpha=alpha)
 
-    def finish(self, columns: slice) -> None:
-        if self.total.dtype != self.values.dtype:
-            self.values[columns] = self.total
-        self.total = self.values
+    def finish(self) -> None:
+        if self.total is not self.block:
+            self.total = self.block.copy_(self.total)
 
     def pending(self) -> Pending:
         return Pending(self.values, self.scale)

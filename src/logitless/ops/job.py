@@ -6,11 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from logitless.ops.head import Shard
+from logitless.ops.head import Head, Shard
+
+
+class Teacher(NamedTuple):
+    """Replaces the labels. `beta` is 0 for KL(teacher || student), 1 for the reverse, and between them for JSD."""
+
+    head: Head
+    beta: float
 
 
 class Operands(NamedTuple):
-    """The tensors that can have gradients, as matrices, in their own dtypes."""
+    """The tensors that can have gradients."""
 
     hidden: Tensor
     weight: Tensor | None
@@ -40,10 +47,16 @@ class Needs(NamedTuple):
         return Needs(hidden=self.hidden, down=self.down)
 
 
-class Weighting(NamedTuple):
+class Constants(NamedTuple):
+    """The tensors that have none."""
+
     class_weight: Tensor | None
     token_weight: Tensor | None
     divisor: Tensor | float | None
+    ids: Tensor | None  # whose logits the output "picked" holds
+    teacher_hidden: Tensor | None = None
+    teacher_weight: Tensor | None = None
+    teacher_bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +69,11 @@ class Job:
     reduction: str
     label_smoothing: float
     z_loss: float
-    outputs: tuple[str, ...]
     scratch_bytes: int | None
+    beta: float | None  # None without a teacher
+    teacher_dtype: torch.dtype
+    teacher_scale: float
+    teacher_cap: float | None
+    outputs: tuple[str, ...]
+    uniform: bool = False  # every kept token's upstream gradient is expected to be the same
     shard: Shard | None = None

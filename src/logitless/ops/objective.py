@@ -3,7 +3,7 @@
 A token's loss is `(1 - eps) * w[y] * (lse - z[y]) + eps / V * sum(w * (lse - z)) + z_loss * lse**2`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, cast
@@ -65,19 +65,21 @@ class Softmax:
 
 
 class Output(NamedTuple):
-    compute: Callable[[Softmax], Tensor]
+    """Each is the method of `Softmax` with its name, but for "picked", the logits of chosen ids."""
+
     stats: tuple[str, ...] = ()
     dtype: torch.dtype | None = None  # None for the loss's
     differentiable: bool = False
 
 
 OUTPUTS = {
-    "entropy": Output(Softmax.entropy, ("moment",), differentiable=True),
-    "logsumexp": Output(Softmax.logsumexp, differentiable=True),
-    "mean_logits": Output(Softmax.mean_logits, ("logit_sum",), differentiable=True),
-    "log_sum_sq_probs": Output(Softmax.log_sum_sq_probs, ("square",)),
-    "predicted": Output(Softmax.predicted, ("top", "top_id"), torch.int64),
-    "is_top1": Output(Softmax.is_top1, ("top", "top_id"), torch.bool),
+    "entropy": Output(("moment",), differentiable=True),
+    "logsumexp": Output(differentiable=True),
+    "mean_logits": Output(("logit_sum",), differentiable=True),
+    "log_sum_sq_probs": Output(("square",)),
+    "predicted": Output(("top", "top_id"), torch.int64),
+    "is_top1": Output(("top", "top_id"), torch.bool),
+    "picked": Output(differentiable=True),
 }
 
 
@@ -113,7 +115,10 @@ class Objective:
             losses += self.soft * softmax.logsumexp() - self.flat * cast(Tensor, softmax.stats.logit_sum)
         if self.options.z_loss:
             losses += self.options.z_loss * softmax.logsumexp().square()
-        losses *= self.weight
+        return self.reduce(losses)
+
+    def reduce(self, losses: Tensor) -> Tensor:
+        losses = losses * self.weight
         return self.kept.spread(losses) if self.options.reduction == "none" else losses.sum()
 
     def pull(self, upstream: Tensor | float = 1.0) -> Pull:

@@ -3,12 +3,14 @@
 A sweep over chunks of tokens, each against the whole vocabulary, can measure a row and use it at once: three
 products in all. But it adds to the weight's gradient once a chunk, and in 16 bits that rounding builds up.
 A sweep over blocks of the vocabulary writes each block of that gradient once and needs little memory, but it
-must know the rows' statistics, which costs a fourth product.
+must know the rows' statistics, which costs a fourth product. Between the two, the first kind can keep its block
+in the end of the weight's gradient and leave only that end to the second kind.
 """
 
 import bisect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from logitless.ops.products import slab_bytes
@@ -19,6 +21,7 @@ NARROW_CHUNKS = 8
 # The BLAS library splits a product with a smaller result along its depth, and may add the parts in 16 bits.
 NARROW_ENTRIES = 2**23
 TOKEN_BYTES = 160  # the statistics, the coefficients and their temporaries
+ROW_MULTIPLE, COLUMN_MULTIPLE = 128, 256
 # For ranking schedules, in units of one multiply-add: moving a byte, and the launches of a tile.
 BYTE_COST, TILE_COST = 100, 3e10
 
@@ -29,6 +32,8 @@ class Sweep(NamedTuple):
     inputs: bool  # computes the gradients that have a row for each token
     weights: bool  # computes those that have a row for each vocabulary entry
     wide: bool = False  # adds the latter up in fp32, whatever their dtype
+    start: int = 0  # the first column
+    borrow: int | None = None  # from this row on, the weight's gradient holds the block and is left for later
 
 
 @dataclass(frozen=True)
@@ -39,13 +44,15 @@ class Size:
     item: int  # bytes of an operand's entry
     copied: int  # bytes that gathering and casting a token's inputs take, for each entry
     narrow: int  # the columns of weight gradients that are wanted in 16 bits
+    thinnest: int  # the fewest columns of any of those; 0 if one cannot be added up in the products' dtype
+    lendable: int  # bytes in a row of the weight's gradient; 0 without one
     stats: int  # statistics to measure; 0 when they are known
     native: bool  # see `products.is_native`
 
 
 class Budget(NamedTuple):
     limit: int
-    strict: bool  # the default budget leaves out an fp32 weight gradient; the caller's own covers everything
+    strict: bool  # whether an fp32 copy of the whole weight gradient counts
 
 
 def plan(size: Size, route: Route, budget: Budget, *, inputs: bool, weights: bool) -> list[Sweep]:
@@ -54,19 +61,15 @@ def plan(size: Size, route: Route, budget: Budget, *, inputs: bool, weights: boo
     single = planner.by_tokens(inputs, weights)
     if single is not None and (not weights or (size.stats and not budget.strict)):
         return [single]
-    schedules = [[single]]
+    schedules = [] if single is None else [[single]]
     if weights:
-        first = [planner.by_tokens(inputs, False)] if inputs or size.stats else []
-        schedules += [[*first, blocks] for blocks in planner.by_vocabulary(False)]
-        if inputs and not size.stats:
-            schedules += [[blocks] for blocks in planner.by_vocabulary(True)]
-    fitting = [[sweep for sweep in schedule if sweep] for schedule in schedules if None not in schedule]
-    if not fitting:
+        schedules += planner.with_blocks(inputs)
+    if not schedules:
         raise ValueError(
             f"scratch_bytes={budget.limit} is too small for {size.tokens} tokens, a hidden size of {size.depth} and a "
-            f"vocabulary of {size.vocab}: it takes at least {planner.least(inputs, weights)}"
+            f"vocabulary of {size.vocab}: {planner.enough(inputs, weights)} would do"
         )
-    return min(fitting, key=lambda schedule: sum(map(planner.time, schedule)))
+    return min(schedules, key=lambda schedule: sum(map(planner.time, schedule)))
 
 
 @dataclass(frozen=True)
@@ -76,74 +79,113 @@ class _Planner:
     budget: Budget
 
     def by_tokens(self, inputs: bool, weights: bool) -> Sweep | None:
-        size = self.size
         for wide in (False, True):
-            sweep = Sweep(size.tokens, size.vocab, inputs, weights, wide)
-            rows = _even_step(size.tokens, 128, lambda rows: self.fits(sweep._replace(rows=rows)))  # noqa: B023
-            if rows and wide >= self.needs_width(sweep._replace(rows=rows)):
-                return sweep._replace(rows=rows)
+            sweep = partial(Sweep, columns=self.size.vocab, inputs=inputs, weights=weights, wide=wide)
+            found = self.largest(sweep, self.size.tokens, ROW_MULTIPLE)
+            if found and (wide or not self.needs_width(found)):
+                return found
         return None
 
-    def by_vocabulary(self, inputs: bool) -> Iterator[Sweep]:
-        """The widest blocks that fit, for all the tokens at once, for half of them, and so on."""
-        rows, found = self.size.tokens, 0
-        while rows and found < 3:
+    def with_blocks(self, inputs: bool) -> Iterator[list[Sweep]]:
+        blocks = self.by_vocabulary(False)
+        if blocks and not (inputs or self.size.stats):
+            yield [blocks]
+        elif blocks:
+            if first := self.by_tokens(inputs, False):
+                yield [first, blocks]
+            for first in self.borrowing(inputs):
+                yield [first, blocks._replace(start=first.borrow or 0)]
+        if inputs and not self.size.stats and (both := self.by_vocabulary(True)):
+            yield [both]
 
-            def sweep(columns: int, rows: int = rows) -> Sweep:
-                narrow = Sweep(rows, columns, inputs, True)
-                return narrow._replace(wide=self.needs_width(narrow))
+    def by_vocabulary(self, inputs: bool) -> Sweep | None:
+        """The widest blocks that fit, for all the tokens at once, for half of them, and so on while that helps."""
+        best, rows = None, self.size.tokens
+        while rows:
+            found = self.largest(partial(self.block_sweep, rows, inputs), self.size.vocab, COLUMN_MULTIPLE)
+            if found and best and self.time(found) >= self.time(best):
+                break
+            best, rows = found or best, -(-rows // 2) if rows > 1 else 0
+        return best
 
-            columns = _even_step(self.size.vocab, 256, lambda columns: self.fits(sweep(columns), blocked=True))
-            if columns:
-                found += columns >= min(256, self.size.vocab)
-                yield sweep(columns)
-            rows = -(-rows // 2) if rows > 1 else 0
+    def block_sweep(self, rows: int, inputs: bool, columns: int) -> Sweep:
+        sweep = Sweep(rows, columns, inputs, True)
+        return sweep._replace(wide=self.needs_width(sweep))
+
+    def borrowing(self, inputs: bool) -> Iterator[Sweep]:
+        size = self.size
+        row_bytes = padded(size.vocab) * size.item
+
+        def sweep(rows: int) -> Sweep | None:
+            spare = size.vocab - -(-rows * row_bytes // size.lendable)
+            made = Sweep(rows, size.vocab, inputs, True, borrow=spare // COLUMN_MULTIPLE * COLUMN_MULTIPLE)
+            return None if spare < 0 else made._replace(borrow=0) if self.needs_width(made) else made
+
+        for chunks in (1, NARROW_CHUNKS) if size.lendable else ():
+            if found := self.largest(sweep, -(-size.tokens // chunks), ROW_MULTIPLE):
+                yield found
+
+    def largest(self, sweep: Callable[[int], Sweep | None], length: int, multiple: int) -> Sweep | None:
+        """With a step that fits and covers `length` in the fewest parts, nearly equal and whole numbers of tiles."""
+
+        def fits(step: int) -> bool:
+            made = sweep(step)
+            return made is not None and self.fits(made)
+
+        if fits(length):
+            return sweep(length)
+        unit = multiple if multiple < length and fits(multiple) else 1
+        steps = range(unit, length, unit)
+        count = bisect.bisect_left(steps, True, key=lambda step: not fits(step))
+        if not count:
+            return None
+        even = -(-length // (-(-length // steps[count - 1]) * unit)) * unit
+        return sweep(even if fits(even) else steps[count - 1])
+
+    def trained(self, sweep: Sweep) -> int:
+        """The rows of the weight's gradient that one tile adds to."""
+        return sweep.weights * (sweep.columns if sweep.borrow is None else sweep.borrow)
 
     def needs_width(self, sweep: Sweep) -> bool:
-        many = self.size.tokens > NARROW_CHUNKS * sweep.rows
-        return sweep.weights and self.size.narrow > 0 and (many or sweep.columns * self.size.depth <= NARROW_ENTRIES)
+        size, trained = self.size, self.trained(sweep)
+        risky = size.tokens > NARROW_CHUNKS * sweep.rows or trained * size.thinnest <= NARROW_ENTRIES
+        return trained * size.narrow > 0 and risky
 
-    def fits(self, sweep: Sweep, blocked: bool = False) -> bool:
-        return self.scratch(sweep, blocked) <= self.budget.limit
+    def fits(self, sweep: Sweep) -> bool:
+        return self.scratch(sweep) <= self.budget.limit
 
-    def scratch(self, sweep: Sweep, blocked: bool) -> int:
+    def scratch(self, sweep: Sweep) -> int:
         size, rows, columns = self.size, sweep.rows, sweep.columns
-        block, total_item = sweep.inputs or sweep.weights, max(size.item, 4)
-        need = self.route.scratch_bytes(rows, columns, stats=0 if blocked else size.stats, block=block)
-        need += size.tokens * TOKEN_BYTES + rows * size.depth * size.copied
-        if block:
-            need += rows * padded(columns) * size.item + rows * size.depth * size.item
-        if sweep.inputs:
-            need += (size.tokens if columns < size.vocab else rows) * size.depth * total_item
-        if sweep.wide and (self.budget.strict or blocked):
-            need += columns * size.narrow * 4
-        return need + (0 if size.native else slab_bytes(rows, columns, size.depth))
+        block, whole = sweep.inputs or sweep.weights, columns == size.vocab
+        chunk, total_item = rows * size.depth, max(size.item, 4)
+        held = size.tokens * TOKEN_BYTES + chunk * size.copied
+        if block and sweep.borrow is None:
+            held += rows * padded(columns) * size.item
+        if sweep.inputs and not whole:
+            held += size.tokens * size.depth * total_item
+        if sweep.wide and (self.budget.strict or not whole):
+            held += columns * size.narrow * 4
+        # These come one after another: the route's own, the scaled inputs, and the inputs' gradient with its cast.
+        passing = max(
+            self.route.scratch_bytes(rows, columns, stats=size.stats if whole else 0, block=block),
+            sweep.weights * chunk * size.item,
+            sweep.inputs * chunk * (whole * total_item + (size.copied > 0 or not whole) * size.item),
+        )
+        # Without native products, mixed dtypes are widened in temporaries too.
+        return held + passing + (0 if size.native else slab_bytes(rows, columns, size.depth) + 8 * chunk)
 
-    def least(self, inputs: bool, weights: bool) -> int:
-        whole_row = self.scratch(Sweep(1, self.size.vocab, inputs, False), False)
-        return max(whole_row, self.scratch(Sweep(1, 1, False, True, True), True) if weights else 0)
+    def enough(self, inputs: bool, weights: bool) -> int:
+        whole_row = self.scratch(Sweep(1, self.size.vocab, inputs, False))
+        return max(whole_row, self.scratch(Sweep(1, 1, False, True, True)) if weights else 0)
 
     def time(self, sweep: Sweep) -> float:
-        size = self.size
-        chunks, blocks = -(-size.tokens // sweep.rows), -(-size.vocab // sweep.columns)
-        products = 1 + sweep.inputs + sweep.weights
+        size, width = self.size, self.size.vocab - sweep.start
+        chunks, blocks = -(-size.tokens // sweep.rows), -(-width // sweep.columns)
+        trained = width * self.trained(sweep) / sweep.columns
+        multiplied = width * (1 + sweep.inputs) + trained
         # Each chunk reads the weight again and adds to its gradient; each block does the same for the inputs.
         total_item = size.item if size.narrow and not sweep.wide else 4
-        per_chunk = size.vocab * ((1 + sweep.inputs) * size.item + sweep.weights * 2 * total_item)
+        per_chunk = width * (1 + sweep.inputs) * size.item + trained * 2 * total_item
         per_block = size.tokens * ((1 + sweep.weights) * size.item + 2 * size.copied + sweep.inputs * 8)
         moved = chunks * per_chunk + blocks * per_block
-        return size.depth * (products * size.tokens * size.vocab + BYTE_COST * moved) + TILE_COST * chunks * blocks
-
-
-def _even_step(size: int, multiple: int, fits: Callable[[int], bool]) -> int:
-    """A step that fits and covers `size` in the fewest parts, nearly equal and a whole number of tiles; 0 if none."""
-    if fits(size):
-        return size
-    unit = multiple if multiple < size and fits(multiple) else 1
-    steps = range(unit, size, unit)
-    count = bisect.bisect_left(steps, True, key=lambda step: not fits(step))
-    if not count or not fits(steps[count - 1]):
-        return 0
-    parts = -(-size // steps[count - 1])
-    even = -(-size // (parts * unit)) * unit
-    return even if fits(even) else steps[count - 1]
+        return size.depth * (size.tokens * multiplied + BYTE_COST * moved) + TILE_COST * chunks * blocks

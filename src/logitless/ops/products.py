@@ -1,5 +1,7 @@
 """Matrix products that accumulate in at least fp32 and write into a given tensor, on any device."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -12,8 +14,8 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def spans(size: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+def spans(size: int, step: int, first: int = 0) -> list[slice]:
+    return [slice(start, min(start + step, size)) for start in range(first, size, step)]
 
 
 def is_native(device: torch.device, dtype: torch.dtype) -> bool:
@@ -29,6 +31,11 @@ def multiply(out: Tensor, left: Tensor, right: Tensor, *, add: bool = False, alp
         torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), alpha=alpha, out=out)
     else:
         _multiply_in_slabs(out, left, right, add, alpha)
+
+
+def multiply_terms(out: Tensor, terms: Sequence[tuple[Tensor, Tensor]], rows: slice) -> None:
+    for number, (x, w) in enumerate(terms):
+        multiply(out, x[rows], w.T, add=number > 0)
 
 
 def _multiply_in_slabs(out: Tensor, left: Tensor, right: Tensor, add: bool, alpha: float) -> None:

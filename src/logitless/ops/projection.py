@@ -10,7 +10,7 @@ from logitless.ops import checks
 from logitless.ops.autograd import Projection
 from logitless.ops.compiled import project_traced
 from logitless.ops.head import Head
-from logitless.ops.job import Job, Needs, Operands, Weighting
+from logitless.ops.job import Constants, Job, Needs, Operands, Teacher
 from logitless.ops.objective import LossOptions
 from logitless.ops.products import widened
 from logitless.ops.routes import Choice, choose_route
@@ -31,16 +31,25 @@ def project(
     *,
     divisor: Tensor | float | None = None,
     outputs: Sequence[str] = (),
+    ids: Tensor | None = None,
+    teacher: Teacher | None = None,
+    uniform_upstream: bool = False,
     link: Tensor | None = None,
     scratch_bytes: int | None = None,
 ) -> Result:
     """The cross-entropy of `head`'s logits, and per-token `outputs` (see `objective.OUTPUTS`), 0 where ignored.
 
-    `divisor` replaces the mean's. `link` comes back as a copy from the loss's own autograd node: a sharding
+    `divisor` replaces the mean's. `ids`, which the caller has checked, adds the output "picked", their logits.
+    With a `teacher` the value is a divergence, and `targets` only say which tokens count.
+
+    `link` comes back as a copy from the loss's own autograd node: a sharding
     engine that hooks the copy has gathered the weight by the time that node's backward pass runs.
     """
     checks.check_head(head, targets.labels)
     checks.check_options(head, options, outputs, scratch_bytes)
+    other = head if teacher is None else teacher.head
+    if teacher is not None:
+        checks.check_teacher(teacher, head, targets.labels, options, outputs)
     dtype = _product_dtype(head)
     route = choose_route(
         head.hidden.device,
@@ -48,38 +57,50 @@ def project(
         None if head.weight is None else head.hidden.shape[-1],
         low_rank=head.low_rank is not None,
         capped_smoothing=head.softcap is not None and options.label_smoothing > 0,
+        divergence=teacher is not None,
     )
     job = Job(
-        route=route.name,
-        dtype=dtype,
-        vocab=head.vocab,
-        scale=head.scale / head.temperature,
-        cap=None if head.softcap is None else head.softcap / head.temperature,
-        reduction=options.reduction,
-        label_smoothing=float(options.label_smoothing),
-        z_loss=float(options.z_loss),
-        outputs=tuple(dict.fromkeys(outputs)),
-        scratch_bytes=scratch_bytes,
+        route.name,
+        dtype,
+        head.vocab,
+        *_scale_and_cap(head),
+        options.reduction,
+        float(options.label_smoothing),
+        float(options.z_loss),
+        scratch_bytes,
+        None if teacher is None else float(teacher.beta),
+        _product_dtype(other),
+        *_scale_and_cap(other),
+        outputs=(*dict.fromkeys(outputs), *(() if ids is None else ("picked",))),
+        uniform=uniform_upstream,
         shard=head.shard,
     )
-    # Widened here, the bias's gradient is rounded once, by autograd, after the upstream gradient is applied.
-    bias = None if head.bias is None else head.bias.to(widened(dtype))
-    operands = Operands(head.hidden, head.weight, bias, *(head.low_rank or (None, None)))
+    operands = Operands(head.hidden, head.weight, _wide_bias(head, dtype), *(head.low_rank or (None, None)))
     needs = Needs(*(x is not None and x.requires_grad and torch.is_grad_enabled() for x in operands))
-    weighting = Weighting(options.class_weight, options.token_weight, divisor)
+    theirs = () if teacher is None else (other.hidden.detach(), other.weight, _wide_bias(other, dtype))
+    constants = Constants(options.class_weight, options.token_weight, divisor, ids, *theirs)
     run = _project_eagerly
     if torch.compiler.is_compiling():
         # A process group cannot be an operator's argument, so a sharded head breaks the graph.
         run = project_traced if head.shard is None else torch.compiler.disable(run)
-    value, linked, *scores = run(job, targets, weighting, needs, link, operands)
+    value, linked, *scores = run(job, targets, constants, needs, link, operands)
     return Result(value, linked, dict(zip(job.outputs, scores, strict=True)), route)
 
 
 def _project_eagerly(
-    job: Job, targets: Targets, weighting: Weighting, needs: Needs, link: Tensor | None, operands: Operands
+    job: Job, targets: Targets, constants: Constants, needs: Needs, link: Tensor | None, operands: Operands
 ) -> tuple[Any, ...]:
     kept = targets.keep(job.vocab, operands.hidden.device)
-    return Projection.apply(job, kept, weighting, needs, link, *operands)
+    return Projection.apply(job, kept, constants, needs, link, *operands)
+
+
+def _scale_and_cap(head: Head) -> tuple[float, float | None]:
+    return head.scale / head.temperature, None if head.softcap is None else head.softcap / head.temperature
+
+
+def _wide_bias(head: Head, dtype: torch.dtype) -> Tensor | None:
+    """Widened outside the node, the bias's gradient is rounded once, after the upstream gradient is applied."""
+    return None if head.bias is None else head.bias.to(widened(dtype)).contiguous()
 
 
 def _product_dtype(head: Head) -> torch.dtype:

@@ -1,6 +1,6 @@
 """Joining the statistics of ranks that each hold part of the vocabulary."""
 
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -42,7 +42,7 @@ def _join(ranks: dict[str, Tensor]) -> dict[str, Tensor]:
     return joined
 
 
-def fill_as_empty(stats: Stats) -> None:
+def fill_as_empty(stats: Any) -> None:
     """The statistics of a rank that holds no column."""
     for name, vector in stats._asdict().items():
         if vector is not None:

@@ -1,134 +1,153 @@
-"""The chunk loop: the only code that multiplies by the head's weight."""
+"""The chunk loop: the only code that multiplies by a whole head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from logitless.kernels.rows import Pull, Stats, Tail
+from logitless.kernels.rows import Pull, Tail
 from logitless.ops import products
-from logitless.ops.gradients import InputGradient, Pending, WeightGradient, normalise
-from logitless.ops.job import Job, Needs, Operands
+from logitless.ops.gradients import InputGradient, Pending, WeightGradient
+from logitless.ops.job import Needs, Operands
+from logitless.ops.picks import Entries
 from logitless.ops.plan import Budget, Size, Sweep, plan
 from logitless.ops.products import spans
-from logitless.ops.routes import load_route
-from logitless.ops.routes.route import Tile, padded_rows
-from logitless.ops.targets import Kept
+from logitless.ops.routes.route import Route, Tile, padded
 
-MIB = 2**20
+# The gradients, by the term that they belong to. The bias is a term whose input is 1.
+INPUTS = {"hidden": 0, "down": 1}
+WEIGHTS = {"weight": 0, "up": 1, "bias": None}
+
+
+class Term(NamedTuple):
+    """`x @ w.T`, to be computed in `dtype`."""
+
+    x: Tensor
+    w: Tensor
+    dtype: torch.dtype
+
+
+class Task(NamedTuple):
+    stats: Any
+    measure: bool  # fill `stats`, rather than read them
+    needs: Needs
+    pull: Pull | None = None
+    bound: Tensor | None = None  # see `gradients.normalise`
+    entries: Entries | None = None
+
+
+@dataclass
+class _Gradients:
+    inputs: dict[str, InputGradient]
+    weights: dict[str, WeightGradient]
 
 
 class Projector:
-    """Evaluates this rank's columns for the kept tokens."""
+    """Evaluates `terms` for the tokens at `index`, whose labels, counted from the terms' first row, are `target`."""
 
-    def __init__(self, operands: Operands, kept: Kept, job: Job, tail: Tail, columns: slice) -> None:
-        self.operands, self.index, self.job, self.tail = operands, kept.index, job, tail
-        self.route = load_route(job.route, job.dtype)
-        self.target = kept.labels - columns.start if columns.start else kept.labels
-        self.width = columns.stop - columns.start
-        pairs = [(operands.hidden, operands.weight), (operands.down, operands.up)]
-        self.terms = [(x, self._ready(w[: self.width])) for x, w in pairs if x is not None and w is not None]
-        self.has_fp16 = torch.float16 in (job.dtype, *(tensor.dtype for tensor in operands if tensor is not None))
-
-    def _ready(self, matrix: Tensor) -> Tensor:
-        """In the products' dtype, dense, and aligned. FSDP's flat parameters need not be aligned."""
-        if _is_ready(matrix, self.job.dtype):
-            return matrix
-        return matrix.new_empty(matrix.shape, dtype=self.job.dtype).copy_(matrix)
-
-    def run(self, stats: Stats, *, measure: bool, pull: Pull | None, needs: Needs) -> dict[str, Pending]:
-        bound = None
-        if pull is not None and self.has_fp16:
-            pull, bound = normalise(pull, self.tail, stats)
-        found = {}
-        size = self._size(stats if measure else None, needs)
-        for sweep in plan(size, self.route, self._budget(needs), inputs=needs.inputs, weights=needs.weights):
-            inputs = self._input_gradients(needs, bound) if sweep.inputs else {}
-            weights = self._weight_gradients(needs, bound, sweep.wide) if sweep.weights else {}
-            self._sweep(sweep, stats, measure, pull if inputs or weights else None, inputs, weights)
-            found |= {("hidden", "down")[term]: gradient.pending() for term, gradient in inputs.items()}
-            found |= {("weight", "up", "bias")[term]: gradient.pending() for term, gradient in weights.items()}
-            measure = False
-        return found
-
-    def _sweep(
-        self,
-        sweep: Sweep,
-        stats: Stats,
-        measure: bool,
-        pull: Pull | None,
-        inputs: dict[int, InputGradient],
-        weights: dict[int, WeightGradient],
+    def __init__(
+        self, route: Route, operands: Operands, terms: Sequence[Term], tail: Tail, index: Tensor | None, target: Tensor
     ) -> None:
-        """The gradients' keys count the terms; -1 is the bias, whose input is 1."""
-        buffer = None if pull is None else padded_rows(self.terms[0][1], sweep.rows, sweep.columns)
-        for columns in spans(self.width, sweep.columns):
-            for rows in spans(len(self.target), sweep.rows):
-                tile = self._tile(rows, columns, stats)
-                if pull is None or buffer is None:
-                    self.route.run(tile, measure=measure, pull=None, block=None)
-                    continue
-                block = buffer[: rows.stop - rows.start, : columns.stop - columns.start]
-                factor = self.route.run(tile, measure=measure, pull=pull.rows(rows), block=block)
-                for term, weight in weights.items():
-                    x = block.new_ones(len(block), 1) if term < 0 else tile.terms[term][0]
-                    weight.add(rows, columns, block, x, factor)
-                for term, gradient in inputs.items():
-                    gradient.add(rows, block, tile.terms[term][1])
-                    if columns.stop == self.width:
-                        gradient.finish(rows, factor)
-            for weight in weights.values():
-                weight.finish(columns)
+        self.route, self.operands, self.tail, self.index, self.target = route, operands, tail, index, target
+        self.terms = [term._replace(w=ready(term.w, term.dtype)) for term in terms]
+        self.width = len(terms[0].w)
 
-    def _tile(self, rows: slice, columns: slice, stats: Stats) -> Tile:
-        def chunk(x: Tensor) -> Tensor:
-            return self._ready(x[rows] if self.index is None else x.index_select(0, self.index[rows]))
-
-        target = self.target[rows] - columns.start if columns.start else self.target[rows]
-        terms = [(chunk(x), w[columns]) for x, w in self.terms]
-        return Tile(terms, target, self.tail.columns(columns), stats.rows(rows))
-
-    def _input_gradients(self, needs: Needs, bound: Tensor | None) -> dict[int, InputGradient]:
-        wanted = (needs.hidden, needs.down)
-        return {term: InputGradient(x, self.index, bound) for term, (x, _) in enumerate(self.terms) if wanted[term]}
-
-    def _weight_gradients(self, needs: Needs, bound: Tensor | None, wide: bool) -> dict[int, WeightGradient]:
-        def peaks(term: int) -> Tensor | None:
-            if bound is None or term < 0:
-                return None if bound is None else torch.ones_like(bound)
-            peak = torch.linalg.vector_norm(self.terms[term][0], torch.inf, dim=1)
-            return peak if self.index is None else peak[self.index]
-
-        # The small gradients are always added up in fp32, where it costs next to nothing.
-        return {
-            term: WeightGradient(w, self.width, wide or term != 0, bound, peaks(term))
-            for term, w in self._trained_weights(needs).items()
+    def run(self, task: Task, budget: Budget) -> dict[str, Pending]:
+        needs = task.needs
+        schedule = plan(self._size(task), self.route, budget, inputs=needs.inputs, weights=needs.weights)
+        inputs = {name: InputGradient(x, self.index, task.bound) for name, x in self._wanted(INPUTS, needs).items()}
+        weights = {
+            name: WeightGradient(w, self.width, task.bound, None if task.bound is None else self._peaks(name))
+            for name, w in self._wanted(WEIGHTS, needs).items()
         }
+        for sweep in schedule:
+            self._sweep(sweep, task, _Gradients(inputs if sweep.inputs else {}, weights if sweep.weights else {}))
+            task = task._replace(measure=False)
+        return {name: gradient.pending() for group in (inputs, weights) for name, gradient in group.items()}
 
-    def _trained_weights(self, needs: Needs) -> dict[int, Tensor]:
-        wanted = {0: "weight", 1: "up", -1: "bias"}
-        return {term: getattr(self.operands, name) for term, name in wanted.items() if getattr(needs, name)}
+    def _sweep(self, sweep: Sweep, task: Task, gradients: _Gradients) -> None:
+        buffer = self._buffer(sweep, gradients)
+        for columns in spans(self.width, sweep.columns, sweep.start):
+            trained = columns if sweep.borrow is None else slice(0, sweep.borrow)
+            for weight in gradients.weights.values():
+                weight.begin(trained, self.terms[0].dtype, sweep.wide)
+            for rows in spans(len(self.target), sweep.rows):
+                self._visit(rows, columns, task, buffer, gradients)
+            for weight in gradients.weights.values():
+                weight.finish()
 
-    def _size(self, measured: Stats | None, needs: Needs) -> Size:
-        dtype, hidden = self.job.dtype, self.operands.hidden
+    def _visit(self, rows: slice, columns: slice, task: Task, buffer: Tensor | None, gradients: _Gradients) -> None:
+        tile = self._tile(rows, columns, task.stats)
+        if task.pull is None or buffer is None:
+            self.route.run(tile, measure=task.measure, pull=None, block=None)
+            return
+        block = buffer[: rows.stop - rows.start, : columns.stop - columns.start]
+        factor = self.route.run(tile, measure=task.measure, pull=task.pull.rows(rows), block=block)
+        if task.entries is not None:
+            task.entries.write(block, rows, columns)
+        for name, weight in gradients.weights.items():
+            term = WEIGHTS[name]
+            weight.add(rows, block, block.new_ones(len(block), 1) if term is None else tile.terms[term][0], factor)
+        for name, gradient in gradients.inputs.items():
+            gradient.add(rows, block, tile.terms[INPUTS[name]][1])
+            if columns.stop == self.width:
+                gradient.finish(rows, factor)
+
+    def _tile(self, rows: slice, columns: slice, stats: Any) -> Tile:
+        terms = [
+            (ready(x[rows] if self.index is None else x.index_select(0, self.index[rows]), dtype), w[columns])
+            for x, w, dtype in self.terms
+        ]
+        target = self.target[rows] - columns.start if columns.start else self.target[rows]
+        return Tile(terms, target, self.tail.columns(columns), stats.rows(rows), columns)
+
+    def _buffer(self, sweep: Sweep, gradients: _Gradients) -> Tensor | None:
+        if not (sweep.inputs or sweep.weights):
+            return None
+        shape, like = (sweep.rows, padded(sweep.columns)), self.terms[0].w
+        if sweep.borrow is None:
+            return like.new_empty(shape)
+        lent = gradients.weights["weight"].values[sweep.borrow :].view(-1).view(like.dtype)
+        return lent[: shape[0] * shape[1]].view(shape)
+
+    def _wanted(self, names: dict[str, Any], needs: Needs) -> dict[str, Tensor]:
+        return {name: getattr(self.operands, name) for name in names if getattr(needs, name)}
+
+    def _peaks(self, name: str) -> Tensor | float:
+        """Each kept token's largest input to this weight."""
+        term = WEIGHTS[name]
+        if term is None:
+            return 1.0
+        peaks = torch.linalg.vector_norm(self.terms[term].x, torch.inf, dim=1)
+        return peaks if self.index is None else peaks[self.index]
+
+    def _size(self, task: Task) -> Size:
+        hidden, _, dtype = self.terms[0]
         copied = 0 if self.index is None else hidden.itemsize
-        copied += 0 if all(_is_ready(x, dtype) for x, _ in self.terms) else dtype.itemsize
-        narrow = [w for w in self._trained_weights(needs).values() if w.dtype != products.widened(dtype)]
+        copied += 0 if all(is_ready(term.x, term.dtype) for term in self.terms) else dtype.itemsize
+        weights = self._wanted(WEIGHTS, task.needs)
+        narrow = [w for w in weights.values() if w.dtype != products.widened(dtype)]
+        lender = weights.get("weight")
         return Size(
             tokens=len(self.target),
             vocab=self.width,
-            depth=sum(x.shape[1] for x, _ in self.terms),
+            depth=sum(term.x.shape[1] for term in self.terms),
             item=dtype.itemsize,
             copied=copied,
             narrow=sum(w.shape[1] for w in narrow),
-            stats=0 if measured is None else sum(field is not None for field in measured) - 2,
+            thinnest=min((w.shape[1] * (w.dtype == dtype) for w in narrow), default=0),
+            lendable=0 if lender is None else lender.shape[1] * lender.itemsize,
+            stats=sum(field is not None for field in task.stats) - 2 if task.measure else 0,
             native=products.is_native(hidden.device, dtype),
         )
 
-    def _budget(self, needs: Needs) -> Budget:
-        if self.job.scratch_bytes is not None:
-            return Budget(self.job.scratch_bytes, strict=True)
-        # A CPU gains nothing from larger chunks. The margin is for the allocator's rounding.
-        return Budget((1016 if self.target.is_cuda else 256) * MIB, strict=False)
 
-
-def _is_ready(matrix: Tensor, dtype: torch.dtype) -> bool:
+def is_ready(matrix: Tensor, dtype: torch.dtype) -> bool:
     return matrix.dtype == dtype and matrix.stride() == (matrix.shape[1], 1) and matrix.data_ptr() % 16 == 0
+
+
+def ready(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """In the product's dtype, dense, and aligned, which a view of FSDP's flat parameter need not be."""
+    return matrix if is_ready(matrix, dtype) else matrix.new_empty(matrix.shape, dtype=dtype).copy_(matrix)

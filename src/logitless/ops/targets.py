@@ -19,14 +19,15 @@ class Kept:
     shape: torch.Size
 
     def take(self, values: Tensor) -> Tensor:
-        """From one value for each token to one for each kept token."""
-        values = values.reshape(-1)
+        """From a value or a row of values for each token to the same for each kept token."""
+        values = values.reshape(self.shape.numel(), *values.shape[len(self.shape) :])
         return values if self.index is None else values[self.index]
 
-    def spread(self, values: Tensor, ignored: float = 0) -> Tensor:
+    def spread(self, values: Tensor) -> Tensor:
+        """The way back, with 0 for ignored tokens."""
         if self.index is not None:
-            values = values.new_full((self.shape.numel(),), ignored).index_copy_(0, self.index, values)
-        return values.view(self.shape)
+            values = values.new_zeros((self.shape.numel(), *values.shape[1:])).index_copy_(0, self.index, values)
+        return values.view((*self.shape, *values.shape[1:]))
 
 
 class Targets:

@@ -25,6 +25,7 @@ def choose_route(
     hidden_size: int | None,
     low_rank: bool = False,
     capped_smoothing: bool = False,
+    divergence: bool = False,
 ) -> Choice:
     """The fastest route for products in `dtype`. `hidden_size` is None for logits that already exist."""
     device = torch.device(device)
@@ -35,6 +36,8 @@ def choose_route(
         return Choice("torch", obstacle)
     if hidden_size is None:
         return Choice("general", "the logits already exist")
+    if divergence:
+        return Choice("general", "a divergence needs both heads' logits at once")
     if forced == "general" or (forced is None and not hardware.is_hopper(device)):
         return Choice("general", "it was forced" if forced else "the GPU is not a Hopper")
     if dtype != torch.bfloat16:

@@ -14,7 +14,7 @@ from logitless.ops.routes.route import Tile
 class HopperRoute:
     def run(self, tile: Tile, *, measure: bool, pull: Pull | None, block: Tensor | None) -> Tensor | None:
         ((x, w),) = tile.terms
-        shape = tiles.product_tile(*x.shape)
+        shape = tiles.product_tile(len(x))
         if measure:
             _measure(tile, shape, block)
         if pull is None or block is None:

@@ -1,11 +1,12 @@
 """What the chunk loop asks of a route."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
-from logitless.kernels.rows import Pull, Stats, Tail
+from logitless.kernels.rows import Pull, Tail
 
 RowFunction = Callable[..., None]  # as `kernels.softmax_rows.softmax_rows`
 
@@ -16,7 +17,8 @@ class Tile(NamedTuple):
     terms: list[tuple[Tensor, Tensor]]
     target: Tensor  # counted from the tile's first column; outside the tile, it matches no column
     tail: Tail
-    stats: Stats
+    stats: Any  # `Stats`, or `PairStats` for a divergence
+    columns: slice
 
 
 class Route(Protocol):
@@ -30,10 +32,10 @@ class Route(Protocol):
         """What `run` allocates for a tile of this size while it measures `stats` statistics."""
 
 
-def padded_rows(like: Tensor, rows: int, columns: int, **options: object) -> Tensor:
-    """Rows that start on 16-byte boundaries, which tensor descriptors need and the BLAS library is faster with."""
-    return like.new_empty((rows, padded(columns)), **options)[:, :columns]  # type: ignore[call-overload]
-
-
 def padded(columns: int) -> int:
+    """Rows start on 16-byte boundaries, which tensor descriptors need and the BLAS library is faster with."""
     return -(-columns // 8) * 8
+
+
+def padded_rows(like: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    return like.new_empty((rows, padded(columns)), dtype=dtype)[:, :columns]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from logitless.kernels.rows import Pull
-from logitless.ops.products import multiply, spans
+from logitless.ops.products import multiply_terms, spans
 from logitless.ops.routes import torch_rows
 from logitless.ops.routes.route import RowFunction, Tile, padded, padded_rows
 
@@ -28,11 +28,10 @@ class RowwiseRoute:
             buffer = block
         else:
             height = self._buffer_rows(rows, block is not None)
-            buffer = padded_rows(tile.target, height, columns, dtype=self.logits_dtype)
+            buffer = padded_rows(tile.target, height, columns, self.logits_dtype)
         for part in spans(rows, len(buffer)):
             logits = buffer[: part.stop - part.start]
-            for number, (x, w) in enumerate(tile.terms):
-                multiply(logits, x[part], w.T, add=number > 0)
+            multiply_terms(logits, tile.terms, part)
             self.softmax_rows(
                 logits,
                 tile.target[part],

@@ -20,9 +20,9 @@ def softmax_rows(
     out: Tensor | None = None,
     index: Tensor | None = None,
 ) -> None:
-    for part in spans(len(target), _step(len(target), logits.shape[1])):
+    for part in parts(len(target), logits.shape[1]):
         place = part if index is None else index[part]
-        z = _apply_tail(logits[place].to(stats.shift.dtype, copy=True), tail)
+        z = apply_tail(logits[place].to(stats.shift.dtype, copy=True), tail)
         own, part_stats = _Own(target[part], z.shape[1]), stats.rows(part)
         if measure:
             _find_shift(z, own, tail, part_stats)
@@ -32,6 +32,10 @@ def softmax_rows(
             _add_up(z, e, part_stats)
         if pull is not None and out is not None:
             out[place] = _gradient(z, e, own, tail, part_stats, pull.rows(part)).to(out.dtype)
+
+
+def parts(rows: int, columns: int) -> list[slice]:
+    return spans(rows, _step(rows, columns))
 
 
 def _step(rows: int, columns: int) -> int:
@@ -58,7 +62,7 @@ class _Own:
         matrix.scatter_(1, self.column, value[:, None])
 
 
-def _apply_tail(z: Tensor, tail: Tail) -> Tensor:
+def apply_tail(z: Tensor, tail: Tail) -> Tensor:
     if tail.bias is not None:
         z += tail.bias
     if tail.cap is not None:
@@ -104,6 +108,11 @@ def _gradient(z: Tensor, e: Tensor, own: _Own, tail: Tail, stats: Stats, pull: P
     own.write(dz, (own_e * own_weight - stats.rest * pull.hard) / total)
     if pull.flat is not None:
         dz -= pull.flat[:, None] if tail.class_weight is None else pull.flat[:, None] * tail.class_weight
+    return times_slope(dz, z, tail)
+
+
+def times_slope(dz: Tensor, z: Tensor, tail: Tail) -> Tensor:
+    """From the gradient of the logits to that of the product. It overwrites both."""
     if tail.cap is not None:
         dz *= z.div_(tail.cap).square_().neg_().add_(1)
     return dz if tail.scale == 1 else dz.mul_(tail.scale)

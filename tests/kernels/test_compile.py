@@ -1,0 +1,36 @@
+"""Every launcher compiles for every target, within its registers and shared memory."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import logitless.kernels
+
+pytest.importorskip("triton")
+
+SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "sm_100": 227 * 1024, "gfx942": 64 * 1024}
+
+
+def launched_kernels():
+    sources = "".join(path.read_text() for path in Path(logitless.kernels.__file__).parent.glob("*.py"))
+    return set(re.findall(r"\b(_\w+)\[\(", sources))
+
+
+@pytest.mark.parametrize("target", SHARED_BYTES)
+def test_within_limits(target):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    program = [sys.executable, str(Path(__file__).with_name("offline.py")), target]
+    done = subprocess.run(program, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    kernels = json.loads(done.stdout)
+    assert {kernel["name"] for kernel in kernels} == launched_kernels()
+    for kernel in kernels:
+        assert kernel["shared"] <= SHARED_BYTES[target], kernel
+        assert kernel["registers"] * kernel["threads"] <= (131072 if target == "gfx942" else 65536), kernel
+        assert kernel["spilled"] == 0, kernel
+        assert kernel["wgmma"] == (target == "sm_90" and kernel["name"] == "_exp_product"), kernel
