@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -37,6 +38,8 @@ class Call:
     aligned: torch.Tensor
     """One label for each position of the logits."""
     ignore_index: int
+    count: Any
+    """The `num_items_in_batch` that the forward will give its loss."""
     modules: list[nn.Module]
     """The head's modules that are to fuse. Empty when this call builds logits."""
     targets: Targets | None = None
@@ -45,15 +48,24 @@ class Call:
     sent: torch.Tensor | None = None
     """The link's values."""
     link_version: int | None = None
-    """The link's version counter as it left the head, where there is one."""
+    """The link's version counter as it left the head."""
     result: Result | None = None
     loss: torch.Tensor | None = None
     """The head's loss, without any term that the model adds to it."""
+    loss_node: Any = None
+
+    def __post_init__(self) -> None:
+        self.labels_version = version(self.labels)
 
     def decline(self, reason: str) -> None:
         """Build the logits after all."""
         self.modules = []
         self.report.fall_back(reason)
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """How often the tensor has been changed in place, where that is counted."""
+    return None if torch.compiler.is_compiling() or tensor.is_inference() else tensor._version
 
 
 class _Local(threading.local):

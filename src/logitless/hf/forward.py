@@ -10,7 +10,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from logitless.hf import binding, head
 from logitless.hf.call import Call, Request, local
-from logitless.hf.loss import loss_function
+from logitless.hf.loss import loss_function, require_one_reader
 from logitless.hf.outputs import SkippedLogits, with_fields
 from logitless.hf.probe import probe, settings
 from logitless.hf.report import Report, UnsupportedModelError
@@ -85,6 +85,8 @@ def examine(model: Any, state: State) -> tuple[head.Parts, Tail]:
             state.probed_with = now
     if isinstance(state.tail, str):
         raise UnsupportedModelError(state.tail)
+    if not torch.compiler.is_compiling():
+        state.report.head = ", ".join([*parts.terms(), *state.tail.terms()])
     return parts, state.tail
 
 
@@ -171,7 +173,7 @@ def _prepare(model: Any, state: State, options: _Options, inputs: dict[str, Any]
 
 def _describe(report: Report, tail: Tail, options: _Options, inputs: dict[str, Any], switched: list[Any]) -> Call:
     passed = {name: inputs[name] for name in tail.passed_on if inputs.get(name) is not None}
-    ignore_index = passed.get("ignore_index", -100)
+    ignore_index, count = passed.get("ignore_index", -100), passed.get("num_items_in_batch")
     # Our loss function supplies shift_labels itself, since not every forward passes them on.
     labels, aligned = inputs.get("labels"), inputs.pop("shift_labels", None)
     for name, value in (("labels", labels), ("shift_labels", aligned)):
@@ -182,10 +184,10 @@ def _describe(report: Report, tail: Tail, options: _Options, inputs: dict[str, A
     assert labels is not None
     if aligned is None:
         aligned = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if tail.shifts else labels
-    smoothing = options.trainer_smoothing or Smoothing(0.0, passed.get("num_items_in_batch"))
+    smoothing = options.trainer_smoothing or Smoothing(0.0, count)
     outputs = ("is_top1",) if options.return_token_accuracy else ()
     request = Request(LossOptions(label_smoothing=smoothing.epsilon), smoothing.divisor, outputs)
-    return Call(report, tail, request, labels, aligned, ignore_index, switched)
+    return Call(report, tail, request, labels, aligned, ignore_index, count, switched)
 
 
 def _finish(output: Any, call: Call | None, options: _Options) -> Any:
@@ -197,6 +199,7 @@ def _finish(output: Any, call: Call | None, options: _Options) -> Any:
     if call.result is not None:
         if call.loss is None:
             raise RuntimeError(f"logitless: the forward ran the head but not the loss. {WAY_OUT}")
+        require_one_reader(call, output.loss)
         fields["logits"] = SkippedLogits()
     elif call.modules:
         call.decline("the forward did not call its head")

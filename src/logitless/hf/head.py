@@ -30,8 +30,12 @@ class Parts:
     switched: list[nn.Module]
     """The modules whose forward changes while fusing."""
     linears: list[nn.Linear]
-    terms: list[str]
-    """Words for the report."""
+    kinds: list[str | None]
+
+    def terms(self) -> list[str]:
+        """Words for the report."""
+        size = f"linear {self.linears[-1].in_features} x {self.linears[-1].out_features}"
+        return [size, *(term for kind, term in _TERMS.items() if kind in self.kinds)]
 
 
 def take_apart(head: nn.Module | None) -> Parts:
@@ -48,8 +52,7 @@ def _visit(module: Any, parts: Parts) -> None:
     kind = _kind(module)
     if kind in _FUSED:
         parts.switched.append(module)
-    if kind in _TERMS:
-        parts.terms.append(_TERMS[kind])
+    parts.kinds.append(kind)
     if kind == "linear":
         parts.linears.append(module)
     elif kind == "lora" and (reason := adapters.lora_obstacle(module)):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from logitless.hf import sharding
-from logitless.hf.call import Call
+from logitless.hf.call import Call, version
 from logitless.hf.tail import WAY_OUT, link_values
 from logitless.ops.head import Head
 
@@ -32,8 +32,7 @@ def fuse(call: Call, linear: Any, hidden: torch.Tensor, weight: Any) -> torch.Te
     call.report.route, call.report.route_reason = call.result.route.name, call.result.route.reason
     link = call.result.link
     assert link is not None
-    if not torch.compiler.is_compiling() and not link.is_inference():
-        call.link_version = link._version
+    call.link_version = version(link)
     return sharding.replicated(link, hidden) if sharding.is_dtensor(hidden) else link
 
 

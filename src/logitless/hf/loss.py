@@ -1,4 +1,8 @@
-"""A patched model's `loss_function`: it hands over the loss that the head has computed."""
+"""A patched model's `loss_function`. It hands over the loss that the head has computed.
+
+The head ran on what the probe had foreseen, so this is also where the forward is held to that. Only the check of the
+link's values involves the device.
+"""
 
 from typing import Any
 
@@ -7,35 +11,53 @@ import torch.nn.functional as F
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from logitless.hf import sharding
-from logitless.hf.call import Call, local
+from logitless.hf.call import Call, local, version
 from logitless.hf.probe import same_values
 from logitless.hf.tail import WAY_OUT, tie
 
 
-def loss_function(logits: Any, labels: Any, vocab_size: int, *args: Any, **kwargs: Any) -> torch.Tensor:
+def loss_function(
+    logits: Any,
+    labels: Any,
+    vocab_size: int,
+    num_items_in_batch: Any = None,
+    ignore_index: int = -100,
+    shift_labels: Any = None,
+    **kwargs: Any,
+) -> torch.Tensor:
     call = local.call
     if call is None:
-        return ForCausalLMLoss(logits, labels, vocab_size, *args, **kwargs)
-    given = labels if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
+        return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
+    foreseen = _same_labels(call, labels if shift_labels is None else shift_labels)
+    smoothed = call.request.options.label_smoothing > 0
     if call.result is not None:
-        if call.loss is not None or not _as_probed(call, given):
+        if call.loss is not None or not foreseen:
             raise RuntimeError(f"logitless: the forward gave its loss other labels than it was given. {WAY_OUT}")
+        if ignore_index != call.ignore_index or not _same_count(num_items_in_batch, call.count):
+            raise RuntimeError(f"logitless: the forward gave its loss other keywords than it was given. {WAY_OUT}")
         call.loss = _fused_loss(call, sharding.whole(logits))
-    elif call.request.options.label_smoothing:
+    elif smoothed:
         call.loss = _smoothed_loss(call, logits)
     else:
-        if _as_probed(call, given):
-            kwargs["shift_labels"] = call.aligned.contiguous()
-        call.loss = ForCausalLMLoss(logits, labels, vocab_size, *args, **kwargs)
+        aligned = call.aligned.contiguous() if foreseen else shift_labels
+        call.loss = ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, aligned, **kwargs)
+    if not torch.compiler.is_compiling():
+        call.loss_node = call.loss.grad_fn
     # Models add their auxiliary terms in place, and Trainer's smoothed loss must be left without them.
-    return call.loss.clone() if call.request.options.label_smoothing else call.loss
+    return call.loss.clone() if smoothed else call.loss
 
 
-def _as_probed(call: Call, labels: torch.Tensor) -> bool:
-    """Whether these are the labels that the forward was given. Copies on another device cannot be told apart."""
+def _same_labels(call: Call, labels: torch.Tensor) -> bool:
+    """Whether these are the labels that the forward was given. A copy on another device has to be trusted."""
     if torch.compiler.is_compiling() or labels.device != call.labels.device:
         return labels.numel() == call.labels.numel()
-    return same_values(labels, call.labels)
+    return same_values(labels, call.labels) and version(call.labels) == call.labels_version
+
+
+def _same_count(count: Any, expected: Any) -> bool:
+    if torch.is_tensor(count) and torch.is_tensor(expected):
+        return count is expected or count.device != expected.device
+    return not torch.is_tensor(count) and not torch.is_tensor(expected) and count == expected
 
 
 def _fused_loss(call: Call, seen: torch.Tensor) -> torch.Tensor:
@@ -54,7 +76,7 @@ def _untouched(call: Call, seen: torch.Tensor) -> bool:
     if call.link_version is None or call.tail.scale != 1 or call.tail.softcap is not None:
         return False
     assert call.result is not None and call.result.link is not None
-    return same_values(seen, call.result.link) and call.result.link._version == call.link_version
+    return same_values(seen, call.result.link) and version(call.result.link) == call.link_version
 
 
 def _smoothed_loss(call: Call, logits: torch.Tensor) -> torch.Tensor:
@@ -70,3 +92,19 @@ def _smoothed_loss(call: Call, logits: torch.Tensor) -> torch.Tensor:
     if divisor is None:
         divisor = (aligned != call.ignore_index).sum().clamp(min=1)
     return total / (divisor.to(total.device) if torch.is_tensor(divisor) else divisor)
+
+
+def require_one_reader(call: Call, total: torch.Tensor) -> None:
+    """The model's `total` loss must reach the head only through our loss: another term would have read the link."""
+    assert call.result is not None
+    if torch.compiler.is_compiling() or (head := call.result.value.grad_fn) is None:
+        return
+    ahead, visited = [total.grad_fn], {None, call.loss_node}
+    while ahead:
+        node = ahead.pop()
+        if node is head and node not in visited:
+            raise RuntimeError(f"logitless: another term of the model's loss read the skipped logits. {WAY_OUT}")
+        # Only what was computed after the head can have read its output, which keeps this walk to a few nodes.
+        if node not in visited and node is not None and node._sequence_nr() > head._sequence_nr():
+            visited.add(node)
+            ahead += [earlier for earlier, _ in node.next_functions]

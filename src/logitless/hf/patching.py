@@ -13,7 +13,6 @@ from logitless.hf import head as heads
 from logitless.hf.forward import STATE, State, examine, forward, positional_names
 from logitless.hf.loss import loss_function
 from logitless.hf.report import FallbackWarning, Report, UnsupportedModelError
-from logitless.hf.tail import Tail
 from logitless.ops.routes import choose_route
 
 
@@ -34,15 +33,15 @@ def patch(model: nn.Module, *, head: bool = True, layers: bool = True, strict: b
             return _leave_stock(target, state.report, "head=False", layers)
         _require_plain_wrappers(model)
         state.probed_with = None
-        parts, tail = examine(target, state)
+        parts, _ = examine(target, state)
     except UnsupportedModelError as error:
         if strict:
             raise UnsupportedModelError(f"{state.report.model} cannot be fused: {error}") from error
         warnings.warn(f"logitless: {state.report.model} stays stock, as {error}", FallbackWarning, stacklevel=2)
         return _leave_stock(target, state.report, str(error), layers)
     _install(target, state, parts)
-    _describe(state.report, parts, tail)
-    state.report.layers, state.report.strict = _layers(layers), strict
+    _foresee_route(state.report, parts)
+    state.report.fused, state.report.layers, state.report.strict = True, _layers(layers), strict
     return state.report
 
 
@@ -106,13 +105,10 @@ def _layers(asked: bool) -> str:
     return "stock: this version has no layer kernels" if asked else "stock: layers=False"
 
 
-def _describe(report: Report, parts: heads.Parts, tail: Tail) -> None:
-    linear = parts.linears[-1]
-    terms = [f"linear {linear.in_features} x {linear.out_features}", *dict.fromkeys(parts.terms), *tail.terms()]
-    report.fused, report.head = True, ", ".join(terms)
+def _foresee_route(report: Report, parts: heads.Parts) -> None:
     # Only the weight's device and dtype are looked at, which every engine leaves in place.
+    linear = parts.linears[-1]
     weight = getattr(linear, "weight", None)
     if report.route is None and torch.is_tensor(weight) and not weight.is_meta:
-        low_rank = any("LoRA" in term for term in parts.terms)
-        choice = choose_route(weight.device, weight.dtype, linear.in_features, low_rank=low_rank)
+        choice = choose_route(weight.device, weight.dtype, linear.in_features, low_rank="lora" in parts.kinds)
         report.expected_route, report.route_reason = choice.name, choice.reason

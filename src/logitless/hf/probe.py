@@ -162,10 +162,6 @@ def same_values(tensor: Any, original: torch.Tensor) -> bool:
 
 def settings(model: Any) -> list[Any]:
     """The plain values that a tail can depend on. When one changes, the model is probed again."""
-    holders = (model, model.config, model.config.get_text_config())
-    return [
-        (name, value)
-        for holder in holders
-        for name, value in vars(holder).items()
-        if isinstance(value, int | float | str) and name != "training"
-    ]
+    # Of the model's own attributes only the floats: ZeRO-3 keeps counters there, which change with every call.
+    holders = ((model, float), (model.config, int | float | str), (model.config.get_text_config(), int | float | str))
+    return [item for holder, kinds in holders for item in vars(holder).items() if isinstance(item[1], kinds)]

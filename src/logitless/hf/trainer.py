@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.trainer import Trainer
 from transformers.trainer_pt_utils import LabelSmoother
 
 from logitless.hf.call import local
@@ -18,11 +17,18 @@ from logitless.hf.forward import STATE, Smoothing, examine
 from logitless.hf.loss import loss_function
 from logitless.hf.report import UnsupportedModelError
 
+try:
+    from transformers.trainer import Trainer
+except ImportError:  # It imports every optional package that is installed. If one is broken, nobody can use Trainer.
+    Trainer = None
+
 # Before transformers 5 the smoother took the mean of each micro-batch.
 _SMOOTHER_TAKES_COUNT = "num_items_in_batch" in inspect.signature(LabelSmoother.__call__).parameters
 
 
 def install() -> None:
+    if Trainer is None:
+        return
     for name, wrap in (("prediction_step", _keeping_logits), ("compute_loss", _smoothing_in_head)):
         method = getattr(Trainer, name)
         if not getattr(method, "wrapped_by_logitless", False):

@@ -1,0 +1,184 @@
+"""Patch a small model of every causal LM and vision-language architecture, and compare a step with the stock one.
+
+Exits with 1 if any is wrong or crashes. With --write, the findings replace docs/architectures.md.
+"""
+
+import argparse
+import collections
+import multiprocessing
+import multiprocessing.connection
+import os
+import sys
+import textwrap
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from small_configs import VOCAB, candidates
+from transformers.models.auto import modeling_auto
+
+from logitless import patch
+
+KINDS = {
+    "causal": (transformers.AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    "vision": (transformers.AutoModelForImageTextToText, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
+}
+MOST_WEIGHTS = 60_000_000
+LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-5, 2e-4
+HANG_SECONDS = 180
+MEANINGS = {
+    "fused": "Fused; the loss and every gradient match",
+    "probed": "The probe accepts it, but no small stock model could be made to train, so nothing was compared",
+    "stock": "Stays stock, with the reason in the report",
+    "not built": "Not tried: the default config does not build here",
+    "wrong": "Wrong",
+    "crashed": "Crashed",
+}
+
+
+class Finding(NamedTuple):
+    status: str
+    detail: str = ""
+
+
+def step(model: Any) -> tuple[float, dict[str, torch.Tensor]]:
+    ids = torch.randint(8, VOCAB - 8, (2, 16), generator=torch.Generator().manual_seed(0))
+    labels, mask = ids.clone(), torch.ones_like(ids)
+    labels[0, :5] = -100
+    mask[1, -2:] = 0  # These keep their labels, which shows a forward that drops masked positions.
+    model.zero_grad()
+    torch.manual_seed(0)
+    loss = model(input_ids=ids, attention_mask=mask, labels=labels, use_cache=False).loss
+    loss.backward()
+    return loss.item(), {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+
+
+def small_model(auto: Any, model_type: str) -> Any:
+    """The first small model that trains unpatched, or None."""
+    for make_config in candidates(model_type):
+        try:
+            with torch.device("meta"):
+                if auto.from_config(make_config()).num_parameters() > MOST_WEIGHTS:
+                    continue
+            model = auto.from_config(make_config(), dtype=torch.float32).train()
+            if model.get_output_embeddings() is not None:
+                for parameter in model.get_output_embeddings().parameters():
+                    torch.nn.init.normal_(parameter, std=0.25)  # Logits large enough for a soft-cap to matter.
+            if all(gradient.isfinite().all() for gradient in step(model)[1].values()):
+                return model
+        except Exception as error:
+            print(f"{model_type}: a small config failed: {error!r}"[:200], file=sys.stderr)
+    return None
+
+
+def probe_only(auto: Any, model_type: str) -> Finding:
+    """The probe reads no weights, so it also runs on a full-sized model that has none."""
+    try:
+        with torch.device("meta"):
+            model = auto.from_config(transformers.CONFIG_MAPPING[model_type]())
+    except Exception as error:
+        return Finding("not built", type(error).__name__)
+    report = patch(model)
+    return Finding("probed") if report.fused else Finding("stock", report.head)
+
+
+def examine(auto: Any, model_type: str) -> Finding:
+    torch.manual_seed(0)
+    model = small_model(auto, model_type)
+    if model is None:
+        return probe_only(auto, model_type)
+    want_loss, want = step(model)
+    report = patch(model)
+    loss, got = step(model)
+    if got.keys() != want.keys():
+        return Finding("wrong", f"only one side has a gradient for {sorted(got.keys() ^ want.keys())}")
+    floor = 1e-2 * max(each.norm() for each in want.values())
+    errors = torch.stack([(got[name] - each).norm() / max(each.norm(), floor) for name, each in want.items()])
+    if not (abs(loss / want_loss - 1) < LOSS_TOLERANCE and errors.max() < GRADIENT_TOLERANCE):
+        return Finding("wrong", f"loss {loss} against {want_loss}, gradients off by {errors.max():.1e}")
+    return Finding("fused") if report.fused_calls == 1 else Finding("stock", next(iter(report.fallbacks), report.head))
+
+
+def in_own_process(auto: Any, model_type: str) -> Finding:
+    """A model that exhausts memory or hangs must not end the sweep."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+
+    def work() -> None:
+        try:
+            sender.send(examine(auto, model_type))
+        except Exception as error:
+            sender.send(Finding("crashed", repr(error)))
+        os._exit(0)
+
+    process = context.Process(target=work)
+    process.start()
+    multiprocessing.connection.wait([receiver, process.sentinel], HANG_SECONDS)
+    finding = receiver.recv() if receiver.poll() else Finding("crashed", f"no answer, exit code {process.exitcode}")
+    process.kill()
+    process.join()
+    return finding
+
+
+def page(findings: dict[tuple[str, str], Finding]) -> str:
+    counts = collections.Counter((kind, finding.status) for (kind, _), finding in findings.items())
+    lines = [
+        "# Architectures",
+        "",
+        f"What `make architectures` found with transformers {transformers.__version__} and torch {torch.__version__},"
+        " on CPU in fp32. It writes this page.",
+        "",
+        "`patch` has no table of models: it [probes each one](patch.md#how-it-works). The sweep shrinks each default",
+        "config, sets soft-caps and logit scales to values that matter, and compares one training step on text alone",
+        f"with the stock model's: the loss to {LOSS_TOLERANCE:g} and each gradient to {GRADIENT_TOLERANCE:g}.",
+        "",
+        "| Outcome | Causal LMs | Vision-language models |",
+        "|---|---|---|",
+        *(f"| {text} | {counts['causal', status]} | {counts['vision', status]} |" for status, text in MEANINGS.items()),
+    ]
+    for status, title in [("stock", "Stock"), ("wrong", "Wrong"), ("crashed", "Crashed")]:
+        groups = collections.defaultdict(list)
+        for (kind, name), finding in findings.items():
+            if finding.status == status:
+                groups[finding.detail].append(name if kind == "causal" else f"{name} (vision)")
+        if groups:
+            lines += ["", f"## {title}", "", "| Reason | Architectures |", "|---|---|"]
+            lines += [f"| {reason} | {', '.join(names)} |" for reason, names in sorted(groups.items())]
+    for status, title in [("fused", "Fused"), ("probed", "Accepted but not compared"), ("not built", "Not tried")]:
+        lines += ["", f"## {title}"]
+        for wanted, label in [("causal", "Causal LMs"), ("vision", "Vision-language models")]:
+            names = [name for (kind, name), finding in findings.items() if (kind, finding.status) == (wanted, status)]
+            if names:
+                lines += ["", textwrap.fill(f"{label}: {', '.join(names)}.", 120, break_on_hyphens=False)]
+    return "\n".join(lines) + "\n"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model_types", nargs="*", help="all by default")
+    parser.add_argument("--write", action="store_true")
+    options = parser.parse_args()
+    if unknown := set(options.model_types).difference(*(names for _, names in KINDS.values())):
+        parser.error(f"unknown model types: {', '.join(sorted(unknown))}")
+    if options.write and options.model_types:
+        parser.error("--write needs the whole sweep")
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
+    findings = {}
+    for kind, (auto, names) in KINDS.items():
+        for name in names:
+            if name in (options.model_types or names):
+                finding = findings[kind, name] = in_own_process(auto, name)
+                print(f"{kind:7}{name:28}{finding.status:10}{' '.join(finding.detail.split())}", flush=True)
+    counts = collections.Counter(finding.status for finding in findings.values())
+    print(", ".join(f"{count} {status}" for status, count in counts.items()))
+    if options.write:
+        (Path(__file__).parents[1] / "docs/architectures.md").write_text(page(findings))
+    return int(counts["wrong"] + counts["crashed"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,73 @@
+"""When logits are built, and what code gets that reads them when they were not."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.hf import tiny
+
+
+def test_loss_only_evaluation_builds_no_logits():
+    vocab, length = 2**15, 2**9
+    stock, patched, _ = tiny.twins(vocab_size=vocab, num_hidden_layers=1)
+    largest = {}
+    for name, model in (("stock", stock), ("patched", patched)):
+        with torch.no_grad(), tiny.LargestTensor() as seen:
+            model.eval()(**tiny.batch(rows=4, length=length))
+        largest[name] = seen.elements
+    assert largest["stock"] == 4 * length * vocab
+    assert largest["patched"] <= largest["stock"] / 2
+
+
+def test_without_labels_the_logits_are_real():
+    stock, patched, _ = tiny.twins()
+    ids = tiny.batch()["input_ids"]
+    assert torch.equal(patched(ids).logits, stock(ids).logits)
+
+
+def test_skip_logits_false_gives_the_stock_call():
+    stock, patched, report = tiny.twins("gemma2")
+    inputs = tiny.batch()
+    output, _ = tiny.assert_same_step(
+        stock, patched, {**inputs, "skip_logits": False}, stock_inputs=inputs, fused=False, tolerance=1e-30
+    )
+    assert torch.equal(output.logits, stock(**inputs).logits)
+    assert (report.fused_calls, report.fallbacks) == (0, {})
+
+
+USES = {
+    "attribute": lambda output: output.logits.shape,
+    "key": lambda output: output["logits"].float(),
+    "position": lambda output: output[1][:, :-1],
+    "get": lambda output: output.get("logits") * 2,
+    "torch function": lambda output: torch.argmax(output.logits, -1),
+    "loss": lambda output: torch.nn.functional.cross_entropy(output.logits, torch.zeros(2).long()),
+    "numpy": lambda output: np.argmax(output.logits),
+    "length": lambda output: len(output.logits),
+    "iteration": lambda output: list(output.logits),
+    "truth": lambda output: bool(output.logits),
+    "beside a tensor": lambda output: torch.ones(1) + output.logits,
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_any_use_of_skipped_logits_names_the_switch(use):
+    output = tiny.twins()[1](**tiny.batch())
+    with pytest.raises(AttributeError, match="skip_logits=False"):
+        use(output)
+
+
+@pytest.mark.parametrize("skip_logits", [True, False])
+def test_token_accuracy(skip_logits):
+    stock, patched, _ = tiny.twins("granite", logits_scaling=3.0)
+    inputs = tiny.batch()
+    aligned = stock(inputs["input_ids"]).logits.argmax(-1)
+    aligned[0, :6] = (aligned[0, :6] + 1) % tiny.VOCAB
+    aligned[1, :4] = -100
+    output = patched(inputs["input_ids"], shift_labels=aligned, return_token_accuracy=True, skip_logits=skip_logits)
+    assert tiny.is_fused(output) == skip_logits
+    assert output.token_accuracy.item() == pytest.approx(14 / 20)
+    # Engines take an output apart and put it together again.
+    rebuilt = torch.utils._pytree.tree_map(lambda value: value, output)
+    assert rebuilt.token_accuracy is output["token_accuracy"] and isinstance(rebuilt, type(stock(**inputs)))
+    assert "token_accuracy" not in patched(**inputs)
