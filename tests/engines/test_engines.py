@@ -21,7 +21,8 @@ from tests.engines.cases import (
     UNEVEN,
     UNTIED,
 )
-from tests.engines.loops import DDP, FSDP1, FSDP2, TensorParallel, TensorParallelInFSDP2, TransformersPlan
+from tests.engines.loops import DDP, FSDP1, FSDP2
+from tests.engines.tensor_parallel import TensorParallel, TensorParallelInFSDP2, TransformersPlan
 from tests.engines.trainers import Trainer
 from tests.engines.zero import Ulysses, ZeRO, ZeROOnOneBatch
 

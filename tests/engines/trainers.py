@@ -21,6 +21,15 @@ def let_accelerate_shard_on_cpu():
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True
 
 
+class WithoutEmptyGroups(transformers.Trainer):
+    """DeepSpeed drops an empty parameter group, which trips the scheduler that transformers 4 has made by then."""
+
+    def create_optimizer(self, *args, **kwargs):
+        optimizer = super().create_optimizer(*args, **kwargs)
+        optimizer.param_groups = [group for group in optimizer.param_groups if group["params"]]
+        return optimizer
+
+
 class BeforeTraining(transformers.TrainerCallback):
     def __init__(self, action):
         self.action = action
@@ -120,7 +129,7 @@ class Trainer(loops.Loop):
             self.assert_engaged(trainer.model_wrapped)
             before.update(self.weights(trainer.model_wrapped))
 
-        trainer = transformers.Trainer(
+        trainer = WithoutEmptyGroups(
             model,
             vars(loops.language_model(model)).pop("training_arguments"),
             train_dataset=rows,

@@ -8,7 +8,8 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 from logitless.ops.routes import choose_route
 from tests.engines import cases, launch, placement, reported
-from tests.engines.loops import DTYPES, FSDP2, TensorParallel
+from tests.engines.loops import DTYPES, FSDP2
+from tests.engines.tensor_parallel import TensorParallel
 from tests.engines.trainers import Trainer
 from tests.engines.zero import ZeRO
 from tests.hf import tiny
