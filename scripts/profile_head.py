@@ -16,7 +16,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import logitless
 
-# Llama 3.2 1B's sizes. The Gemma 2 adds a soft-cap, whose check on each call must not stall the step either.
+# Llama 3.2 1B's sizes. Granite adds a scale and Gemma 2 a soft-cap, whose check must not stall the step either.
 SIZES = {
     "vocab_size": 128256,
     "hidden_size": 2048,
@@ -27,7 +27,11 @@ SIZES = {
     "head_dim": 64,
     "use_cache": False,
 }
-FAMILIES = {"llama": {}, "gemma2": {"final_logit_softcapping": 30.0, "attn_logit_softcapping": None}}
+FAMILIES = {
+    "llama": {},
+    "granite": {"logits_scaling": 8.0},
+    "gemma2": {"final_logit_softcapping": 30.0, "attn_logit_softcapping": None},
+}
 MARKER = "spin_kernel"
 
 
@@ -51,23 +55,33 @@ def run(model: Any, batch: dict[str, torch.Tensor], steps: int) -> None:
     torch.cuda.synchronize()
 
 
-def measure(model: Any, batch: dict[str, torch.Tensor], steps: int) -> dict[str, float]:
+def measure(model: Any, batch: dict[str, torch.Tensor], steps: int, verbose: bool = False) -> dict[str, float]:
     run(model, batch, 3)
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         run(model, batch, steps)
     events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    return summarise(sorted((event.time_range.start, event.time_range.end, event.name) for event in events), steps)
+    work = sorted((event.time_range.start, event.time_range.end, event.name) for event in events)
+    return summarise(work, steps, verbose)
 
 
-def summarise(work: list[tuple[float, float, str]], steps: int) -> dict[str, float]:
+def idle(work: list[tuple[float, float, str]]) -> list[float]:
+    return [max(after[0] - before[1], 0) for before, after in itertools.pairwise(work)]
+
+
+def summarise(work: list[tuple[float, float, str]], steps: int, verbose: bool) -> dict[str, float]:
     """Medians over the steps, from each kernel's or copy's start and end in microseconds."""
     marks = [index for index, (_, _, name) in enumerate(work) if MARKER in name]
     if len(marks) != 2 * steps:
         raise RuntimeError(f"the profile holds {len(marks)} markers, not {2 * steps}")
     heads = [work[first : last + 1] for first, last in zip(marks[::2], marks[1::2], strict=True)]
-    gaps = [[max(after[0] - before[1], 0) for before, after in itertools.pairwise(head)] for head in heads]
+    gaps = [idle(head) for head in heads]
+    if verbose:
+        for (start, end, name), gap in zip(heads[-1][1:], gaps[-1], strict=True):
+            print(f"    idle {gap:8.1f} us, then {end - start:8.1f} us {name[:70]}")
     return {
         "step_ms": (work[-1][1] - work[0][0]) / steps / 1000,
+        # Idle time just before the head means that the host was not ahead of the GPU to begin with.
+        "idle_before_us": statistics.median(sum(idle(work[first - 100 : first + 1])) for first in marks[::2]),
         "head_ms": statistics.median(head[-1][0] - head[0][1] for head in heads) / 1000,
         "head_launches": statistics.median(len(head) - 2 for head in heads),
         "head_idle_us": statistics.median(map(sum, gaps)),
@@ -80,6 +94,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=4)
     parser.add_argument("--length", type=int, default=2048)
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--verbose", action="store_true", help="list the launches of each patched head")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     if not torch.cuda.is_available():
@@ -92,7 +107,7 @@ def main() -> None:
         model = build(family)
         rows.append({"model": family, "route": "stock", **measure(model, batch, options.steps)})
         report = logitless.patch(model, strict=True)
-        figures = measure(model, batch, options.steps)
+        figures = measure(model, batch, options.steps, options.verbose)
         rows.append({"model": family, "route": report.route, **figures})
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {options.rows} x {options.length} tokens")
     for row in rows:

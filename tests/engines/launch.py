@@ -118,9 +118,9 @@ def _version(name):
         return None
 
 
-def check(request, loop, case, route="torch"):
+def check(request, loop, case, route="torch", reference=None):
     """The patched model trains as the stock one does, and every one of its calls is fused."""
     label(request, loop.name, case.name, loop.device)
-    want, got = run([(loop, case, "stock"), (loop, case, "patched")], request.getfixturevalue("tmp_path"))
+    want, got = run([(reference or loop, case, "stock"), (loop, case, "patched")], request.getfixturevalue("tmp_path"))
     request.node.user_properties.append(("error", assert_same_training(got, want, loop.precision)))
     assert_fused(got, route)

@@ -7,7 +7,6 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
-import transformers.distributed
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
@@ -41,6 +40,8 @@ class Loop:
     ranks: int = 2
     precision: str = "fp32"
     device: str = "cpu"
+    autocast: bool = False
+    """For engines that have no mixed precision of their own."""
 
     @property
     def learning_rate(self):
@@ -73,7 +74,8 @@ class Loop:
         return {name: each.to(self.device) for name, each in case.batch(index * ranks + rank, empty=empty).items()}
 
     def loss(self, model, batch):
-        return model(**batch).loss
+        with torch.autocast(self.device, torch.bfloat16, enabled=self.autocast):
+            return model(**batch).loss
 
     def backward(self, model, loss, case):
         (loss / case.micro_batches).backward()
@@ -109,10 +111,6 @@ class DDP(Loop):
 
     def assert_engaged(self, model):
         assert model.process_group.size() == self.ranks
-
-    def loss(self, model, batch):
-        with torch.autocast(self.device, torch.bfloat16, enabled=self.precision == "bf16"):
-            return model(**batch).loss
 
 
 @dataclass(frozen=True)

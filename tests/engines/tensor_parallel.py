@@ -22,7 +22,7 @@ def split_head(model, mesh):
     linears = [each for each in head.modules() if getattr(each, "out_features", 0) == tiny.VOCAB and not each._modules]
     # Of a head with LoRA only the base is split, which leaves each rank needing its rows of a whole B.
     for linear in linears[:1] if hasattr(head, "lora_B") else linears:
-        parallelize_module(linear, mesh, ColwiseParallel(output_layouts=Replicate()))
+        parallelize_module(linear, mesh, ColwiseParallel(output_layouts=Replicate()), src_data_rank=None)
 
 
 def assert_split_head(model):
@@ -45,11 +45,26 @@ class TensorParallel(Loop):
     def loss(self, model, batch):
         patched = language_model(model).loss_function.__module__.startswith("logitless")
         with ShapesSeen() if patched else contextlib.nullcontext() as seen:
-            loss = model(**batch).loss
+            loss = super().loss(model, batch)
         hidden = language_model(model).config.hidden_size
         # The embedding is whole, but is never an operation's result. So this shape would be a gathered head.
         assert not patched or (tiny.VOCAB, hidden) not in seen.shapes
         return loss
+
+
+@dataclass(frozen=True)
+class WholeHead(Loop):
+    """A reference for TensorParallel that splits nothing, and reports the rows of the head that its rank would hold."""
+
+    def data_rank(self):
+        return 0, 1
+
+    def assert_engaged(self, model):
+        assert not isinstance(model.lm_head.weight, DTensor)
+
+    def weights(self, model):
+        weights = super().weights(model).items()
+        return {name: each.chunk(self.ranks)[dist.get_rank()] if "lm_head" in name else each for name, each in weights}
 
 
 class ShapesSeen(TorchDispatchMode):

@@ -22,7 +22,7 @@ from tests.engines.cases import (
     UNTIED,
 )
 from tests.engines.loops import DDP, FSDP1, FSDP2
-from tests.engines.tensor_parallel import TensorParallel, TensorParallelInFSDP2, TransformersPlan
+from tests.engines.tensor_parallel import TensorParallel, TensorParallelInFSDP2, TransformersPlan, WholeHead
 from tests.engines.trainers import Trainer
 from tests.engines.zero import Ulysses, ZeRO, ZeROOnOneBatch
 
@@ -57,7 +57,7 @@ MATRIX = [
     (Trainer("Trainer, DDP"), [UNTIED, SMOOTHED, LATE, LORA_ON_HEAD]),
     (Trainer("Trainer, FSDP1", engine="fsdp1"), [UNTIED, SMOOTHED, SAVED]),
     (Trainer("Trainer, FSDP2", engine="fsdp2"), [UNTIED, TIED, LORA_ON_HEAD]),
-    (Trainer("Trainer, FSDP1, bf16", engine="fsdp1", precision="bf16"), [UNTIED]),
+    (Trainer("Trainer, FSDP1, bf16", engine="fsdp1", precision="bf16"), [UNTIED, SMOOTHED]),
     (Trainer("Trainer, FSDP2, bf16", engine="fsdp2", precision="bf16"), [UNTIED]),
     (Trainer("Trainer, ZeRO-2", engine="zero2"), [UNTIED]),
     (Trainer("Trainer, ZeRO-2, bf16", engine="zero2", precision="bf16"), [UNTIED]),
@@ -71,6 +71,11 @@ MATRIX = [
 )
 def test_trains_as_stock(request, loop, case):
     launch.check(request, loop, case)
+
+
+def test_a_split_head_equals_a_whole_one(request):
+    name, settings = "Tensor parallel head, bf16", {"precision": "bf16", "autocast": True}
+    launch.check(request, TensorParallel(name, **settings), SOFT_CAP, reference=WholeHead(name, **settings))
 
 
 @pytest.mark.parametrize("case", [ACCUMULATED, cases.ACCUMULATED_TIED], ids=lambda case: case.name)

@@ -9,7 +9,7 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from logitless.ops.routes import choose_route
 from tests.engines import cases, launch, placement, reported
 from tests.engines.loops import DTYPES, FSDP2
-from tests.engines.tensor_parallel import TensorParallel
+from tests.engines.tensor_parallel import TensorParallel, WholeHead
 from tests.engines.trainers import Trainer
 from tests.engines.zero import ZeRO
 from tests.hf import tiny
@@ -43,7 +43,6 @@ SETUPS = [
     (ZeRO("ZeRO-3, optimizer and parameter offload", offload=True, device="cuda"), cases.UNTIED),
     (ZeRO("ZeRO-3, fp16 loss scaling", precision="fp16", device="cuda"), cases.UNTIED),
     (ZeRO("ZeRO-3, zero.Init, bf16", init=True, precision="bf16", device="cuda"), cases.LORA_ON_HEAD),
-    (TensorParallel("Tensor parallel head", device="cuda"), cases.BIAS),
 ]
 
 
@@ -52,6 +51,14 @@ def test_trains_as_stock(request, loop, case):
     if "ZeRO" in loop.name and importlib.util.find_spec("deepspeed") is None:
         pytest.skip("needs deepspeed")
     launch.check(request, loop, case, triton_route(loop.precision, low_rank=case is cases.LORA_ON_HEAD))
+
+
+@pytest.mark.parametrize(("precision", "case"), [("fp32", cases.BIAS), ("bf16", cases.SOFT_CAP)], ids=["fp32", "bf16"])
+def test_a_tensor_parallel_head(request, precision, case):
+    """The reference is not split: DTensor's gathering of the logits needs NCCL on a GPU."""
+    name = "Tensor parallel head" if precision == "fp32" else "Tensor parallel head, bf16"
+    settings = {"precision": precision, "device": "cuda", "autocast": precision == "bf16"}
+    launch.check(request, TensorParallel(name, **settings), case, triton_route(precision), WholeHead(name, **settings))
 
 
 @pytest.mark.parametrize("patch_first", [True, False])

@@ -51,23 +51,24 @@ def test_the_patch_adds_no_synchronising_call(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_forward_returns_while_the_device_is_still_in_the_backbone(family):
+def test_the_host_passes_the_head_both_ways_while_the_device_is_still_in_the_backbone(family):
     """Waiting on an event escapes torch's debug mode. It would show here, as a backbone that had finished."""
     _, patched, report = twins(family)
     patched.bfloat16()
-    inputs, backbone_done = tiny.batch(device="cuda"), torch.cuda.Event()
+    inputs, backbone_done, finished = tiny.batch(device="cuda"), torch.cuda.Event(), []
     for _ in range(3):
         patched(**inputs).loss.backward()
 
-    def hold_the_device(*_):
+    def hold_the_device(module, args, hidden):
         torch.cuda._sleep(4 * 10**9)
         backbone_done.record()
+        hidden.register_hook(lambda _: finished.append(backbone_done.query()))
 
     patched.model.norm.register_forward_hook(hold_the_device)
     loss = patched(**inputs).loss
-    assert not backbone_done.query()
+    finished.append(backbone_done.query())
     loss.backward()
-    assert report.fused_calls == 4
+    assert finished == [False, False] and report.fused_calls == 4
 
 
 def test_a_changed_tail_stops_the_backward_pass_and_spares_the_device():

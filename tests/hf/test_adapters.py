@@ -130,3 +130,15 @@ def test_a_head_that_declines_inside_lora_keeps_the_adapter():
     linear.weight = Subclass(linear.weight.data, requires_grad=False)
     with pytest.warns(FallbackWarning, match="weight is a Subclass"):
         tiny.assert_same_step(stock, patched, fused=False)
+
+
+def test_context_aware_prompt_tuning_reads_logits():
+    def adapter():
+        tokens = {"cpt_token_ids": [3, 4, 5, 6], "cpt_mask": [1] * 4, "cpt_tokens_type_mask": [1, 2, 3, 4]}
+        return peft.CPTConfig(task_type="CAUSAL_LM", **tokens)
+
+    with pytest.warns(FallbackWarning, match="context-aware"):
+        stock, patched, _ = adapted(adapter)
+    tiny.assert_same_step(stock, patched, fused=False)
+    with pytest.raises(AttributeError, match="skip_logits=False"):
+        adapted(adapter, patch_first=True)[1](**tiny.batch())

@@ -15,6 +15,7 @@ import torch
 import transformers
 
 import logitless
+from logitless.hf.call import local
 from tests.hf import tiny
 
 
@@ -154,6 +155,21 @@ def test_compiled_into_one_graph_once(family):
         with torch._dynamo.config.patch(error_on_recompile=seed > 0):
             tiny.assert_same_step(stock, patched, tiny.batch(seed))
     assert (report.fused_calls, report.route) == (3, "torch")
+
+
+def test_compiled_for_any_length_and_for_evaluation():
+    stock, patched, report = tiny.twins("gemma2", num_hidden_layers=1)
+    torch.compiler.reset()
+    patched.compile(backend="aot_eager")
+    for length in (12, 14, 17):
+        tiny.assert_same_step(stock, patched, {**tiny.batch(length=length), "num_items_in_batch": torch.tensor(length)})
+    with torch.no_grad():
+        want = stock(**tiny.batch())
+        torch.testing.assert_close(patched(**tiny.batch()).loss, want.loss)
+        with pytest.MonkeyPatch.context() as patcher:
+            patcher.setattr(local, "keep_logits", True)  # As Trainer does for compute_metrics.
+            torch.testing.assert_close(patched(**tiny.batch()).logits, want.logits)
+    assert report.fused_calls == 4
 
 
 def test_compiled_with_a_head_that_peft_replaced_after_the_patch():

@@ -44,12 +44,14 @@ class State:
         trainer.install()  # A model that is unpickled in a new process has not been through `patch` there.
 
 
-@dataclass(frozen=True)
 class Smoothing:
-    """Trainer's label smoothing. It replaces the model's whole loss, auxiliary terms included."""
+    """Trainer's label smoothing. It replaces the model's whole loss, auxiliary terms included.
 
-    epsilon: float
-    divisor: Any = None
+    Not a dataclass: FSDP looks inside those, and would round the divisor to its compute dtype.
+    """
+
+    def __init__(self, epsilon: float, divisor: Any) -> None:
+        self.epsilon, self.divisor = epsilon, divisor
 
 
 @dataclass

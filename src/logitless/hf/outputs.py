@@ -52,6 +52,7 @@ def with_fields(output: Any, **fields: Any) -> Any:
     return cls(**{**dict(output.items()), **fields})
 
 
+@torch.compiler.disable
 @functools.cache
 def _extended(cls: type, names: tuple[str, ...]) -> type:
     """Engines rebuild an output from its dataclass fields, and would lose or trip over a mere attribute."""

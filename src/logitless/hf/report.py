@@ -84,7 +84,7 @@ class Report:
         with _LOCK:
             count = self.fallbacks[reason] = self.fallbacks.get(reason, 0) + 1
         if count == 1:
-            warnings.warn(f"logitless: {self.model} builds its logits, as {reason}", FallbackWarning, stacklevel=2)
+            warnings.warn(f"logitless: a call of {self.model} is not fused, as {reason}", FallbackWarning, stacklevel=1)
 
     def note(self, text: str) -> None:
         if text not in self.notes:

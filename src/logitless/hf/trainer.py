@@ -103,7 +103,9 @@ def _under_sequence_parallelism(trainer: Any) -> bool:
 def _obstacle(trainer: Any, model: Any, inputs: Any) -> str | None:
     smoother = trainer.label_smoother
     if trainer.compute_loss_func is not None:
-        return "Trainer's compute_loss_func reads them"
+        return "Trainer's compute_loss_func reads the logits"
+    if trainer.args.n_gpu > 1:
+        return "under nn.DataParallel Trainer smooths the labels of all replicas together"
     if type(smoother) is not LabelSmoother or smoother.ignore_index != -100:
         return "Trainer has a label smoother of its own"
     if "shift_labels" in inputs or "ignore_index" in inputs:
