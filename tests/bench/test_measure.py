@@ -126,7 +126,8 @@ def test_inputs_that_do_not_fit_cost_only_their_own_case():
 
 def test_the_default_gpu_plan():
     jobs = plan(torch.device("cuda"))
-    each_shape = ("train", "frozen", "eval", "ignored", "fp16")
+    scores = ("sft", "entropy", "log-probs", "log-probs-frozen", "divergence")
+    each_shape = ("train", "frozen", "eval", "tight", *scores, "ignored", "fp16")
     long_a = [("scaling", Shape(tokens, 4096, 128256)) for tokens in (16384, 131072, 163840)]
     expected = [(case, shape) for shape in NAMED.values() for case in each_shape]
     assert [(job.case.name, job.shape) for job in jobs] == [*expected, ("small", Shape(1024, 4096, 128256)), *long_a]

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from logitless.bench import floor, inputs
 from logitless.bench.inputs import make_inputs
-from logitless.bench.reference import cross_entropy_reference, relative_error
+from logitless.bench.reference import head_reference, relative_error
 from logitless.bench.shapes import Shape
 
 CPU = torch.device("cpu")
@@ -35,7 +35,7 @@ def test_chunked_reference_matches_fp64_autograd(monkeypatch, device, ignored):
     hidden, weight = made.hidden.double().requires_grad_(), made.weight.double().requires_grad_()
     loss = F.cross_entropy(hidden @ weight.T, made.target)
     loss.backward()
-    reference = cross_entropy_reference(made)
+    reference = head_reference(made)
     for name, expected in {"loss": loss.detach(), "dX": hidden.grad, "dW": weight.grad}.items():
         assert relative_error(reference[name], expected) < (1e-12 if device == "cpu" else 1e-5)
 

@@ -6,14 +6,17 @@ broken one costs a row of the table and no more.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from logitless import linear_cross_entropy
 from logitless.bench.inputs import Inputs
+from logitless.ops.routes import choose_route
 
-Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+Loss = Callable[[Tensor, Tensor, Tensor], Any]  # the loss, or `Outputs` with it under "loss"
 Contender = Callable[[Inputs], dict[str, Loss]]
 
 LIGER_CHUNK_CONSTANTS = (4, 8, 16, 32)
@@ -28,12 +31,13 @@ def stock_loss(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(hidden, weight).float(), target)
 
 
-def ours(inputs: Inputs) -> dict[str, Loss]:
-    from logitless import linear_cross_entropy
-    from logitless.ops.routes import choose_route
+def route_name(inputs: Inputs) -> str:
+    hidden = inputs.hidden
+    return f"{choose_route(hidden.device, hidden.dtype, hidden.shape[-1], divergence=bool(inputs.teacher)).name} route"
 
-    route = choose_route(inputs.hidden.device, inputs.hidden.dtype, inputs.hidden.shape[-1])
-    return {f"{route.name} route": linear_cross_entropy}
+
+def ours(inputs: Inputs) -> dict[str, Loss]:
+    return {route_name(inputs): linear_cross_entropy}
 
 
 def eager(inputs: Inputs) -> dict[str, Loss]:
@@ -47,7 +51,7 @@ def compiled(inputs: Inputs) -> dict[str, Loss]:
 
 
 def liger(inputs: Inputs) -> dict[str, Loss]:
-    _require_gpu(inputs)
+    require_gpu(inputs)
     from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
     return {"": liger_fused_linear_cross_entropy}
@@ -67,13 +71,13 @@ def torch_chunked(inputs: Inputs) -> dict[str, Loss]:
 
 
 def cut_cross_entropy(inputs: Inputs) -> dict[str, Loss]:
-    _require_gpu(inputs)
-    from cut_cross_entropy import linear_cross_entropy
+    require_gpu(inputs)
+    import cut_cross_entropy
 
-    return {"": linear_cross_entropy}
+    return {"": cut_cross_entropy.linear_cross_entropy}
 
 
-def _require_gpu(inputs: Inputs) -> None:
+def require_gpu(inputs: Inputs) -> None:
     if not inputs.hidden.is_cuda:
         raise Unavailable("needs a GPU")
 

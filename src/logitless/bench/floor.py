@@ -1,8 +1,8 @@
 """The floor: the library's matrix products that a head cannot avoid, and nothing else.
 
-One product gives the logits, and each wanted gradient takes one more. They run over every token, ignored or not, into
-buffers made beforehand. A GPU's clock depends on the bits it multiplies, so the gradient products read real
-probabilities, as they do in training.
+One product gives the logits; a teacher and each wanted gradient take one more. They run over every token, ignored or
+not, into buffers made beforehand. A GPU's clock depends on the bits it multiplies, so the gradient products read
+real probabilities, as they do in training.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,6 +29,8 @@ def product_floor(inputs: Inputs, gradients: Sequence[str]) -> Callable[[], Outp
             rows = hidden[start : start + MAX_ROWS]
             count = len(rows)
             torch.mm(rows, weight.T, out=logits[:count])
+            if inputs.teacher:
+                torch.mm(inputs.teacher[0][start : start + count], inputs.teacher[1].T, out=logits[:count])
             if "dX" in outputs:
                 torch.mm(d_logits[:count], weight, out=outputs["dX"][start : start + count])
             if "dW" in outputs:

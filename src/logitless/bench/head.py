@@ -82,7 +82,7 @@ def run_jobs(jobs: Sequence[Job], device: torch.device) -> Iterator[Result]:
 
 def empty_report(device: torch.device) -> Report:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("triton", OURS, "liger-kernel", "cut-cross-entropy"):
+    for package in ("triton", OURS, "liger-kernel", "trl", "cut-cross-entropy"):
         if found := next(iter(metadata.distributions(name=package)), None):
             versions[package] = found.version
     if device.type == "cuda":

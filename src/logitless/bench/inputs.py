@@ -5,7 +5,8 @@ small probabilities.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +23,8 @@ class Inputs:
     hidden: Tensor
     weight: Tensor
     target: Tensor
+    upstream: Tensor | None = None  # a weight on each token's loss
+    teacher: Any = ()  # its hidden states and weight
 
 
 def row_chunks(tokens: int, vocab: int) -> Iterator[slice]:
@@ -43,3 +46,19 @@ def make_inputs(shape: Shape, dtype: torch.dtype, device: torch.device, ignored:
     places = torch.randperm(shape.tokens, generator=generator, device=device)
     target[places[: int(ignored * shape.tokens)]] = IGNORE_INDEX
     return Inputs(hidden, weight, target)
+
+
+def half_ignored(shape: Shape, dtype: torch.dtype, device: torch.device) -> Inputs:
+    return make_inputs(shape, dtype, device, ignored=0.5)
+
+
+def with_upstream(shape: Shape, dtype: torch.dtype, device: torch.device) -> Inputs:
+    upstream = torch.rand(shape.tokens, generator=torch.Generator(device).manual_seed(1), device=device)
+    return replace(make_inputs(shape, dtype, device), upstream=2 * upstream)
+
+
+def with_teacher(shape: Shape, dtype: torch.dtype, device: torch.device) -> Inputs:
+    """A teacher of the same size that agrees in part: its logits differ by about a third of their deviation."""
+    inputs, generator = make_inputs(shape, dtype, device), torch.Generator(device).manual_seed(1)
+    noise = torch.randn(inputs.hidden.shape, generator=generator, device=device)
+    return replace(inputs, teacher=((inputs.hidden + noise / 3).to(dtype), inputs.weight.clone()))

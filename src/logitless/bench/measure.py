@@ -12,7 +12,7 @@ from logitless.bench.cases import Case, Step
 from logitless.bench.contenders import Loss, Unavailable
 from logitless.bench.inputs import Inputs
 from logitless.bench.memory import with_peak_bytes
-from logitless.bench.reference import Outputs, relative_error
+from logitless.bench.reference import PER_TOKEN, Outputs, largest_error, relative_error
 from logitless.bench.results import FLOOR, Row
 from logitless.bench.timing import calls_per_sample, round_order, time_calls
 
@@ -61,11 +61,14 @@ def make_step(loss_of: Loss, inputs: Inputs, case: Case) -> Step:
 
     def step() -> Outputs:
         with torch.set_grad_enabled(bool(wanted)):
-            loss = loss_of(hidden, weight, inputs.target)
+            found = loss_of(hidden, weight, inputs.target)
+            found = found if isinstance(found, dict) else {"loss": found}
+            loss = found["loss"]
             if case.loss_scale != 1.0:
                 loss = loss.float() * case.loss_scale
         gradients = torch.autograd.grad(loss, wanted) if wanted else ()
-        return {"loss": loss.detach(), **dict(zip(case.gradients, gradients, strict=True))}
+        found = {name: value.detach() for name, value in {**found, "loss": loss}.items()}
+        return found | dict(zip(case.gradients, gradients, strict=True))
 
     return step
 
@@ -80,7 +83,7 @@ def check(entry: Entry, reference: Outputs, case: Case, device: torch.device) ->
     for name, value in outputs.items():
         error = relative_error(value, reference[name], case.loss_scale)
         if math.isfinite(error):
-            row.errors[name] = error
+            row.errors[name] = largest_error(value, reference[name]) if name in PER_TOKEN else error
         if not error <= MAX_ERROR:
             row.problem = f"wrong result: the relative error of {name} is {error:.1e}"
 

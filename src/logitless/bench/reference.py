@@ -5,6 +5,7 @@ are fp32 logits at a fraction of an fp32 product's cost. The softmax and both gr
 TF32 off. On a CPU, and for fp32 inputs, everything is fp64.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,23 +17,37 @@ from logitless.bench.inputs import IGNORE_INDEX, Inputs, row_chunks
 Outputs = dict[str, Tensor]
 
 
-def cross_entropy_reference(inputs: Inputs) -> Outputs:
+JSD_BETA = 0.5
+PER_TOKEN = ("log_probs", "entropy")
+
+
+def head_reference(inputs: Inputs) -> Outputs:
+    """The mean cross-entropy with the per-token scores, or the mean JSD if the inputs have a teacher."""
     tensor_cores = inputs.hidden.is_cuda and inputs.hidden.element_size() == 2
     wide = torch.float32 if tensor_cores else torch.float64
+
+    def log_softmax(x: Tensor, w: Tensor) -> Tensor:
+        return (torch.mm(x, w.T, out_dtype=wide) if tensor_cores else x.to(wide) @ w.to(wide).T).log_softmax(dim=1)
+
     weight = inputs.weight.to(wide)
     kept = (inputs.target != IGNORE_INDEX).nonzero()[:, 0]
-    loss = weight.new_zeros((), dtype=torch.float64)
+    shares = (torch.ones_like(inputs.target, dtype=wide) if inputs.upstream is None else inputs.upstream) / len(kept)
+    found = {name: torch.zeros_like(inputs.target, dtype=wide) for name in ("losses", "entropy")}
     d_hidden, d_weight = torch.zeros_like(inputs.hidden, dtype=wide), torch.zeros_like(weight)
     with _without_tf32():
         for chunk in row_chunks(len(kept), len(weight)):
             rows = kept[chunk]
-            hidden = inputs.hidden[rows]
-            logits = torch.mm(hidden, inputs.weight.T, out_dtype=wide) if tensor_cores else hidden.to(wide) @ weight.T
-            total, d_logits = _summed_loss(logits, inputs.target[rows, None])
-            loss += total
-            d_hidden[rows] = d_logits @ weight
-            d_weight.addmm_(d_logits.T, hidden.to(wide))
-    return {"loss": loss / len(kept), "dX": d_hidden.div_(len(kept)), "dW": d_weight.div_(len(kept))}
+            log_p = log_softmax(inputs.hidden[rows], inputs.weight)
+            found["entropy"][rows] = -(log_p.exp() * log_p).sum(1)
+            if inputs.teacher:
+                losses, d_logits = _jsd(log_p, log_softmax(inputs.teacher[0][rows], inputs.teacher[1]))
+            else:
+                losses, d_logits = _cross_entropy(log_p, inputs.target[rows, None])
+            found["losses"][rows] = losses
+            d_hidden[rows] = d_logits.mul_(shares[rows, None]) @ weight
+            d_weight.addmm_(d_logits.T, inputs.hidden[rows].to(wide))
+    loss = (found["losses"].double() * shares).sum()
+    return {"loss": loss, "dX": d_hidden, "dW": d_weight, "log_probs": -found["losses"], "entropy": found["entropy"]}
 
 
 def relative_error(value: Tensor, reference: Tensor, scale: float = 1.0) -> float:
@@ -41,10 +56,22 @@ def relative_error(value: Tensor, reference: Tensor, scale: float = 1.0) -> floa
     return float(difference.norm() / reference.norm().clamp_min(torch.finfo(reference.dtype).tiny))
 
 
-def _summed_loss(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    log_probs = logits.log_softmax(dim=1)
-    picked = log_probs.gather(1, target)
-    return -picked.sum(), log_probs.exp_().scatter_(1, target, picked.expm1())
+def largest_error(value: Tensor, reference: Tensor) -> float:
+    return float((value - reference).abs().max())
+
+
+def _cross_entropy(log_p: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    picked = log_p.gather(1, target)
+    return -picked[:, 0], log_p.exp_().scatter_(1, target, picked.expm1())
+
+
+def _jsd(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
+    """By autograd, so that the reference does not share our derivation."""
+    logits = log_p.requires_grad_()
+    log_p = logits.log_softmax(dim=1)
+    log_m = torch.logaddexp(log_p + math.log(1 - JSD_BETA), log_q + math.log(JSD_BETA))
+    losses = (JSD_BETA * log_q.exp() * (log_q - log_m) + (1 - JSD_BETA) * log_p.exp() * (log_p - log_m)).sum(1)
+    return losses.detach(), torch.autograd.grad(losses.sum(), logits)[0]
 
 
 @contextmanager

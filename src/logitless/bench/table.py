@@ -5,7 +5,10 @@ from typing import Literal
 
 from logitless.bench.results import Report, Result, Row
 
-LEGEND = "Peak is the memory above the inputs; scratch is that less the gradients. Errors are relative L2."
+LEGEND = (
+    "Peak is the memory above the inputs; scratch is that less the gradients. "
+    "Errors are relative L2, but for log_probs and entropy the largest of any token."
+)
 TEXT_COLUMNS = 2
 
 
