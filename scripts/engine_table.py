@@ -2,8 +2,9 @@
 
     python scripts/engine_table.py build/engines.xml [more.xml ...]
 
-A report replaces the recorded results for its hardware and transformers version. The others are kept, in
-docs/results/engines.json, so that results from a GPU machine and from CPU runs end up in one table.
+The reports replace the recorded results for their hardware and transformers version; where two hold the same test,
+the later one counts. Other results are kept, in docs/results/engines.json, so that a GPU machine's and CPU runs' end
+up in one table.
 """
 
 import argparse
@@ -21,19 +22,18 @@ Run = dict[str, Any]
 """`versions` maps a package to its version, and `passed` an engine and then a case to the outcome."""
 
 
-def read(report: Path) -> dict[str, Run]:
+def read(reports: list[Path]) -> dict[str, Run]:
     runs: dict[str, Run] = {}
-    for test in ElementTree.parse(report).iter("testcase"):
+    for test in (test for report in reports for test in ElementTree.parse(report).iter("testcase")):
         facts = {each.attrib["name"]: each.attrib["value"] for each in test.iter("property")}
         if "engine" not in facts or test.find("skipped") is not None:
             continue
         versions = {name.removeprefix(VERSION): value for name, value in facts.items() if name.startswith(VERSION)}
         column = f"{facts['hardware']}, transformers {'.'.join(versions['transformers'].split('.')[:2])}"
         cases = runs.setdefault(column, {"versions": versions, "passed": {}})["passed"].setdefault(facts["engine"], {})
-        passed = test.find("failure") is None and test.find("error") is None
-        cases[facts["case"]] = cases.get(facts["case"], True) and passed
-    if not runs:
-        raise SystemExit(f"{report} holds no engine test")
+        cases[facts["case"]] = test.find("failure") is None and test.find("error") is None
+    if reports and not runs:
+        raise SystemExit(f"no engine test in {', '.join(map(str, reports))}")
     return runs
 
 
@@ -64,12 +64,12 @@ def table(runs: dict[str, Run]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("reports", nargs="*", type=Path)
-    runs = json.loads(RECORD.read_text()) if RECORD.exists() else {}
-    for report in parser.parse_args().reports:
+    reports = parser.parse_args().reports
+    for report in reports:
         if not report.is_file():
             parser.error(f"no such file: {report}")
-        runs |= read(report)
-    runs = dict(sorted(runs.items()))
+    recorded = json.loads(RECORD.read_text()) if RECORD.exists() else {}
+    runs = dict(sorted((recorded | read(reports)).items()))
     RECORD.parent.mkdir(exist_ok=True)
     RECORD.write_text(json.dumps(runs, indent=1, sort_keys=True) + "\n")
     before, _, rest = PAGE.read_text().partition(START)

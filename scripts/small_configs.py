@@ -42,7 +42,14 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "mamba2": {"num_heads": 8},
     "qwen2_5_omni_thinker": {"vision_start_token_id": VOCAB - 2},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": VOCAB - 2},
-    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"], "local_attn_chunk_length": 8},
+    # Reformer seeds its dropout afresh on each call, so with dropout two stock steps differ too.
+    "reformer": {
+        "axial_pos_embds": False,
+        "attn_layers": ["local"],
+        "local_attn_chunk_length": 8,
+        "hidden_dropout_prob": 0.0,
+        "local_attention_probs_dropout_prob": 0.0,
+    },
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
 }
