@@ -67,11 +67,11 @@ ONE_EACH = [HOPPER, GENERAL[0], TORCH[1]]
 
 @contextlib.contextmanager
 def watched_plans(replace=None):
-    """Records the sweeps that run. `replace` maps a planned schedule to the one to run instead."""
+    """Records the sweeps that run. `replace` maps a planned schedule to the one to run instead. No cache."""
     ran, plan = [], sweep.plan
 
     def watch(size, *args, **kwargs):
-        schedule = plan(size, *args, **kwargs)
+        schedule = plan.__wrapped__(size, *args, **kwargs)
         schedule = schedule if replace is None else replace(size, schedule)
         ran.extend((size, step) for step in schedule)
         return schedule

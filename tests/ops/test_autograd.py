@@ -103,12 +103,15 @@ def test_no_work_for_ignored_tokens_or_unwanted_gradients(hidden_trains, weight_
 @pytest.mark.parametrize("setup", ONE_EACH if DEVICE.type == "cuda" else TORCH[1:2], ids=str, indirect=True)
 def test_nothing_large_waits_for_the_garbage_collector(setup, reduction):
     hidden, weight, target, _ = setup.inputs()
-    setup.check([hidden, weight, target], torch.tensor(2.0) if reduction == "mean" else None, reduction=reduction)
+
+    def gradient_storages():
+        loss = logitless.linear_cross_entropy(hidden, weight, target, reduction=reduction)
+        return [StorageWeakRef(x.untyped_storage()) for x in torch.autograd.grad(2 * loss.sum(), (hidden, weight))]
+
+    gradient_storages()  # compiling a kernel makes cycles too
     gc.disable()
     try:
-        loss = logitless.linear_cross_entropy(hidden, weight, target, reduction=reduction)
-        storages = [StorageWeakRef(x.untyped_storage()) for x in torch.autograd.grad(2 * loss.sum(), (hidden, weight))]
-        assert all(storage.expired() for storage in storages)
+        assert all(storage.expired() for storage in gradient_storages())
     finally:
         gc.enable()
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import logitless
 from logitless.ops import projection
+from logitless.ops.targets import Targets
 from tests.ops import reference
 from tests.ops.setups import ALL, DEVICE, HOPPER
 
@@ -152,6 +153,21 @@ def test_a_rescued_row_leaves_the_others_as_they_were():
         wild = HOPPER.check([HOPPER.leaf(torch.cat([hidden[:1] * 64, hidden[1:]])), weight, target], reduction="none")
     assert wild[0][0] > 100
     assert torch.equal(calm[0][1:], wild[0][1:]) and torch.equal(calm[1][1:], wild[1][1:])
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_starting_before_the_labels_have_arrived(reduction, monkeypatch):
+    with HOPPER.active():
+        dense, sparse = HOPPER.inputs(ignored=0), HOPPER.inputs()
+        waited = [HOPPER.check(tensors, reduction=reduction) for tensors in (dense, sparse)]
+        waits, keep = [], Targets.keep
+        monkeypatch.setattr(Targets, "is_under_way", lambda self: True)
+        monkeypatch.setattr(Targets, "keep", lambda *arguments: waits.append(1) or keep(*arguments))
+        for tensors, want, restarts in zip((dense, sparse), waited, (0, 1), strict=True):
+            assert all(map(torch.equal, HOPPER.check(tensors, reduction=reduction), want))
+            assert len(waits) == restarts
+        with pytest.raises(ValueError, match="label 150 at position"):
+            logitless.linear_cross_entropy(*dense[:2], torch.full_like(dense[2], 150))
 
 
 def test_confident_tokens_keep_their_small_loss_and_gradient(route):

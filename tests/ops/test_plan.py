@@ -5,12 +5,15 @@ import re
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
 
 import logitless
 from logitless.ops import plan
 from logitless.ops.plan import Budget, Size, Sweep
 from logitless.ops.routes import load_route
+from logitless.ops.routes.route import padded
 from tests.ops import reference
 from tests.ops.setups import DEVICE, TORCH, watched_plans
 
@@ -20,6 +23,11 @@ SCHEDULES = {
     "wide_token_chunks": [Sweep(2, 150, True, True, wide=True)],
     "vocabulary_blocks": [Sweep(5, 150, True, False), Sweep(9, 64, False, True)],
     "borrowed_block": [Sweep(5, 150, True, True, borrow=64), Sweep(9, 48, False, True, start=64)],
+    "stages": [
+        Sweep(9, 150, True, False),
+        Sweep(9, 32, False, True, stop=64, borrow=64),
+        Sweep(5, 24, False, True, start=64),
+    ],
     "ragged_blocks": [Sweep(9, 150, True, False), Sweep(4, 37, False, True, wide=True)],
 }
 
@@ -100,6 +108,7 @@ def llama_plan(tokens, budget):
         narrow=4096,
         thinnest=4096,
         lendable=8192,
+        scaled=False,
         stats=1,
         native=True,
     )
@@ -113,11 +122,40 @@ def test_the_default_takes_three_products_and_fp32_only_for_many_chunks(tokens, 
 
 
 def test_a_cap_without_room_for_fp32_goes_by_vocabulary_blocks():
-    first, second = llama_plan(163840, Budget(512 * MIB, strict=True))
+    first, second, *_ = llama_plan(163840, Budget(512 * MIB, strict=True))
     assert (first.inputs, first.borrow, second.inputs, second.weights, second.start) == (True, 0, False, True, 0)
     assert second.columns < 128256
 
 
 def test_a_tight_cap_borrows_the_gradients_memory_and_recomputes_only_that_part():
-    first, second = llama_plan(16384, Budget(125 * MIB, strict=True))
+    first, second, *_ = llama_plan(16384, Budget(125 * MIB, strict=True))
     assert (first.rows, first.borrow, second.start) == (2048, 64000, 64000)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(
+    st.integers(1, 200_000),
+    st.integers(1, 300_000),
+    st.integers(1, 1024),
+    st.integers(1, 2000),
+    st.booleans(),
+    st.booleans(),
+)
+def test_any_schedule_writes_each_gradient_once_and_borrows_only_what_is_unwritten(
+    tokens, vocab, eighths, mebibytes, inputs, measure
+):
+    depth = 8 * eighths
+    size = Size(tokens, vocab, depth, 2, 0, depth, depth, 2 * depth, scaled=False, stats=measure, native=True)
+    budget = Budget(mebibytes * MIB + 2 * plan.TOKEN_BYTES * tokens + 64 * vocab, strict=True)
+    schedule = plan.plan(size, load_route("torch", torch.bfloat16), budget, inputs=inputs, weights=True)
+    assert sum(sweep.inputs for sweep in schedule) == inputs
+    assert not measure or schedule[0].columns == vocab
+    written = 0
+    for sweep in schedule:
+        if sweep.weights:
+            assert sweep.start == written
+            written = (sweep.stop or vocab) if sweep.borrow is None else sweep.borrow
+            assert sweep.wide or written == sweep.start or tokens <= plan.NARROW_CHUNKS * sweep.rows
+        if sweep.borrow is not None:
+            assert sweep.rows * padded(sweep.columns) <= (vocab - sweep.borrow) * depth
+    assert written == vocab

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from logitless.kernels.logits import LOWEST, UNFUSED, exp, load_logits, tail_arguments, times_slope
 from logitless.kernels.rows import PairStats, Tail
-from logitless.kernels.tiles import row_tile
+from logitless.kernels.tiles import pair_tile
 
 
 @triton.jit
@@ -129,10 +129,10 @@ def divergence_rows(
 ) -> None:
     """The pairs are the student's, then the teacher's, with equal strides. `out` gets the gradient times `weight`."""
     (height, width), (ours, theirs) = logits[0].shape, tails
-    tile, kind = row_tile(width), {0: "forward", 1: "reverse"}.get(beta, "mixture")  # type: ignore[call-overload]
+    tile, kind = pair_tile(width), {0: "forward", 1: "reverse"}.get(beta, "mixture")  # type: ignore[call-overload]
     _divergence_rows[(height,)](
         *logits, out, weight, ours.bias, theirs.bias, *stats, logits[0].stride(0), 0 if out is None else out.stride(0),
         width, beta, 1.0 if beta == 1 else 1 - beta,
         *tail_arguments(ours.scale, ours.cap), *tail_arguments(theirs.scale, theirs.cap),
-        KIND=kind, MEASURE=measure, BLOCK=tile.columns // 2, num_warps=tile.warps, **UNFUSED,
+        KIND=kind, MEASURE=measure, BLOCK=tile.columns, num_warps=tile.warps, **UNFUSED,
     )  # fmt: skip

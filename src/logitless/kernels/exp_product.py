@@ -18,9 +18,6 @@ from logitless.kernels.logits import UNFUSED, apply_tail, exp, load_or, tail_arg
 from logitless.kernels.rows import Tail
 from logitless.kernels.tiles import ProductTile
 
-# A row's sum may reach this before its shift counts as too low. Its square must still fit in fp32.
-LIMIT = tl.constexpr(2.0**60)
-
 
 class Partials(NamedTuple):
     """`[pieces, rows]` tensors with the meanings that `Stats` gives them; None for those not wanted."""
@@ -107,7 +104,7 @@ def _exp_product(
     row_tiles, column_tiles = tl.cdiv(height, ROWS), tl.cdiv(width, COLUMNS)
     tiles = row_tiles * column_tiles
     if gate_ptr is not None:
-        tiles = tl.where(tl.load(gate_ptr) <= LIMIT, 0, tiles)
+        tiles = tl.where(tl.load(gate_ptr) != 0, tiles, 0)
     for tile in tl.range(tl.program_id(0), tiles, PROGRAMS, flatten=True):
         band, within = tile // (GROUP * column_tiles) * GROUP, tile % (GROUP * column_tiles)
         band_size = tl.minimum(row_tiles - band, GROUP)
@@ -132,7 +129,7 @@ def _exp_product(
 
 
 def piece_count(width: int, tile: ProductTile) -> int:
-    return triton.cdiv(width, tile.columns) * tile.pieces
+    return -(-width // tile.columns) * tile.pieces
 
 
 def exp_product(
@@ -150,7 +147,7 @@ def exp_product(
 ) -> None:
     """Without `terms`, `out` gets `e` times the tail's slope, and 0 at the target.
 
-    With a `gate` the launch does nothing while that number is within `LIMIT`, so the host never waits to decide.
+    With a `gate` the launch does nothing if that number is 0, so the host need not wait to decide.
     """
     (height, depth), width = x.shape, len(w)
     programs = hardware.multiprocessors(x.device) * tile.per_multiprocessor

@@ -5,12 +5,13 @@ dot product, before the large product starts, so no pass over the logits is need
 Each kernel here moves O(rows) or O(rows x hidden) bytes, except `smooth`, which rewrites the block.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from logitless.kernels.dots import dot
-from logitless.kernels.exp_product import LIMIT, Terms
+from logitless.kernels.exp_product import Terms
 from logitless.kernels.logits import UNFUSED, apply_tail, load_or, row_terms, tail_arguments, times_slope
 from logitless.kernels.rows import Pull, Stats, Tail
 
@@ -20,8 +21,9 @@ ROWS = 128
 
 
 @triton.jit
-def _anchor(x_ptr, w_ptr, bias_ptr, target_ptr, shift_ptr, target_logit_ptr, width, depth, scale, cap):
+def _anchor(x_ptr, w_ptr, bias_ptr, target_ptr, shift_ptr, target_logit_ptr, alarm_ptr, width, depth, scale, cap):
     row = tl.program_id(0).to(tl.int64)
+    tl.store(alarm_ptr, 0, row == 0)
     target = tl.load(target_ptr + row)
     is_here = (target >= 0) & (target < width)
     # Where another rank holds the target, any column's logit serves as the shift.
@@ -32,29 +34,14 @@ def _anchor(x_ptr, w_ptr, bias_ptr, target_ptr, shift_ptr, target_logit_ptr, wid
     tl.store(target_logit_ptr + row, tl.where(is_here, z, float("-inf")))
 
 
-def anchor(x: Tensor, w: Tensor, target: Tensor, tail: Tail, stats: Stats) -> None:
-    """Fill `stats.target_logit` and `stats.shift`."""
-    tail_values = tail_arguments(tail.scale, tail.cap)
-    _anchor[(len(x),)](x, w, tail.bias, target, stats.shift, stats.target_logit, *w.shape, *tail_values, **UNFUSED)
-
-
-@triton.jit(do_not_specialize=["height"])
-def _raise_shift(top_ptr, rest_ptr, shift_ptr, height, pieces, ROWS: tl.constexpr):
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    overflowed = ~(tl.load(rest_ptr + rows, rows < height, 0.0) <= LIMIT)
-    if tl.max(overflowed.to(tl.int32)) > 0:
-        top = tl.full((ROWS,), float("-inf"), tl.float32)
-        at = rows
-        for _ in range(pieces):
-            top = tl.maximum(top, tl.load(top_ptr + at, overflowed, 0.0))
-            at += height
-        tl.store(shift_ptr + rows, top, overflowed)
-
-
-def raise_shift(tops: Tensor, stats: Stats) -> None:
-    """Give each row whose sum overflowed its true maximum as its shift. Other rows keep their results to the bit."""
-    pieces, height = tops.shape
-    _raise_shift[(triton.cdiv(height, ROWS),)](tops, stats.rest, stats.shift, height, pieces, ROWS=ROWS)
+def anchor(x: Tensor, w: Tensor, target: Tensor, tail: Tail, stats: Stats) -> Tensor:
+    """Fill `stats.target_logit` and `stats.shift`. Returns a cleared alarm for `add_up`, which saves a launch."""
+    alarm = x.new_empty((), dtype=torch.int32)
+    _anchor[(x.shape[0],)](
+        x, w, tail.bias, target, stats.shift, stats.target_logit, alarm, *w.shape,
+        *tail_arguments(tail.scale, tail.cap), **UNFUSED,
+    )  # fmt: skip
+    return alarm
 
 
 @triton.jit(do_not_specialize=["height"])

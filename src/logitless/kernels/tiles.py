@@ -26,8 +26,7 @@ class RowTile(NamedTuple):
 
 
 LARGE = ProductTile(128, 256, 64, 16, 8, 4, 1, 2)
-SMALL = ProductTile(64, 128, 64, 8, 4, 3, 2, 1)
-NARROWEST_PIECE = 128
+SMALL = ProductTile(64, 128, 64, 8, 4, 3, 2, 2)
 
 
 def product_tile(rows: int) -> ProductTile:
@@ -39,3 +38,9 @@ def row_tile(columns: int) -> RowTile:
         return RowTile(1024, 4)
     # A wavefront has 64 threads, so half as many fill a block.
     return RowTile(4096, 4 if hardware.is_amd() else 8)
+
+
+def pair_tile(columns: int) -> RowTile:
+    """For two rows at once. Few fit in memory together, so each gets more threads."""
+    tile = row_tile(columns)
+    return RowTile(tile.columns, 2 * tile.warps)

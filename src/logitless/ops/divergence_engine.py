@@ -37,9 +37,10 @@ class DivergenceEngine(Engine):
         return pull.hard.abs() * (2 * task.stats.student_kl.abs() + 1 if self.range_depends_on_stats() else 1)
 
     def route(self) -> Route:
-        job = self.job
-        tail = Tail(job.teacher_scale, job.teacher_cap, self.constants.teacher_bias, None)
-        return DivergenceRoute(job.dtype, cast(float, job.beta), tail, in_torch=job.route == "torch")
+        return DivergenceRoute(self.job.dtype, cast(float, self.job.beta), in_torch=self.job.route == "torch")
+
+    def tails(self) -> list[Tail]:
+        return [self.tail, Tail(self.job.teacher_scale, self.job.teacher_cap, self.constants.teacher_bias, None)]
 
     def terms(self) -> list[Term]:
         hidden, weight = cast(Tensor, self.constants.teacher_hidden), cast(Tensor, self.constants.teacher_weight)

@@ -113,6 +113,9 @@ class Engine:
         pairs = [(self.operands.hidden, self.operands.weight), (self.operands.down, self.operands.up)]
         return [Term(x, w[: self.width], self.job.dtype) for x, w in pairs if x is not None and w is not None]
 
+    def tails(self) -> list[Tail]:
+        return [self.tail]
+
     def default_budget(self, task: Task, later: Needs) -> Budget:
         if not any(task.needs):
             return Budget(MEASURING if self.job.route == "hopper" else RECOMPUTING, strict=True)
@@ -142,8 +145,7 @@ class Engine:
             return {name: Pending(x.new_zeros(x.shape), None) for name, x, need in wanted if need and x is not None}
         if self.operands.weight is None:
             return self._run_on_logits(task)
-        target = self.kept.labels - self.start if self.start else self.kept.labels
-        projector = Projector(self.route(), self.operands, self.terms(), self.tail, self.kept.index, target)
+        projector = Projector(self.route(), self.operands, self.terms(), self.tails(), self.kept, self.start)
         return projector.run(self._completed(task, picked), self._budget(task, later))
 
     def _completed(self, task: Task, picked: Tensor | None) -> Task:

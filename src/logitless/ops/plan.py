@@ -10,7 +10,7 @@ in the end of the weight's gradient and leave only that end to the second kind.
 import bisect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from logitless.ops.products import slab_bytes
@@ -22,8 +22,8 @@ NARROW_CHUNKS = 8
 NARROW_ENTRIES = 2**23
 TOKEN_BYTES = 160  # the statistics, the coefficients and their temporaries
 ROW_MULTIPLE, COLUMN_MULTIPLE = 128, 256
-# For ranking schedules, in units of one multiply-add: moving a byte, and the launches of a tile.
-BYTE_COST, TILE_COST = 100, 3e10
+# For ranking schedules, in units of one multiply-add: moving a byte, and a tile's launches on the device and the host.
+BYTE_COST, TILE_COST, HOST_COST = 100, 5e9, 1.5e11
 
 
 class Sweep(NamedTuple):
@@ -32,7 +32,8 @@ class Sweep(NamedTuple):
     inputs: bool  # computes the gradients that have a row for each token
     weights: bool  # computes those that have a row for each vocabulary entry
     wide: bool = False  # adds the latter up in fp32, whatever their dtype
-    start: int = 0  # the first column
+    start: int = 0  # the columns that it covers
+    stop: int | None = None
     borrow: int | None = None  # from this row on, the weight's gradient holds the block and is left for later
 
 
@@ -46,6 +47,7 @@ class Size:
     narrow: int  # the columns of weight gradients that are wanted in 16 bits
     thinnest: int  # the fewest columns of any of those; 0 if one cannot be added up in the products' dtype
     lendable: int  # bytes in a row of the weight's gradient; 0 without one
+    scaled: bool  # whether the inputs are rescaled for fp16's sake
     stats: int  # statistics to measure; 0 when they are known
     native: bool  # see `products.is_native`
 
@@ -55,6 +57,7 @@ class Budget(NamedTuple):
     strict: bool  # whether an fp32 copy of the whole weight gradient counts
 
 
+@lru_cache(maxsize=256)
 def plan(size: Size, route: Route, budget: Budget, *, inputs: bool, weights: bool) -> list[Sweep]:
     """The fastest schedule that fits. Its first sweep can measure."""
     planner = _Planner(size, route, budget)
@@ -87,14 +90,14 @@ class _Planner:
         return None
 
     def with_blocks(self, inputs: bool) -> Iterator[list[Sweep]]:
-        blocks = self.by_vocabulary(False)
-        if blocks and not (inputs or self.size.stats):
-            yield [blocks]
-        elif blocks:
-            if first := self.by_tokens(inputs, False):
-                yield [first, blocks]
-            for first in self.borrowing(inputs):
-                yield [first, blocks._replace(start=first.borrow or 0)]
+        firsts: list[Sweep | None] = [None]
+        if inputs or self.size.stats:
+            firsts = [sweep for sweep in (self.by_tokens(inputs, False), *self.borrowing(inputs)) if sweep]
+        if blocks := self.by_vocabulary(False):
+            for first in firsts:
+                rest = blocks._replace(start=first.borrow or 0) if first else blocks
+                for sweeps in ([rest], self.in_stages(rest)):
+                    yield [first, *sweeps] if first else sweeps
         if inputs and not self.size.stats and (both := self.by_vocabulary(True)):
             yield [both]
 
@@ -111,6 +114,21 @@ class _Planner:
     def block_sweep(self, rows: int, inputs: bool, columns: int) -> Sweep:
         sweep = Sweep(rows, columns, inputs, True)
         return sweep._replace(wide=self.needs_width(sweep))
+
+    def in_stages(self, blocks: Sweep) -> list[Sweep]:
+        """Wider blocks than fit the scratch: half of the remaining rows at a time, borrowing the other half."""
+        size, start = self.size, blocks.start
+        stop = (start + size.vocab) // 2 // COLUMN_MULTIPLE * COLUMN_MULTIPLE
+        columns = (size.vocab - stop) * size.lendable // (blocks.rows * size.item) // COLUMN_MULTIPLE * COLUMN_MULTIPLE
+
+        def sweep(columns: int) -> Sweep:
+            return self.block_sweep(blocks.rows, False, columns)._replace(start=start, stop=stop, borrow=stop)
+
+        columns = min(columns, stop - start)
+        stage = self.largest(sweep, columns, COLUMN_MULTIPLE) if columns > blocks.columns else None
+        if stage is None or stage.columns <= blocks.columns:
+            return [blocks]
+        return [stage, *self.in_stages(blocks._replace(start=stop))]
 
     def borrowing(self, inputs: bool) -> Iterator[Sweep]:
         size = self.size
@@ -144,7 +162,7 @@ class _Planner:
 
     def trained(self, sweep: Sweep) -> int:
         """The rows of the weight's gradient that one tile adds to."""
-        return sweep.weights * (sweep.columns if sweep.borrow is None else sweep.borrow)
+        return sweep.weights * (sweep.columns if sweep.borrow is None else min(sweep.columns, sweep.borrow))
 
     def needs_width(self, sweep: Sweep) -> bool:
         size, trained = self.size, self.trained(sweep)
@@ -168,7 +186,7 @@ class _Planner:
         # These come one after another: the route's own, the scaled inputs, and the inputs' gradient with its cast.
         passing = max(
             self.route.scratch_bytes(rows, columns, stats=size.stats if whole else 0, block=block),
-            sweep.weights * chunk * size.item,
+            sweep.weights * (size.scaled or (whole and size.stats > 0)) * chunk * size.item,
             sweep.inputs * chunk * (whole * total_item + (size.copied > 0 or not whole) * size.item),
         )
         # Without native products, mixed dtypes are widened in temporaries too.
@@ -179,7 +197,7 @@ class _Planner:
         return max(whole_row, self.scratch(Sweep(1, 1, False, True, True)) if weights else 0)
 
     def time(self, sweep: Sweep) -> float:
-        size, width = self.size, self.size.vocab - sweep.start
+        size, width = self.size, (sweep.stop or self.size.vocab) - sweep.start
         chunks, blocks = -(-size.tokens // sweep.rows), -(-width // sweep.columns)
         trained = width * self.trained(sweep) / sweep.columns
         multiplied = width * (1 + sweep.inputs) + trained
@@ -188,4 +206,5 @@ class _Planner:
         per_chunk = width * (1 + sweep.inputs) * size.item + trained * 2 * total_item
         per_block = size.tokens * ((1 + sweep.weights) * size.item + 2 * size.copied + sweep.inputs * 8)
         moved = chunks * per_chunk + blocks * per_block
-        return size.depth * (size.tokens * multiplied + BYTE_COST * moved) + TILE_COST * chunks * blocks
+        busy = size.depth * (size.tokens * multiplied + BYTE_COST * moved)
+        return max(busy, HOST_COST * chunks * blocks) + TILE_COST * chunks * blocks

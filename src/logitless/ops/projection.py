@@ -1,6 +1,7 @@
 """The engine's entry. Every loss, and the patched head, is a thin layer over `project`."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from logitless.ops.job import Constants, Job, Needs, Operands, Teacher
 from logitless.ops.objective import LossOptions
 from logitless.ops.products import widened
 from logitless.ops.routes import Choice, choose_route
-from logitless.ops.targets import Targets
+from logitless.ops.targets import Targets, WrongGuess
 
 
 class Result(NamedTuple):
@@ -90,8 +91,16 @@ def project(
 def _project_eagerly(
     job: Job, targets: Targets, constants: Constants, needs: Needs, link: Tensor | None, operands: Operands
 ) -> tuple[Any, ...]:
-    kept = targets.keep(job.vocab, operands.hidden.device)
-    return Projection.apply(job, kept, constants, needs, link, *operands)
+    device = operands.hidden.device
+    if _can_guess(job, constants) and targets.labels.numel() and targets.is_under_way():
+        with suppress(WrongGuess):
+            return Projection.apply(job, targets.guess(job.vocab, device), constants, needs, link, *operands)
+    return Projection.apply(job, targets.keep(job.vocab, device), constants, needs, link, *operands)
+
+
+def _can_guess(job: Job, constants: Constants) -> bool:
+    """Nothing before the first product may index by a label, talk to other ranks, or fail for too many tokens."""
+    return job.route == "hopper" and constants.class_weight is None and job.shard is None and job.scratch_bytes is None
 
 
 def _scale_and_cap(head: Head) -> tuple[float, float | None]:

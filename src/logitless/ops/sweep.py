@@ -15,6 +15,7 @@ from logitless.ops.picks import Entries
 from logitless.ops.plan import Budget, Size, Sweep, plan
 from logitless.ops.products import spans
 from logitless.ops.routes.route import Route, Tile, padded
+from logitless.ops.targets import Kept
 
 # The gradients, by the term that they belong to. The bias is a term whose input is 1.
 INPUTS = {"hidden": 0, "down": 1}
@@ -45,12 +46,13 @@ class _Gradients:
 
 
 class Projector:
-    """Evaluates `terms` for the tokens at `index`, whose labels, counted from the terms' first row, are `target`."""
+    """Evaluates `terms` for the kept tokens. Their weights begin at the vocabulary's entry `start`."""
 
     def __init__(
-        self, route: Route, operands: Operands, terms: Sequence[Term], tail: Tail, index: Tensor | None, target: Tensor
+        self, route: Route, operands: Operands, terms: Sequence[Term], tails: Sequence[Tail], kept: Kept, start: int
     ) -> None:
-        self.route, self.operands, self.tail, self.index, self.target = route, operands, tail, index, target
+        self.route, self.operands, self.tails, self.index, self.guess = route, operands, tails, kept.index, kept.guess
+        self.target = kept.labels - start if start else kept.labels
         self.terms = [term._replace(w=ready(term.w, term.dtype)) for term in terms]
         self.width = len(terms[0].w)
 
@@ -69,8 +71,8 @@ class Projector:
 
     def _sweep(self, sweep: Sweep, task: Task, gradients: _Gradients) -> None:
         buffer = self._buffer(sweep, gradients)
-        for columns in spans(self.width, sweep.columns, sweep.start):
-            trained = columns if sweep.borrow is None else slice(0, sweep.borrow)
+        for columns in spans(sweep.stop or self.width, sweep.columns, sweep.start):
+            trained = columns if sweep.borrow is None else slice(columns.start, min(columns.stop, sweep.borrow))
             for weight in gradients.weights.values():
                 weight.begin(trained, self.terms[0].dtype, sweep.wide)
             for rows in spans(len(self.target), sweep.rows):
@@ -101,7 +103,8 @@ class Projector:
             for x, w, dtype in self.terms
         ]
         target = self.target[rows] - columns.start if columns.start else self.target[rows]
-        return Tile(terms, target, self.tail.columns(columns), stats.rows(rows), columns)
+        guess = self.guess if rows.start == 0 else None
+        return Tile(terms, target, [tail.columns(columns) for tail in self.tails], stats.rows(rows), guess)
 
     def _buffer(self, sweep: Sweep, gradients: _Gradients) -> Tensor | None:
         if not (sweep.inputs or sweep.weights):
@@ -139,6 +142,7 @@ class Projector:
             narrow=sum(w.shape[1] for w in narrow),
             thinnest=min((w.shape[1] * (w.dtype == dtype) for w in narrow), default=0),
             lendable=0 if lender is None else lender.shape[1] * lender.itemsize,
+            scaled=task.bound is not None,
             stats=sum(field is not None for field in task.stats) - 2 if task.measure else 0,
             native=products.is_native(hidden.device, dtype),
         )

@@ -4,10 +4,27 @@ Dropping ignored tokens makes the products' sizes depend on the labels, so the h
 The same read brings the labels' range, which turns a bad label into an exception and not a device-side assert.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+
+class WrongGuess(Exception):
+    """Some token is ignored after all."""
+
+
+class Guess(NamedTuple):
+    """That no token is ignored, as in pre-training.
+
+    Waiting for the labels leaves the device idle until the host has launched its first product, about a
+    millisecond. A kernel that can read `holds` on the device is launched before the wait instead.
+    """
+
+    holds: Tensor
+    confirm: Callable[[], None]  # waits for the labels, and raises `WrongGuess` or a bad label's error
 
 
 @dataclass(frozen=True)
@@ -17,6 +34,7 @@ class Kept:
     labels: Tensor
     index: Tensor | None  # their flat positions; None if that is all of them
     shape: torch.Size
+    guess: Guess | None = None
 
     def take(self, values: Tensor) -> Tensor:
         """From a value or a row of values for each token to the same for each kept token."""
@@ -41,6 +59,7 @@ class Targets:
         if not isinstance(ignore_index, int) or isinstance(ignore_index, bool):
             raise TypeError(f"ignore_index must be an int, got {ignore_index!r}")
         self.labels, self.ignore_index = labels, ignore_index
+        self._arrival: torch.cuda.Event | None = None
         if not torch.compiler.is_compiling():
             self._start()
 
@@ -48,24 +67,41 @@ class Targets:
         self._flat = self.labels.reshape(-1).long().contiguous()
         self._mask = self._flat != self.ignore_index
         counted = self._flat * self._mask if len(self._flat) else self._flat.new_zeros(1)
-        self._summary, self._arrival = torch.stack([self._mask.sum(), *counted.aminmax()]), None
+        self._summary = torch.stack([self._mask.sum(), *counted.aminmax()])
         if self._summary.is_cuda:
             self._summary = self._summary.to("cpu", non_blocking=True)
             self._arrival = torch.cuda.current_stream(self.labels.device).record_event()
 
+    def is_under_way(self) -> bool:
+        return self._arrival is not None and not self._arrival.query()
+
+    def guess(self, vocab: int, device: torch.device) -> Kept:
+        """Every token, without waiting to see whether that is right."""
+
+        def confirm() -> None:
+            if self._count(vocab) < len(self._flat):
+                raise WrongGuess
+
+        return Kept(
+            self._flat.to(device), None, self.labels.shape, Guess(self._mask.all().to(device, torch.int32), confirm)
+        )
+
     def keep(self, vocab: int, device: torch.device) -> Kept:
         if not hasattr(self, "_summary"):  # made inside a compiled region and used outside it
             self._start()
+        count, labels = self._count(vocab), self._flat.to(device)
+        if count == len(labels):
+            return Kept(labels, None, self.labels.shape)
+        index = _positions(self._mask.to(device), count)
+        return Kept(labels[index], index, self.labels.shape)
+
+    def _count(self, vocab: int) -> int:
         if self._arrival is not None:
             self._arrival.synchronize()
         count, lowest, highest = self._summary.tolist()
         if lowest < 0 or highest >= vocab:
             raise ValueError(self._describe_bad_label(vocab))
-        labels = self._flat.to(device)
-        if count == len(labels):
-            return Kept(labels, None, self.labels.shape)
-        index = _positions(self._mask.to(device), count)
-        return Kept(labels[index], index, self.labels.shape)
+        return count
 
     def _describe_bad_label(self, vocab: int) -> str:
         bad = (self._mask & ((self._flat < 0) | (self._flat >= vocab))).view(self.labels.shape)

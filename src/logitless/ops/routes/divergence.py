@@ -18,7 +18,6 @@ class DivergenceRoute:
 
     dtype: torch.dtype
     beta: float
-    teacher_tail: Tail
     in_torch: bool
 
     def run(self, tile: Tile, *, measure: bool, pull: Pull | None, block: Tensor | None) -> None:
@@ -34,7 +33,7 @@ class DivergenceRoute:
             multiply_terms(teacher, tile.terms[-1:], part)
             rows_function(
                 (student, teacher),
-                (tile.tail, self.teacher_tail.columns(tile.columns)),
+                (tile.tails[0], tile.tails[1]),
                 self.beta,
                 tile.stats.rows(part),
                 measure=measure,

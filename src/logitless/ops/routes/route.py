@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from logitless.kernels.rows import Pull, Tail
+from logitless.ops.targets import Guess
 
 RowFunction = Callable[..., None]  # as `kernels.softmax_rows.softmax_rows`
 
@@ -16,12 +17,20 @@ class Tile(NamedTuple):
 
     terms: list[tuple[Tensor, Tensor]]
     target: Tensor  # counted from the tile's first column; outside the tile, it matches no column
-    tail: Tail
+    tails: list[Tail]  # the head's, then any teacher's
     stats: Any  # `Stats`, or `PairStats` for a divergence
-    columns: slice
+    guess: Guess | None  # only the Hopper route is given one
+
+    @property
+    def tail(self) -> Tail:
+        return self.tails[0]
 
 
 class Route(Protocol):
+    """A hashable value without tensors, since plans are cached by it."""
+
+    def __hash__(self) -> int: ...
+
     def run(self, tile: Tile, *, measure: bool, pull: Pull | None, block: Tensor | None) -> Tensor | None:
         """Fill `tile.stats` if `measure`, else read them. Given `pull`, fill `block` with the product's gradient.
 
