@@ -227,3 +227,12 @@ def test_other_steps_that_the_probe_could_not_see_are_errors(words):
     patched.steps.update(LATE_STEPS[words])
     with pytest.raises(RuntimeError, match=words):
         tiny.step(patched, tiny.batch())
+
+
+def test_shift_labels_are_not_shifted_again_by_a_forward_that_copies_its_labels():
+    stock, patched = custom()
+    logitless.patch(patched)
+    patched.steps["labels"] = lambda labels, _: labels.clone()
+    inputs = tiny.batch()
+    alone = {"input_ids": inputs["input_ids"], "shift_labels": tiny.shifted(inputs["labels"]), "skip_logits": False}
+    tiny.assert_same_step(stock, patched, alone, stock_inputs=inputs, fused=False)

@@ -1,5 +1,7 @@
 """A patched model under transformers' Trainer, in one process."""
 
+import types
+
 import numpy as np
 import peft
 import pytest
@@ -141,3 +143,19 @@ def test_an_unpatched_model_is_called_as_stock_trainer_calls_it(make):
     model.register_forward_pre_hook(lambda _, args, kwargs: seen.append(set(kwargs)), with_kwargs=True)
     make(model, arguments={"label_smoothing_factor": 0.2}).train()
     assert seen == [{"input_ids", "num_items_in_batch"}] * 4
+
+
+def test_label_smoothing_is_not_lost_when_other_code_takes_over_the_forward(make):
+    _, patched, _ = tiny.twins()
+    trainer = make(patched, arguments={"label_smoothing_factor": 0.2})
+    patched.forward = types.MethodType(type(patched).forward, patched)
+    with pytest.raises(RuntimeError, match="were not smoothed"):
+        trainer.train()
+
+
+def test_label_smoothing_of_a_compiled_model(make):
+    *models, report = tiny.twins(num_hidden_layers=1)
+    torch.compiler.reset()
+    models[1].compile(backend="aot_eager")
+    assert_same_training(*(make(model, arguments={"label_smoothing_factor": 0.2}) for model in models))
+    assert report.fused_calls == 4 + 2

@@ -37,6 +37,8 @@ class Call:
     """As the model's forward gets them."""
     aligned: torch.Tensor
     """One label for each position of the logits."""
+    preshifted: bool
+    """Whether the caller gave them, as `shift_labels`."""
     ignore_index: int
     count: Any
     """The `num_items_in_batch` that the forward will give its loss."""

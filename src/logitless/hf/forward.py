@@ -52,6 +52,7 @@ class Smoothing:
 
     def __init__(self, epsilon: float, divisor: Any) -> None:
         self.epsilon, self.divisor = epsilon, divisor
+        self.applied = False
 
 
 @dataclass
@@ -107,15 +108,16 @@ def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     inputs = {**named, **kwargs}
     if inputs.get("labels") is None and inputs.get("shift_labels") is None:
         if options.skip_logits:
-            raise ValueError("skip_logits=True needs labels or shift_labels: without them there is only logits to give")
+            raise ValueError("skip_logits=True needs labels or shift_labels: without them there are only logits")
         return _run(model, None, args, kwargs)
     if len(inputs) != len(args) + len(kwargs):
         return _run(model, None, args, kwargs)  # An argument too many or given twice: let the forward say so.
     call = _prepare(model, state, options, inputs)
+    if call is None:
+        return _run(model, None, args, kwargs)
     as_tuple = _asks_for_tuple(model, inputs)
-    output = _run(model, call, (), inputs)
-    output = _finish(output, call, options)
-    return output.to_tuple() if as_tuple and not isinstance(output, tuple) else output
+    output = _finish(_run(model, call, (), inputs), call, options)
+    return output.to_tuple() if as_tuple else output
 
 
 def _on_replica(replica: Any) -> None:
@@ -184,19 +186,16 @@ def _describe(report: Report, tail: Tail, options: _Options, inputs: dict[str, A
     if labels is None:
         labels = inputs["labels"] = aligned  # Without labels a stock forward computes no loss.
     assert labels is not None
+    preshifted = aligned is not None
     if aligned is None:
         aligned = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if tail.shifts else labels
     smoothing = options.trainer_smoothing or Smoothing(0.0, count)
     outputs = ("is_top1",) if options.return_token_accuracy else ()
     request = Request(LossOptions(label_smoothing=smoothing.epsilon), smoothing.divisor, outputs)
-    return Call(report, tail, request, labels, aligned, ignore_index, count, switched)
+    return Call(report, tail, request, labels, aligned, preshifted, ignore_index, count, switched)
 
 
-def _finish(output: Any, call: Call | None, options: _Options) -> Any:
-    if call is None:
-        if options.trainer_smoothing is not None:
-            raise RuntimeError(f"logitless: this call cannot smooth its labels. {WAY_OUT}")
-        return output
+def _finish(output: Any, call: Call, options: _Options) -> Any:
     fields: dict[str, Any] = {}
     if call.result is not None:
         if call.loss is None:
@@ -205,8 +204,8 @@ def _finish(output: Any, call: Call | None, options: _Options) -> Any:
         fields["logits"] = SkippedLogits()
     elif call.modules:
         call.decline("the forward did not call its head")
-    if options.trainer_smoothing is not None:
-        fields["loss"] = call.loss
+    if options.trainer_smoothing is not None and call.loss is not None:
+        fields["loss"], options.trainer_smoothing.applied = call.loss, True
     if options.return_token_accuracy:
         fields["token_accuracy"] = _token_accuracy(call, output)
     return with_fields(output, **fields) if fields else output

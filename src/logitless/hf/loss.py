@@ -39,7 +39,7 @@ def loss_function(
     elif smoothed:
         call.loss = _smoothed_loss(call, logits)
     else:
-        aligned = call.aligned.contiguous() if foreseen else shift_labels
+        aligned = call.aligned.contiguous() if foreseen or call.preshifted else shift_labels
         call.loss = ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, aligned, **kwargs)
     if not torch.compiler.is_compiling():
         call.loss_node = call.loss.grad_fn

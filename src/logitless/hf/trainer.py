@@ -59,15 +59,21 @@ def _smoothing_in_head(original: Callable[..., Any]) -> Callable[..., Any]:
     def compute_loss(
         self: Any, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None, **kwargs: Any
     ) -> Any:
-        smoother = self.label_smoother
-        if _head_can_smooth(self, model, inputs):
-            divisor = num_items_in_batch if _SMOOTHER_TAKES_COUNT else None
-            inputs = {**inputs, "trainer_smoothing": Smoothing(smoother.epsilon, divisor)}
-            self.label_smoother = None
-        try:
+        if not _head_can_smooth(self, model, inputs):
             return original(self, model, inputs, return_outputs, num_items_in_batch, **kwargs)
+        smoother, self.label_smoother = self.label_smoother, None
+        smoothing = Smoothing(smoother.epsilon, num_items_in_batch if _SMOOTHER_TAKES_COUNT else None)
+        try:
+            inputs = {**inputs, "trainer_smoothing": smoothing}
+            result = original(self, model, inputs, return_outputs, num_items_in_batch, **kwargs)
         finally:
             self.label_smoother = smoother
+        if not smoothing.applied:
+            raise RuntimeError(
+                "logitless: the labels were not smoothed, since other code has taken over the patched model's forward. "
+                "Call logitless.unpatch(model), or do without the other library's fused loss."
+            )
+        return result
 
     return compute_loss
 
