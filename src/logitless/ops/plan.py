@@ -116,9 +116,9 @@ class _Planner:
         return sweep._replace(wide=self.needs_width(sweep))
 
     def in_stages(self, blocks: Sweep) -> list[Sweep]:
-        """Wider blocks than fit the scratch: half of the remaining rows at a time, borrowing the other half."""
+        """Wider blocks than fit the scratch: a third of the remaining rows at a time, borrowing the rest."""
         size, start = self.size, blocks.start
-        stop = (start + size.vocab) // 2 // COLUMN_MULTIPLE * COLUMN_MULTIPLE
+        stop = (2 * start + size.vocab) // 3 // COLUMN_MULTIPLE * COLUMN_MULTIPLE
         columns = (size.vocab - stop) * size.lendable // (blocks.rows * size.item) // COLUMN_MULTIPLE * COLUMN_MULTIPLE
 
         def sweep(columns: int) -> Sweep:

@@ -39,6 +39,15 @@ class Task(NamedTuple):
     entries: Entries | None = None
 
 
+class _Chunk(NamedTuple):
+    """What the tiles of some rows share. With narrow blocks the host's time for each tile sets the pace."""
+
+    rows: slice
+    stats: Any
+    pull: Pull | None
+    memo: dict[str, Any]
+
+
 @dataclass
 class _Gradients:
     inputs: dict[str, InputGradient]
@@ -71,22 +80,25 @@ class Projector:
 
     def _sweep(self, sweep: Sweep, task: Task, gradients: _Gradients) -> None:
         buffer = self._buffer(sweep, gradients)
+        chunks: dict[int, _Chunk] = {}
         for columns in spans(sweep.stop or self.width, sweep.columns, sweep.start):
             trained = columns if sweep.borrow is None else slice(columns.start, min(columns.stop, sweep.borrow))
             for weight in gradients.weights.values():
                 weight.begin(trained, self.terms[0].dtype, sweep.wide)
             for rows in spans(len(self.target), sweep.rows):
-                self._visit(rows, columns, task, buffer, gradients)
+                if rows.start not in chunks:
+                    chunks[rows.start] = _Chunk(rows, task.stats.rows(rows), task.pull and task.pull.rows(rows), {})
+                self._visit(chunks[rows.start], columns, task, buffer, gradients)
             for weight in gradients.weights.values():
                 weight.finish()
 
-    def _visit(self, rows: slice, columns: slice, task: Task, buffer: Tensor | None, gradients: _Gradients) -> None:
-        tile = self._tile(rows, columns, task.stats)
-        if task.pull is None or buffer is None:
+    def _visit(self, chunk: _Chunk, columns: slice, task: Task, buffer: Tensor | None, gradients: _Gradients) -> None:
+        rows, tile = chunk.rows, self._tile(chunk, columns)
+        if chunk.pull is None or buffer is None:
             self.route.run(tile, measure=task.measure, pull=None, block=None)
             return
         block = buffer[: rows.stop - rows.start, : columns.stop - columns.start]
-        factor = self.route.run(tile, measure=task.measure, pull=task.pull.rows(rows), block=block)
+        factor = self.route.run(tile, measure=task.measure, pull=chunk.pull, block=block)
         if task.entries is not None:
             task.entries.write(block, rows, columns)
         for name, weight in gradients.weights.items():
@@ -97,14 +109,15 @@ class Projector:
             if columns.stop == self.width:
                 gradient.finish(rows, factor)
 
-    def _tile(self, rows: slice, columns: slice, stats: Any) -> Tile:
+    def _tile(self, chunk: _Chunk, columns: slice) -> Tile:
+        rows = chunk.rows
         terms = [
             (ready(x[rows] if self.index is None else x.index_select(0, self.index[rows]), dtype), w[columns])
             for x, w, dtype in self.terms
         ]
         target = self.target[rows] - columns.start if columns.start else self.target[rows]
         guess = self.guess if rows.start == 0 else None
-        return Tile(terms, target, [tail.columns(columns) for tail in self.tails], stats.rows(rows), guess)
+        return Tile(terms, target, [tail.columns(columns) for tail in self.tails], chunk.stats, guess, chunk.memo)
 
     def _buffer(self, sweep: Sweep, gradients: _Gradients) -> Tensor | None:
         if not (sweep.inputs or sweep.weights):

@@ -25,7 +25,7 @@ class HopperRoute:
             return None
         if measure and pull.flat is None:
             return target_shift.complete_block(block, tile.target, tile.tail, tile.stats, pull)
-        terms = target_shift.gradient_terms(tile.stats, pull)
+        terms = tile.memo["terms"] = tile.memo.get("terms") or target_shift.gradient_terms(tile.stats, pull)
         if measure:
             target_shift.smooth(block, tile.target, tile.tail, terms)
         else:

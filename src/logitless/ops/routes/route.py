@@ -20,6 +20,7 @@ class Tile(NamedTuple):
     tails: list[Tail]  # the head's, then any teacher's
     stats: Any  # `Stats`, or `PairStats` for a divergence
     guess: Guess | None  # only the Hopper route is given one
+    memo: dict[str, Any]  # lasts as long as the rows, the statistics and the pull stay the same
 
     @property
     def tail(self) -> Tail:
