@@ -84,5 +84,10 @@ class Pull(NamedTuple):
         return Pull._make(_sliced(self, part))
 
 
+def count_sums(stats: Stats | PairStats) -> int:
+    """The fields that take a pass over the row: all that are allocated, less the first two."""
+    return sum(field is not None for field in stats[2:])
+
+
 def _sliced(vectors: Iterable[Tensor | None], part: slice) -> list[Tensor | None]:
     return [None if vector is None else vector[part] for vector in vectors]

@@ -26,11 +26,14 @@ class RowTile(NamedTuple):
 
 
 LARGE = ProductTile(128, 256, 64, 16, 8, 4, 1, 2)
-SMALL = ProductTile(64, 128, 64, 8, 4, 3, 2, 2)
+SMALL = ProductTile(64, 64, 32, 8, 4, 4, 4, 1)
 
 
-def product_tile(rows: int) -> ProductTile:
-    return SMALL if rows <= SMALL.rows else LARGE
+def product_tile(rows: int, stats: int) -> ProductTile:
+    """With more than four statistics to measure, half the accumulator at a time would spill registers."""
+    if rows <= SMALL.rows:
+        return SMALL
+    return LARGE if stats <= 4 else LARGE._replace(pieces=4)
 
 
 def row_tile(columns: int) -> RowTile:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from logitless.kernels.rows import Pull, Tail
+from logitless.kernels.rows import Pull, Tail, count_sums
 from logitless.ops import products
 from logitless.ops.gradients import InputGradient, Pending, WeightGradient
 from logitless.ops.job import Needs, Operands
@@ -156,7 +156,7 @@ class Projector:
             thinnest=min((w.shape[1] * (w.dtype == dtype) for w in narrow), default=0),
             lendable=0 if lender is None else lender.shape[1] * lender.itemsize,
             scaled=task.bound is not None,
-            stats=sum(field is not None for field in task.stats) - 2 if task.measure else 0,
+            stats=count_sums(task.stats) if task.measure else 0,
             native=products.is_native(hidden.device, dtype),
         )
 

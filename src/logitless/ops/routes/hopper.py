@@ -10,7 +10,7 @@ from torch import Tensor
 from logitless.kernels import target_shift, tiles
 from logitless.kernels.exp_product import Partials, exp_product, piece_count
 from logitless.kernels.partial_sums import add_up, raise_shift
-from logitless.kernels.rows import Pull, Stats
+from logitless.kernels.rows import Pull, Stats, count_sums
 from logitless.ops.routes.route import Tile
 
 
@@ -18,7 +18,7 @@ from logitless.ops.routes.route import Tile
 class HopperRoute:
     def run(self, tile: Tile, *, measure: bool, pull: Pull | None, block: Tensor | None) -> Tensor | None:
         ((x, w),) = tile.terms
-        shape = tiles.product_tile(len(x))
+        shape = tiles.product_tile(len(x), count_sums(tile.stats) if measure else 0)
         if measure:
             _measure(tile, shape, block)
         if pull is None or block is None:
@@ -33,7 +33,7 @@ class HopperRoute:
         return None
 
     def scratch_bytes(self, rows: int, columns: int, *, stats: int, block: bool) -> int:
-        return stats * 4 * rows * piece_count(columns, tiles.product_tile(rows))
+        return stats * 4 * rows * piece_count(columns, tiles.product_tile(rows, stats))
 
 
 def _measure(tile: Tile, shape: tiles.ProductTile, block: Tensor | None) -> None:
