@@ -184,3 +184,38 @@ def test_an_fp16_overflow_shows_as_infinity():
     with TORCH[3].active() as setup:
         gradients = reference.evaluate(logitless.linear_cross_entropy, setup.inputs(), torch.tensor(2.0**40))[1:]
     assert all(gradient.isinf().any() for gradient in gradients)
+
+
+def test_an_ignored_tokens_upstream_gradient_may_be_nan(setup):
+    tensors = setup.inputs()
+    upstream = torch.ones(12, device=DEVICE)
+    got = reference.evaluate(
+        logitless.linear_cross_entropy, tensors, upstream.masked_fill(tensors[2] == -100, torch.nan), reduction="none"
+    )
+    assert all(map(torch.equal, got, setup.check(tensors, upstream, reduction="none")))
+
+
+def test_labels_from_inference_mode(route):
+    hidden, weight, target, _ = route.inputs(ignored=0)
+    with torch.inference_mode():
+        labels = target.clone()
+    got = reference.evaluate(logitless.linear_cross_entropy, [hidden, weight, labels])
+    assert all(map(torch.equal, got, route.check([hidden, weight, target])))
+
+
+def test_an_outlier_channel_costs_the_other_columns_nothing_in_fp16():
+    setup = GENERAL[2] if DEVICE.type == "cuda" else TORCH[3]
+    hidden, weight, target, _ = setup.inputs(4096, 16, 512, ignored=0, spread=1.0)
+    with torch.no_grad():
+        hidden[:, 0], weight[:256, 0], weight[256:, 0] = 128, 0, -0.0625
+    with setup.active():
+        got = setup.check([hidden, weight, target % 256], torch.tensor(4096.0))
+    tensors = [reference.exact(x) for x in (hidden, weight, target % 256)]
+    want = reference.evaluate(reference.linear_cross_entropy, tensors, torch.tensor(4096.0))
+    assert reference.error(got[2][256:, 1:], want[2][256:, 1:]) <= reference.GRADIENT_ERROR[torch.float16]
+
+
+@pytest.mark.parametrize("setup", [GENERAL[2], TORCH[3]], ids=str, indirect=True)
+def test_hidden_states_of_zero_in_fp16(setup):
+    hidden, weight, target, _ = setup.inputs()
+    assert not setup.check([setup.leaf(hidden * 0), weight, target], torch.tensor(16384.0))[2].any()

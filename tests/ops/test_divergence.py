@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import logitless
 from logitless.ops.head import Head
@@ -175,3 +176,11 @@ def test_bad_argument(bad, kind, message):
     good = dict(zip(("hidden", "weight", "teacher_hidden", "teacher_weight"), inputs(TORCH[1])[0], strict=False))
     with pytest.raises(kind, match=re.escape(message)):
         logitless.linear_divergence(**{**good, **bad})
+
+
+def test_the_loss_does_not_keep_the_teacher_alive_after_the_backward_pass():
+    tensors, _ = inputs(TORCH[1])
+    loss, teacher = logitless.linear_divergence(*tensors), StorageWeakRef(tensors[2].untyped_storage())
+    loss.backward()
+    del tensors
+    assert teacher.expired()

@@ -16,6 +16,7 @@ from logitless.ops.plan import Sweep
 from logitless.ops.targets import Targets
 from tests.ops import reference
 from tests.ops.setups import DEVICE, TORCH, watched_plans
+from tests.ops.test_plan import MIB, peak_bytes
 
 DIFFERENTIABLE = ("log_probs", "entropy", "logsumexp", "mean_logits")
 OUTPUTS = (*DIFFERENTIABLE, "log_sum_sq_probs", "predicted", "is_top1")
@@ -202,3 +203,28 @@ def test_compiled(route):
 def test_bad_argument(bad, kind, message):
     with pytest.raises(kind, match=re.escape(message)):
         logitless.linear_log_probs(*TORCH[1].inputs(), **bad)
+
+
+def test_a_narrow_label_is_not_taken_for_the_ignore_index():
+    with TORCH[1].active() as setup:
+        hidden, weight, target, _ = setup.inputs(vocab=256, ignored=0)
+        target[0], support = 156, chosen_ids(target, 6, seed=1)  # -100 is 156 in uint8
+        want = check(setup, [hidden, weight, target], support_ids=support)["log_probs"]
+        assert torch.equal(ours(hidden, weight, target.to(torch.uint8), support_ids=support)["log_probs"], want)
+
+
+def test_chosen_ids_keep_to_the_cap():
+    with TORCH[1].active() as setup, torch.no_grad():
+        tensors = setup.inputs(4096, 1024, 150)
+        ids = chosen_ids(tensors[2], 4, seed=1)
+        assert 0 < peak_bytes(lambda: ours(*tensors, score_ids=ids, scratch_bytes=2 * MIB)) <= 2 * MIB
+
+
+def test_a_cap_too_small_for_the_backward_pass_is_refused_in_the_forward():
+    with TORCH[1].active() as setup:
+        tensors = setup.inputs(2, 512, 8, ignored=0)
+        for limit in (1, 1000):
+            with pytest.raises(ValueError, match="too small") as refusal:
+                ours(*tensors, outputs=("entropy",), scratch_bytes=limit)
+            enough = int(re.search(r"(\d+) would do", str(refusal.value))[1])
+            check(setup, tensors, ("entropy",), outputs=("entropy",), scratch_bytes=enough)

@@ -19,6 +19,21 @@ def _rescale(tensor_ptr, factor_ptr, size, BLOCK: tl.constexpr):
             tl.store(tensor_ptr + at, tl.load(tensor_ptr + at, at < size).to(tl.float32) * factor, at < size)
 
 
+@triton.jit
+def _rescale_columns(tensor_ptr, factor_ptr, height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    across = tl.cdiv(width, COLUMNS)
+    rows = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    at, inside = tensor_ptr + rows * width + columns, (rows < height) & (columns < width)
+    tl.store(at, tl.load(at, inside).to(tl.float32) * tl.load(factor_ptr + columns, columns < width), inside)
+
+
 def rescale(tensor: Tensor, factor: Tensor) -> None:
-    """`tensor` is contiguous."""
-    _rescale[(8 * hardware.multiprocessors(tensor.device),)](tensor, factor, tensor.numel(), BLOCK=4096, num_warps=8)
+    """`tensor` is contiguous. `factor` is one number, or a row with one for each column of a matrix."""
+    if factor.dim() == 0:
+        programs = 8 * hardware.multiprocessors(tensor.device)
+        _rescale[(programs,)](tensor, factor, tensor.numel(), BLOCK=4096, num_warps=8)
+    elif tensor.numel():
+        height, width = tensor.shape
+        programs = triton.cdiv(height, 32) * triton.cdiv(width, 128)
+        _rescale_columns[(programs,)](tensor, factor, height, width, ROWS=32, COLUMNS=128)

@@ -31,8 +31,9 @@ class Projection(Function):
         ctx.set_materialize_grads(False)
         # The weight is saved as it came, never a cast or a view: ZeRO-3 and FSDP swap its storage.
         # The rest is saved so that autograd notices if the caller changes it before the backward pass.
-        ctx.save_for_backward(*operands, kept.labels, *(x for x in constants if _is_tracked(x)))
-        ctx.call = job, kept, constants, needs, result.stats
+        ctx.save_for_backward(*operands, *(x if _is_tracked(x) else None for x in (*constants, kept.labels)))
+        untracked = Constants._make(None if _is_tracked(x) else x for x in constants)
+        ctx.call = job, kept, untracked, needs, result.stats
         ctx.pending = result.pending
         ctx.shapes = {name: tensor.shape for name, tensor in operands._asdict().items() if tensor is not None}
         # An output that is a view would refuse to be changed in place, as in Trainer's `loss *= ranks`.
@@ -45,8 +46,10 @@ class Projection(Function):
     def backward(ctx: Any, upstream: Tensor | None, _link: Tensor | None, *others: Tensor | None) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("logitless has no second derivatives, so it cannot run with create_graph=True")
-        job, kept, constants, needs, stats = ctx.call
-        operands = Operands(*ctx.saved_tensors[: len(Operands._fields)])
+        job, kept, untracked, needs, stats = ctx.call
+        saved = iter(ctx.saved_tensors)
+        operands = Operands._make(next(saved) for _ in Operands._fields)
+        constants = Constants._make(y if x is None else x for x, y in zip(untracked, saved, strict=False))
         scores = {name: other for name, other in zip(job.outputs, others, strict=True) if other is not None}
         # The early gradients are handed over without a copy, so a second backward pass recomputes them.
         pending, ctx.pending = ctx.pending, {}
@@ -66,7 +69,7 @@ def is_differentiable(job: Job, output: str) -> bool:
 
 
 def _is_tracked(constant: object) -> bool:
-    """A teacher may have run in inference mode, whose tensors have no version to check."""
+    """Tensors made in inference mode, as a teacher's may be, have no version to check and cannot be saved."""
     return isinstance(constant, Tensor) and not constant.is_inference()
 
 
@@ -93,10 +96,10 @@ def _early_needs(job: Job, operands: Operands, needs: Needs) -> Needs:
 def _use_early(job: Job, kept: Kept, pending: dict[str, Pending], upstream: Tensor) -> dict[str, Tensor]:
     if job.reduction != "none":
         return finish(job, pending, upstream)
-    found = finish(job, {name: early for name, early in pending.items() if name not in WEIGHTS}, upstream)
+    each = kept.take(upstream)
+    # An ignored token's upstream gradient may be NaN, as under a mean over an empty row. Its own must stay 0.
+    found = finish(job, {name: early for name, early in pending.items() if name not in WEIGHTS}, kept.spread(each))
     weights = {name: early for name, early in pending.items() if name in WEIGHTS}
-    if weights:
-        each = kept.take(upstream)
-        if bool((each == each[:1]).all()):  # this waits for the device, which is far cheaper than a product
-            found |= finish(job, weights, each[:1].sum())
+    if weights and bool((each == each[:1]).all()):  # this waits for the device, which is far cheaper than a product
+        found |= finish(job, weights, each[:1].sum())
     return found

@@ -105,6 +105,11 @@ def check_teacher(
 ) -> None:
     try:
         _check_floats("weight", teacher.head.weight)
+        _check_floats("hidden", teacher.head.hidden)
+        if teacher.head.hidden.shape[:-1] != labels.shape:
+            raise ValueError(
+                f"hidden has shape {list(teacher.head.hidden.shape)}, but the tokens are {list(labels.shape)}"
+            )
         check_head(teacher.head, labels)
         _check_device("hidden", teacher.head.hidden, student.hidden)
     except (TypeError, ValueError) as error:

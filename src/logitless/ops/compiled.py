@@ -20,11 +20,23 @@ from logitless.ops.targets import Targets
 
 # Both read the labels on the host, which a CUDA graph cannot record.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
-_ARGUMENTS = (
-    "Tensor?[] operands, Tensor labels, Tensor?[] constants, int ignore_index, bool[] needs, "
-    "str route, ScalarType dtype, SymInt vocab, float scale, float? cap, str reduction, float label_smoothing, "
-    "float z_loss, SymInt? scratch_bytes, float? beta, ScalarType teacher_dtype, float teacher_scale, "
-    "float? teacher_cap, str outputs"
+_JOB_FIELDS = {
+    "route": "str",
+    "dtype": "ScalarType",
+    "vocab": "SymInt",
+    "scale": "float",
+    "cap": "float?",
+    "reduction": "str",
+    "label_smoothing": "float",
+    "z_loss": "float",
+    "scratch_bytes": "SymInt?",
+    "beta": "float?",
+    "teacher_dtype": "ScalarType",
+    "teacher_scale": "float",
+    "teacher_cap": "float?",
+}
+_ARGUMENTS = "Tensor?[] operands, Tensor labels, Tensor?[] constants, int ignore_index, bool[] needs, str outputs, " + (
+    ", ".join(f"{kind} {name}" for name, kind in _JOB_FIELDS.items())
 )
 _OPERANDS = len(Operands._fields)
 _TENSORS = _OPERANDS + 1 + len(Constants._fields)
@@ -40,9 +52,9 @@ class _Call:
 
     def __init__(self, operands: list[Any], labels: Tensor, constants: list[Any], *plain: Any) -> None:
         self.operands, self.labels, self.constants = Operands(*operands), labels, Constants(*constants)
-        self.ignore_index, needs, *fields, outputs = plain
+        self.ignore_index, needs, outputs, *fields = plain
         self.needs = Needs(*needs)
-        self.job = Job(*fields, outputs=tuple(outputs.split()))  # type: ignore[misc]
+        self.job = Job(**dict(zip(_JOB_FIELDS, fields, strict=True)), outputs=tuple(outputs.split()))
         self.is_early = _is_early(self.job, self.operands)
 
     def engine(self) -> Engine:
@@ -57,7 +69,8 @@ class _Call:
 
 
 def _scale_shape(name: str, operand: Tensor) -> tuple[int, ...]:
-    return (*operand.shape[:-1], 1) if name in ("hidden", "down") else ()
+    """One scale for each token, or for each of a weight's columns."""
+    return (*operand.shape[:-1], 1) if name in ("hidden", "down") else tuple(operand.shape[1:])
 
 
 @torch.library.custom_op("logitless::project", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]", tags=_TAGS)
@@ -133,7 +146,7 @@ class _Traced(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _link: Tensor, *others: Tensor) -> tuple[Any, ...]:
-        saved, job, needs = ctx.saved_tensors, ctx.job, ctx.plain[1]
+        saved, job, (_, needs, *_) = ctx.saved_tensors, ctx.job, ctx.plain
         if ctx.is_early:
             pairs = zip(saved[::2], saved[1::2], strict=True)
             found = [(values.to(scale.dtype) * (scale * upstream)).to(values.dtype) for values, scale in pairs]
@@ -148,14 +161,12 @@ def project_traced(
     job: Job, targets: Targets, constants: Constants, needs: Needs, link: Tensor | None, operands: Operands
 ) -> tuple[Any, ...]:
     """What `Projection.apply` returns."""
-    tensors = [x.detach() if isinstance(x, Tensor) else x for x in constants]
     if isinstance(constants.divisor, (int, float)):
-        tensors[2] = operands.hidden.new_full((), constants.divisor, dtype=widened(job.dtype))
-    plain = (
-        targets.ignore_index, list(needs), job.route, job.dtype, job.vocab, job.scale, job.cap, job.reduction,
-        job.label_smoothing, job.z_loss, job.scratch_bytes, job.beta, job.teacher_dtype, job.teacher_scale,
-        job.teacher_cap, " ".join(job.outputs),
-    )  # fmt: skip
+        constants = constants._replace(
+            divisor=operands.hidden.new_full((), constants.divisor, dtype=widened(job.dtype))
+        )
+    tensors = [x.detach() if isinstance(x, Tensor) else x for x in constants]
+    plain = (targets.ignore_index, list(needs), " ".join(job.outputs), *[getattr(job, name) for name in _JOB_FIELDS])
     value, linked, *outputs = _Traced.apply(job, plain, link, *operands, targets.labels, *tensors)
     named = zip(job.outputs, outputs, strict=True)
     outputs = [output if is_differentiable(job, name) else output.detach() for name, output in named]

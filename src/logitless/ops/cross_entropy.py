@@ -52,7 +52,10 @@ def cross_entropy(
     logit_scale: float = 1.0,
     softcap: float | None = None,
 ) -> Tensor:
-    """`linear_cross_entropy` for callers who hold the logits, `[..., V]`. It neither copies nor overwrites them."""
+    """`linear_cross_entropy` for callers who hold the logits, `[..., V]`. It never overwrites them.
+
+    Shift the labels and not the logits: a slice such as `logits[:, :-1]` cannot be flattened without a copy.
+    """
     checks.check_beside(logits, target)
     head = Head(logits, None, scale=logit_scale, softcap=softcap)
     options = LossOptions(reduction, label_smoothing, z_loss, class_weight, token_weight)

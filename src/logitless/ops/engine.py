@@ -53,15 +53,16 @@ class Engine:
             None if operands.down is None else as_matrix(operands.down),
             operands.up,
         )
-        options = LossOptions(job.reduction, job.label_smoothing, job.z_loss, *constants[:2])
+        options = LossOptions(
+            job.reduction, job.label_smoothing, job.z_loss, constants.class_weight, constants.token_weight
+        )
         self.objective = Objective(options, kept, job.vocab, constants.divisor, self.dtype)
         self.start = 0 if job.shard is None else min(job.shard.start, job.vocab)
         self.width = min(job.vocab - self.start, job.vocab if operands.weight is None else len(operands.weight))
         class_weight = None if self.objective.class_weight is None else self.objective.class_weight[self.start :]
         self.tail = Tail(job.scale, job.cap, operands.bias, class_weight).columns(slice(0, self.width))
-        self.has_fp16 = operands.weight is not None and any(
-            x is not None and x.dtype == torch.float16 for x in (job, *operands)
-        )
+        dtypes = {job.dtype, *(x.dtype for x in operands if x is not None)}
+        self.has_fp16 = operands.weight is not None and torch.float16 in dtypes
 
     @staticmethod
     def new_stats(job: Job, rows: int, device: torch.device) -> Any:
@@ -146,7 +147,11 @@ class Engine:
         if self.operands.weight is None:
             return self._run_on_logits(task)
         projector = Projector(self.route(), self.operands, self.terms(), self.tails(), self.kept, self.start)
-        return projector.run(self._completed(task, picked), self._budget(task, later))
+        task, budget = self._completed(task, picked), self._budget(task, later)
+        schedule = projector.plan(task, budget)
+        if self.job.scratch_bytes is not None and any(later):  # Too small a cap is refused now, not in backward().
+            projector.plan(task._replace(measure=False, needs=later), budget)
+        return projector.run(task, schedule)
 
     def _completed(self, task: Task, picked: Tensor | None) -> Task:
         """With the entries that the picked logits' upstream gradient calls for, and scaled for fp16."""
@@ -174,7 +179,10 @@ class Engine:
         ids = self._ids()
         if not ids.numel() or not self.width:
             return torch.zeros_like(ids, dtype=self.dtype)
-        return picked_logits(self.terms(), self.tail, self.kept.index, ids - self.start, self.job.route == "torch")
+        limit = min(self.job.scratch_bytes or MEASURING, MEASURING)
+        return picked_logits(
+            self.terms(), self.tail, self.kept.index, ids - self.start, self.job.route == "torch", limit
+        )
 
     def _picked(self) -> Tensor:
         picks = self._local_picks()

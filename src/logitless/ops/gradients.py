@@ -5,6 +5,8 @@ values to zero, so everything stored in fp16 is first scaled to fill its range, 
 in fp32 together with the upstream gradient.
 """
 
+from collections.abc import Iterable
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -17,7 +19,7 @@ FULL_RANGE = 2.0**14
 
 
 class Pending(NamedTuple):
-    """The gradient is `values * scale`, times the upstream gradient. `scale` is one number or one for each row."""
+    """The gradient is `values * scale`, times the upstream gradient. `scale` is a column or a row."""
 
     values: Tensor
     scale: Tensor | None
@@ -75,15 +77,17 @@ class InputGradient:
 class WeightGradient:
     """`block.T @ x`, with a row for each vocabulary entry. Rows from `width` on get 0."""
 
-    def __init__(self, w: Tensor, width: int, bound: Tensor | None, peaks: Tensor | float | None) -> None:
-        """`peaks` holds each token's largest input, which with `bound` limits every entry of the result."""
+    def __init__(self, w: Tensor, width: int, bound: Tensor | None, inputs: Iterable[tuple[slice, Tensor]]) -> None:
+        """`inputs` yields `x` in chunks. It is read only with a `bound`, for fp16."""
         self.values = self.block = self.total = w.new_empty(w.shape)
         if width < len(w):
             self.values[width:] = 0
-        self.scale = self.boost = None
-        if bound is not None and peaks is not None:
-            self.scale = (bound * peaks).sum().clamp(min=1e-30) / (2 * FULL_RANGE)
-            self.boost = bound / self.scale
+        self.bound, self.inputs = bound, inputs
+
+    @cached_property
+    def scale(self) -> Tensor | None:
+        """Found on first use, when the device already has a product to work on."""
+        return None if self.bound is None else _column_scales(self.bound, self.inputs, self.values.shape[1])
 
     def begin(self, columns: slice, dtype: torch.dtype, wide: bool) -> None:
         """Start on the gradient's rows `columns`, for products in `dtype`."""
@@ -94,11 +98,11 @@ class WeightGradient:
     def add(self, rows: slice, block: Tensor, x: Tensor, factor: Tensor | None) -> None:
         if not len(self.total):
             return
-        if self.boost is not None:
-            factor = self.boost[rows] * (1 if factor is None else factor)
-        if factor is not None:
+        alpha = 1.0
+        if self.bound is not None and self.scale is not None:
+            x, alpha = _scaled(x, self.bound[rows] * (1 if factor is None else factor), self.scale), 1 / FULL_RANGE
+        elif factor is not None:
             x = torch.mul(x, factor[:, None], out=torch.empty_like(x))
-        alpha = 1.0 if self.boost is None else 1 / FULL_RANGE
         multiply(self.total, block[:, : len(self.total)].T, x, add=rows.start > 0, alpha=alpha)
 
     def finish(self) -> None:
@@ -109,6 +113,23 @@ class WeightGradient:
         return Pending(self.values, self.scale)
 
 
+def _column_scales(bound: Tensor, inputs: Iterable[tuple[slice, Tensor]], depth: int) -> Tensor:
+    """No entry of the gradient exceeds `bound @ |x|`. Each column has its own scale, as some channels are huge."""
+    top, sums = bound.max(), bound.new_zeros(1, depth)
+    shares = (bound / top).clamp_(min=1 / FULL_RANGE)
+    for rows, x in inputs:
+        multiply(sums, shares[None, rows].to(x.dtype), x.abs(), add=True)
+    return sums.clamp_(min=1e-3 / FULL_RANGE) * (top / (2 * FULL_RANGE))
+
+
+def _scaled(x: Tensor, factor: Tensor, scale: Tensor) -> Tensor:
+    """`x * factor / scale` with one rounding. Half the rows at a time, so that the fp32 factors take no more than x."""
+    out = torch.empty_like(x)
+    for rows in spans(len(x), -(-len(x) // 2)):
+        torch.mul(x[rows], factor[rows, None] / scale, out=out[rows])
+    return out
+
+
 def settle(pending: Pending, upstream: Tensor | None, use_triton: bool) -> Tensor:
     """Apply the scales in place. `upstream` is one number, one for each row as a column, or None for 1."""
     values, factor = pending
@@ -116,13 +137,13 @@ def settle(pending: Pending, upstream: Tensor | None, use_triton: bool) -> Tenso
         factor = upstream if factor is None else factor * upstream
     if factor is None:
         return values
-    if use_triton and factor.dim() == 0:
+    if use_triton and (factor.dim() == 0 or factor.shape == (1, values.shape[1])):
         from logitless.kernels.rescale import rescale
 
         rescale(values, factor)
         return values
     # A factor without dimensions would be rounded to the values' dtype first.
-    factor = factor.view(-1, 1).expand(len(values), 1)
+    factor = factor.expand(values.shape)
     # A CPU widens the whole operand of a product of mixed dtypes, so it takes a few rows at a time.
     for rows in spans(len(values), max(1, len(values) if values.is_cuda else 2**16 // values.shape[1])):
         values[rows].mul_(factor[rows])

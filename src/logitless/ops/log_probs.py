@@ -84,7 +84,7 @@ def score(
     """`linear_log_probs` for a `Head`, with `project`'s link and route."""
     checks.check_head(head, targets.labels)
     checks.check_outputs(outputs, ("log_probs", *checks.NAMED_OUTPUTS))
-    labels = targets.labels.to(head.hidden.device)[..., None]
+    labels = targets.labels.to(head.hidden.device, torch.int64)[..., None]
     groups = {"score_ids": score_ids, "support_ids": support_ids}
     chosen = {name: checks.checked_ids(name, ids, head) for name, ids in groups.items() if ids is not None}
     if support_ids is not None:
@@ -95,7 +95,7 @@ def score(
         targets,
         LossOptions("none"),
         outputs=[name for name in (*outputs, *hidden_outputs) if name != "log_probs"],
-        ids=torch.cat([ids.long() for ids in chosen.values()], -1) if chosen else None,
+        ids=torch.cat([*chosen.values()], -1) if chosen else None,
         uniform_upstream=uniform_upstream,
         link=link,
         scratch_bytes=scratch_bytes,
@@ -110,7 +110,7 @@ def score(
 
 def _others(support: Tensor, labels: Tensor) -> Tensor:
     """The support as a set, without the target."""
-    ordered = support.long().sort(-1).values
+    ordered = support.sort(-1).values
     repeated = ordered == F.pad(ordered, (1, 0), value=-1)[..., :-1]
     return ordered.masked_fill(repeated | (ordered == labels), -1)
 

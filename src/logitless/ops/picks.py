@@ -30,7 +30,12 @@ class Entries(NamedTuple):
 
 
 def picked_logits(
-    terms: Sequence[tuple[Tensor, Tensor, torch.dtype]], tail: Tail, index: Tensor | None, ids: Tensor, in_torch: bool
+    terms: Sequence[tuple[Tensor, Tensor, torch.dtype]],
+    tail: Tail,
+    index: Tensor | None,
+    ids: Tensor,
+    in_torch: bool,
+    scratch_bytes: int,
 ) -> Tensor:
     """0 for an id that is not among the terms' rows."""
     _, w, dtype = terms[0]
@@ -39,8 +44,13 @@ def picked_logits(
     dots = _dots_in_torch
     if not in_torch:
         from logitless.kernels.dots import picked_dots as dots
-    parts = [dots((x if index is None else x[index]).to(dtype), w.to(dtype), ids) for x, w, _ in terms]
-    products = sum(parts[1:], parts[0])
+    products = torch.zeros_like(ids, dtype=widened(dtype))
+    for x, w, _ in terms:
+        weight = w.to(dtype).contiguous()
+        # A token's input is gathered and cast; in torch, so are the weight's rows, and then multiplied.
+        token_bytes = 3 * products.itemsize * x.shape[1] * (1 + in_torch * ids.shape[1])
+        for rows in spans(len(ids), max(1, scratch_bytes // (2 * token_bytes))):
+            products[rows] += dots((x[rows] if index is None else x[index[rows]]).to(dtype), weight, ids[rows])
     # fp16 routes round their logits, and a probability must come from the logit that its sum was made of.
     products = products.half().float() if dtype == torch.float16 else products
     bias = None if tail.bias is None else tail.bias[ids]
@@ -49,8 +59,7 @@ def picked_logits(
 
 def _dots_in_torch(x: Tensor, w: Tensor, ids: Tensor) -> Tensor:
     dtype = widened(x.dtype)
-    parts = spans(len(ids), max(1, 2**20 // (ids.shape[1] * x.shape[1])))
-    return torch.cat([(w[ids[rows]].to(dtype) * x[rows, None].to(dtype)).sum(-1) for rows in parts])
+    return (w[ids].to(dtype) * x[:, None].to(dtype)).sum(-1)
 
 
 def picked_gradient(z: Tensor, ids: Tensor, upstream: Tensor, pull: Pull, softmax: Softmax, tail: Tail) -> Tensor:

@@ -9,7 +9,7 @@ in the end of the weight's gradient and leave only that end to the second kind.
 
 import bisect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -70,7 +70,7 @@ def plan(size: Size, route: Route, budget: Budget, *, inputs: bool, weights: boo
     if not schedules:
         raise ValueError(
             f"scratch_bytes={budget.limit} is too small for {size.tokens} tokens, a hidden size of {size.depth} and a "
-            f"vocabulary of {size.vocab}: {planner.enough(inputs, weights)} would do"
+            f"vocabulary of {size.vocab}: {planner.enough()} would do"
         )
     return min(schedules, key=lambda schedule: sum(map(planner.time, schedule)))
 
@@ -136,8 +136,10 @@ class _Planner:
 
         def sweep(rows: int) -> Sweep | None:
             spare = size.vocab - -(-rows * row_bytes // size.lendable)
+            if spare < 0:
+                return None
             made = Sweep(rows, size.vocab, inputs, True, borrow=spare // COLUMN_MULTIPLE * COLUMN_MULTIPLE)
-            return None if spare < 0 else made._replace(borrow=0) if self.needs_width(made) else made
+            return made._replace(borrow=0) if self.needs_width(made) else made
 
         for chunks in (1, NARROW_CHUNKS) if size.lendable else ():
             if found := self.largest(sweep, -(-size.tokens // chunks), ROW_MULTIPLE):
@@ -167,7 +169,8 @@ class _Planner:
     def needs_width(self, sweep: Sweep) -> bool:
         size, trained = self.size, self.trained(sweep)
         risky = size.tokens > NARROW_CHUNKS * sweep.rows or trained * size.thinnest <= NARROW_ENTRIES
-        return trained * size.narrow > 0 and risky
+        # The last vocabulary block can be of any size, and in fp16 a split product's parts would overflow.
+        return trained * size.narrow > 0 and (risky or (size.scaled and sweep.columns < size.vocab))
 
     def fits(self, sweep: Sweep) -> bool:
         return self.scratch(sweep) <= self.budget.limit
@@ -184,17 +187,18 @@ class _Planner:
         if sweep.wide and (self.budget.strict or not whole):
             held += columns * size.narrow * 4
         # These come one after another: the route's own, the scaled inputs, and the inputs' gradient with its cast.
-        passing = max(
-            self.route.scratch_bytes(rows, columns, stats=size.stats if whole else 0, block=block),
-            sweep.weights * (size.scaled or (whole and size.stats > 0)) * chunk * size.item,
-            sweep.inputs * chunk * (whole * total_item + (size.copied > 0 or not whole) * size.item),
-        )
+        passing = [self.route.scratch_bytes(rows, columns, stats=size.stats if whole else 0, block=block)]
+        if sweep.weights and (size.scaled or (whole and size.stats)):
+            passing.append((chunk + size.depth) * (size.item + (2 + size.copied if size.scaled else 0)))
+        if sweep.inputs:
+            passing.append(chunk * ((total_item if whole else 0) + (size.item if size.copied or not whole else 0)))
         # Without native products, mixed dtypes are widened in temporaries too.
-        return held + passing + (0 if size.native else slab_bytes(rows, columns, size.depth) + 8 * chunk)
+        return held + max(passing) + (0 if size.native else slab_bytes(rows, columns, size.depth) + 8 * chunk)
 
-    def enough(self, inputs: bool, weights: bool) -> int:
-        whole_row = self.scratch(Sweep(1, self.size.vocab, inputs, False))
-        return max(whole_row, self.scratch(Sweep(1, 1, False, True, True)) if weights else 0)
+    def enough(self) -> int:
+        """For any pass of this call, whichever gradients it wants."""
+        worst = replace(self, size=replace(self.size, narrow=self.size.depth + 1, scaled=True))
+        return max(map(worst.scratch, (Sweep(1, self.size.vocab, True, False), Sweep(1, 1, False, True, True))))
 
     def time(self, sweep: Sweep) -> float:
         size, width = self.size, (sweep.stop or self.size.vocab) - sweep.start

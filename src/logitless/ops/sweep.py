@@ -1,6 +1,6 @@
 """The chunk loop: the only code that multiplies by a whole head."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -65,12 +65,14 @@ class Projector:
         self.terms = [term._replace(w=ready(term.w, term.dtype)) for term in terms]
         self.width = len(terms[0].w)
 
-    def run(self, task: Task, budget: Budget) -> dict[str, Pending]:
+    def plan(self, task: Task, budget: Budget) -> list[Sweep]:
+        return plan(self._size(task), self.route, budget, inputs=task.needs.inputs, weights=task.needs.weights)
+
+    def run(self, task: Task, schedule: list[Sweep]) -> dict[str, Pending]:
         needs = task.needs
-        schedule = plan(self._size(task), self.route, budget, inputs=needs.inputs, weights=needs.weights)
         inputs = {name: InputGradient(x, self.index, task.bound) for name, x in self._wanted(INPUTS, needs).items()}
         weights = {
-            name: WeightGradient(w, self.width, task.bound, None if task.bound is None else self._peaks(name))
+            name: WeightGradient(w, self.width, task.bound, self._inputs(WEIGHTS[name], schedule))
             for name, w in self._wanted(WEIGHTS, needs).items()
         }
         for sweep in schedule:
@@ -111,10 +113,7 @@ class Projector:
 
     def _tile(self, chunk: _Chunk, columns: slice) -> Tile:
         rows = chunk.rows
-        terms = [
-            (ready(x[rows] if self.index is None else x.index_select(0, self.index[rows]), dtype), w[columns])
-            for x, w, dtype in self.terms
-        ]
+        terms = [(self._gather(term, rows), term.w[columns]) for term in self.terms]
         target = self.target[rows] - columns.start if columns.start else self.target[rows]
         guess = self.guess if rows.start == 0 else None
         return Tile(terms, target, [tail.columns(columns) for tail in self.tails], chunk.stats, guess, chunk.memo)
@@ -131,13 +130,17 @@ class Projector:
     def _wanted(self, names: dict[str, Any], needs: Needs) -> dict[str, Tensor]:
         return {name: getattr(self.operands, name) for name in names if getattr(needs, name)}
 
-    def _peaks(self, name: str) -> Tensor | float:
-        """Each kept token's largest input to this weight."""
-        term = WEIGHTS[name]
-        if term is None:
-            return 1.0
-        peaks = torch.linalg.vector_norm(self.terms[term].x, torch.inf, dim=1)
-        return peaks if self.index is None else peaks[self.index]
+    def _inputs(self, term: int | None, schedule: list[Sweep]) -> Iterator[tuple[slice, Tensor]]:
+        """A weight's input, in chunks that fit wherever its gradient's do."""
+        for rows in spans(len(self.target), min(sweep.rows for sweep in schedule if sweep.weights)):
+            like = self.terms[0].w
+            yield (
+                rows,
+                like.new_ones(rows.stop - rows.start, 1) if term is None else self._gather(self.terms[term], rows),
+            )
+
+    def _gather(self, term: Term, rows: slice) -> Tensor:
+        return ready(term.x[rows] if self.index is None else term.x.index_select(0, self.index[rows]), term.dtype)
 
     def _size(self, task: Task) -> Size:
         hidden, _, dtype = self.terms[0]
