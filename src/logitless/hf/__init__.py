@@ -9,5 +9,15 @@ would hook logits, and the model's loss function, which is ours, ties the loss t
 from logitless.hf.outputs import LogitsSkippedError
 from logitless.hf.patching import patch, unpatch
 from logitless.hf.report import FallbackWarning, Report, UnsupportedModelError
+from logitless.hf.scores import TokenScores, token_scores
 
-__all__ = ["FallbackWarning", "LogitsSkippedError", "Report", "UnsupportedModelError", "patch", "unpatch"]
+__all__ = [
+    "FallbackWarning",
+    "LogitsSkippedError",
+    "Report",
+    "TokenScores",
+    "UnsupportedModelError",
+    "patch",
+    "token_scores",
+    "unpatch",
+]

@@ -97,6 +97,8 @@ def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     state: State | None = model.__dict__.get(STATE)
     if state is None:
         return binding.call_inner(model, *args, **kwargs)
+    if (scoring := kwargs.pop("scoring", None)) is not None:
+        return scoring.run(model, state, args, kwargs)  # See scores.py.
     options = _Options(
         kwargs.pop("skip_logits", None),
         kwargs.pop("return_token_accuracy", False),

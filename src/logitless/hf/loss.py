@@ -61,14 +61,20 @@ def _same_count(count: Any, expected: Any) -> bool:
 
 
 def _fused_loss(call: Call, seen: torch.Tensor) -> torch.Tensor:
-    assert call.result is not None and call.sent is not None
+    assert call.result is not None
+    loss = tied(call, call.result.value, seen)
+    divisor = call.request.divisor
+    return (loss.reshape(divisor.shape) if torch.is_tensor(divisor) and divisor.ndim else loss).to(seen.device)
+
+
+def tied(call: Call, value: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
+    """`value`, made to depend on `seen`, which is what became of the call's link."""
+    assert call.sent is not None
     if seen.numel() != call.sent.numel():
         raise RuntimeError(f"logitless: the loss got {tuple(seen.shape)}, which is not the head's output. {WAY_OUT}")
     # The first call waits for its check, since an optimiser that steps during the backward pass would not.
     wait = not seen.requires_grad or (not torch.compiler.is_compiling() and call.report.fused_calls == 1)
-    loss = tie(call.result.value, call.sent, seen, call.tail, untouched=_untouched(call, seen), wait=wait)
-    divisor = call.request.divisor
-    return (loss.reshape(divisor.shape) if torch.is_tensor(divisor) and divisor.ndim else loss).to(seen.device)
+    return tie(value, call.sent, seen, call.tail, untouched=_untouched(call, seen), wait=wait)
 
 
 def _untouched(call: Call, seen: torch.Tensor) -> bool:

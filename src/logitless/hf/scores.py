@@ -1,0 +1,183 @@
+"""Per-token scores from a patched model, computed inside its head's own call like the loss.
+
+The model's forward runs without labels, as for inference. What it returns as logits is then the link.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.utils import ModelOutput
+
+from logitless.hf import binding, sharding
+from logitless.hf.call import Call, Request
+from logitless.hf.forward import State
+from logitless.hf.loss import tied
+from logitless.hf.requests import IGNORED, during, open_call, require_patched
+from logitless.ops.checks import checked_ids
+from logitless.ops.head import Head
+from logitless.ops.log_probs import score
+from logitless.ops.objective import LossOptions
+from logitless.ops.projection import Result
+from logitless.ops.targets import Targets
+
+
+@dataclass
+class TokenScores(ModelOutput):
+    """Entry `t` scores `labels[:, t + 1]`, or `shift_labels[:, t]`. 0 where ignored, None if not asked for."""
+
+    log_probs: Tensor | None = None
+    mask: Tensor | None = None
+    """True where the label counts."""
+    entropy: Tensor | None = None
+    logsumexp: Tensor | None = None
+    mean_logits: Tensor | None = None
+    log_sum_sq_probs: Tensor | None = None
+    predicted: Tensor | None = None
+    is_top1: Tensor | None = None
+    score_log_probs: Tensor | None = None
+    aux_loss: Tensor | None = None
+    """With `router_logits`, what a mixture of experts returns when it is given `output_router_logits=True`."""
+    router_logits: tuple[Tensor, ...] | None = None
+
+
+def token_scores(
+    model: nn.Module,
+    *,
+    outputs: Sequence[str] = (),
+    temperature: float = 1.0,
+    score_ids: Tensor | None = None,
+    support_ids: Tensor | None = None,
+    scratch_bytes: int | None = None,
+    **inputs: Any,
+) -> TokenScores:
+    """Call a patched `model` on `inputs`, which hold `labels` or `shift_labels`, and score those without logits.
+
+    Pass the outermost wrapper, the one that a training loop calls. The options are those of `linear_log_probs`;
+    `score_ids` and `support_ids` are aligned with the labels and shifted with them.
+    """
+    require_patched(model)
+    result = model(**inputs, scoring=Scoring(outputs, temperature, score_ids, support_ids, False, scratch_bytes))
+    if not isinstance(result, TokenScores):
+        raise TypeError(f"{type(model).__name__} returned a {type(result).__name__}, not the patched model's scores")
+    return result
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """A request for scores. It travels through a model's wrappers as the keyword `scoring`."""
+
+    outputs: Sequence[str] = ()
+    temperature: float = 1.0
+    score_ids: Tensor | None = None
+    support_ids: Tensor | None = None
+    uniform_upstream: bool = False
+    scratch_bytes: int | None = None
+
+    def run(self, model: Any, state: State, args: tuple[Any, ...], inputs: dict[str, Any]) -> TokenScores:
+        labels, shifts = _take_labels(inputs)
+        aligned = F.pad(labels[..., 1:], (0, 1), value=IGNORED) if shifts else labels
+        scoring = dataclasses.replace(
+            self,
+            score_ids=_aligned_ids("score_ids", self.score_ids, labels, shifts),
+            support_ids=_aligned_ids("support_ids", self.support_ids, labels, shifts),
+        )
+        call = open_call(model, state, _Request(LossOptions(), scoring=scoring), aligned)
+        if inputs.get("return_dict") is False or not model.config.return_dict:
+            inputs["return_dict"] = True
+        output = during(call, binding.call_inner, model, *args, **inputs)
+        found = _collect(call, scoring, sharding.whole(output.logits))
+        found["mask"] = aligned.to(found["log_probs"].device) != IGNORED
+        if shifts:
+            # Copies, since FSDP's hook on an output that is a view would be lost to an edit in place.
+            found = {
+                name: each.narrow(labels.ndim - 1, 0, labels.shape[-1] - 1).clone() for name, each in found.items()
+            }
+        return TokenScores(**found, aux_loss=output.get("aux_loss"), router_logits=output.get("router_logits"))
+
+    def score(self, head: Head, targets: Targets, link: Tensor | None) -> Result:
+        score_ids, support_ids = (
+            None if ids is None else ids.to(head.hidden.device) for ids in (self.score_ids, self.support_ids)
+        )
+        scores, link, route = score(
+            dataclasses.replace(head, temperature=self.temperature),
+            targets,
+            outputs=self.outputs,
+            score_ids=score_ids,
+            support_ids=support_ids,
+            uniform_upstream=self.uniform_upstream,
+            link=link,
+            scratch_bytes=self.scratch_bytes,
+        )
+        names = (*self.outputs, *(() if score_ids is None else ("score_log_probs",)))
+        return Result(scores.log_probs, link, {name: getattr(scores, name) for name in names}, route)
+
+
+@dataclass(frozen=True)
+class _Request(Request):
+    scoring: Scoring = Scoring()
+
+    def answer(self, head: Head, targets: Targets, link: Tensor) -> Result:
+        return self.scoring.score(head, targets, link)
+
+
+def _take_labels(inputs: dict[str, Any]) -> tuple[Tensor, bool]:
+    """The labels, and whether they are still to be shifted."""
+    labels, aligned = inputs.pop("labels", None), inputs.pop("shift_labels", None)
+    name, given = ("labels", labels) if aligned is None else ("shift_labels", aligned)
+    if given is None:
+        raise ValueError("scores need labels or shift_labels, given by name")
+    if not torch.is_tensor(given):
+        raise TypeError(f"{name} must be a tensor, not {type(given).__name__}")
+    return given, aligned is None
+
+
+def _aligned_ids(name: str, ids: Tensor | None, labels: Tensor, shifts: bool) -> Tensor | None:
+    if ids is None:
+        return None
+    if not torch.is_tensor(ids):
+        raise TypeError(f"{name} must be a tensor, not {type(ids).__name__}")
+    if ids.shape[:-1] != labels.shape:
+        raise ValueError(
+            f"{name} must have the labels' shape {tuple(labels.shape)} and one more axis, not {tuple(ids.shape)}"
+        )
+    return F.pad(ids[..., 1:, :], (0, 0, 0, 1), value=-1) if shifts else ids
+
+
+def _collect(call: Call, scoring: Scoring, seen: Tensor) -> dict[str, Tensor]:
+    """The scores by name. `seen` is what the model returned as its logits."""
+    assert call.targets is not None
+    if seen.shape[:-1] != call.aligned.shape:
+        raise ValueError(f"the labels are {tuple(call.aligned.shape)}, but the model scores {tuple(seen.shape[:-1])}")
+    result = call.result or _from_logits(scoring, seen, call.targets)
+    if call.result is None:
+        return {"log_probs": result.value, **result.outputs}
+    # A loss may use any of the scores, and the engines' hooks on the link must run whichever it is. Adding one tied
+    # zero to each does that with a single check, and sends no gradient to a score that the loss leaves out.
+    zero = tied(call, result.value[..., :0].sum(), seen)
+    found = {name: each + zero if each.requires_grad else each for name, each in result.outputs.items()}
+    return {**found, "log_probs": result.value + zero}  # Also without gradients, or a compiled graph drops the check.
+
+
+def _from_logits(scoring: Scoring, logits: Tensor, targets: Targets) -> Result:
+    """The op picks chosen ids from a weight's rows, which logits do not have. So here they are gathered."""
+    plain = dataclasses.replace(scoring, outputs=(*scoring.outputs, "logsumexp"), score_ids=None, support_ids=None)
+    result = plain.score(Head(logits, None), targets, None)
+    outputs = {name: result.outputs[name] for name in scoring.outputs}
+    if scoring.support_ids is not None:
+        support = checked_ids("support_ids", scoring.support_ids, Head(logits, None))
+        labels = targets.labels.to(logits.device).clamp(min=0)[..., None]
+        inside = torch.zeros_like(logits, dtype=torch.bool).scatter_(-1, labels, True)
+        inside.scatter_(-1, torch.where(support < 0, labels, support), True)
+        narrowed = Head(logits.masked_fill(~inside, -torch.inf), None)
+        result = dataclasses.replace(plain, outputs=("logsumexp",)).score(narrowed, targets, None)
+    if scoring.score_ids is not None:
+        ids = checked_ids("score_ids", scoring.score_ids, Head(logits, None))
+        picked = logits.gather(-1, ids.clamp(min=0)).to(result.value.dtype) / scoring.temperature
+        wanted = (ids >= 0) & (targets.labels.to(ids.device) != IGNORED)[..., None]
+        outputs["score_log_probs"] = torch.where(wanted, picked - result.outputs["logsumexp"][..., None], 0)
+    return result._replace(outputs=outputs)
