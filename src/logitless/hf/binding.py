@@ -102,6 +102,11 @@ def unbind(module: nn.Module) -> None:
         state[slot] = types.MethodType(type(module).forward, module)
 
 
+def inner_forward(module: nn.Module) -> Any:
+    """The forward that the module had before `bind`, or None if that was its class's."""
+    return module.__dict__.get(_INNER)
+
+
 def call_inner(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Call the forward that the module had before `bind`."""
     inner = module.__dict__.get(_INNER)

@@ -20,6 +20,7 @@ _ENGINES = (
     "torch.distributed.tensor.",
     "transformers.distributed.",
     "transformers.integrations.tensor_parallel",
+    "trl.models.activation_offloading",
 )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_pt_utils import LabelSmoother
 
+from logitless.hf import subclasses
 from logitless.hf.call import local
 from logitless.hf.forward import STATE, Smoothing, examine
 from logitless.hf.loss import loss_function
@@ -29,6 +30,7 @@ _SMOOTHER_TAKES_COUNT = "num_items_in_batch" in inspect.signature(LabelSmoother.
 def install() -> None:
     if Trainer is None:
         return
+    subclasses.watch(Trainer)
     for name, wrap in (("prediction_step", _keeping_logits), ("compute_loss", _smoothing_in_head)):
         method = getattr(Trainer, name)
         if not getattr(method, "wrapped_by_logitless", False):
