@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from trl.trainer import distillation_trainer, sft_trainer, utils
 
 import logitless
 from logitless.hf import FallbackWarning, UnsupportedModelError
@@ -17,6 +16,8 @@ from tests.hf.test_scores import gradients, some_ids
 from tests.integrations import trl_runs as runs
 from tests.integrations.test_trl_trainers import MIXTURE, lora
 
+distillation_trainer, utils = runs.distillation_trainer, runs.utils
+sft_trainer = pytest.importorskip("trl.trainer.sft_trainer")
 OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
 

@@ -8,17 +8,19 @@ import types
 from dataclasses import dataclass
 from unittest import mock
 
-import datasets
 import huggingface_hub
 import pytest
 import tokenizers
 import torch
 import transformers
-import trl
-from trl.trainer import distillation_trainer, utils
 
 import logitless
 from tests.hf import tiny
+
+datasets, trl, utils, distillation_trainer = (
+    pytest.importorskip(name, exc_type=ImportError)
+    for name in ("datasets", "trl", "trl.trainer.utils", "trl.trainer.distillation_trainer")
+)
 
 # TRL's trainers report their use to the hub.
 huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
