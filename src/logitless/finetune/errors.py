@@ -9,8 +9,14 @@ class InputError(ValueError):
     """The command prints this without a traceback, so its message names the place, the value and the fix."""
 
 
+class RowError(InputError):
+    """One row cannot be used. Whoever catches this knows the row's place, and goes on to the next."""
+
+
 def printable(text: str) -> str:
     """Spell out control characters, so that a file's name or content cannot drive the terminal."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
