@@ -2,6 +2,8 @@
 model: HuggingFaceTB/SmolLM2-135M
 data: ../out/demo/train
 eval_fraction: 0
+fim: {rate: 0}
+completions: 0
 max_length: 64
 dtype: float32
 training:

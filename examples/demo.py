@@ -1,4 +1,4 @@
-"""Fine-tune SmolLM2-135M on the source of Python's asyncio, and evaluate on a file of it that is held out."""
+"""Teach SmolLM2-135M to fill in the middle, from the source of Python's asyncio, with one file of it held out."""
 
 import asyncio
 import os
@@ -20,8 +20,12 @@ def copy_sources() -> None:
         shutil.copyfile(source, OUT / ("eval" if source.name == HELD_OUT else "train") / source.name)
 
 
+def run(command: str, *flags: str) -> int:
+    arguments = [command, os.path.relpath(EXAMPLES / "demo.yaml"), *flags]
+    print("$ logitless", *arguments, flush=True)
+    return main(arguments)
+
+
 if __name__ == "__main__":
     copy_sources()
-    command = ["train", os.path.relpath(EXAMPLES / "demo.yaml"), "--overwrite"]
-    print("$ logitless", *command, flush=True)
-    raise SystemExit(main(command))
+    raise SystemExit(run("check") or run("train", "--overwrite"))

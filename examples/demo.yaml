@@ -1,13 +1,15 @@
-# What `make demo` trains. examples/demo.py fills the two data folders first.
+# What `make demo` trains, on one CPU or one GPU. examples/demo.py fills the two data folders first.
 model: HuggingFaceTB/SmolLM2-135M
 data: ../out/demo/train
 eval_data: ../out/demo/eval
-max_length: 256
+fim: {rate: 1}  # Every sample is an infill, so the held-out loss is on middles alone.
+max_length: 192
+completions: 2
 training:
   output_dir: ../out/demo/model
-  max_steps: 12
+  max_steps: 14
   per_device_train_batch_size: 2
   learning_rate: 1e-4
   warmup_steps: 2
-  logging_steps: 2
+  logging_steps: 1
   save_strategy: "no"

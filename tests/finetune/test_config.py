@@ -3,14 +3,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from logitless.finetune.arguments import training_arguments
-from logitless.finetune.config import Config, Settings, parse_yaml, read_config
+from logitless.finetune.arguments import check_arguments, training_arguments
+from logitless.finetune.config import config_from, parse_yaml, read_config
 from logitless.finetune.errors import InputError
-from logitless.finetune.fields import checked_fields
 from logitless.finetune.model import lora_config
 
 HEAD = "model: some/model\ndata: rows.jsonl\n"
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.yaml"))
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples").rglob("*.yaml"))
 
 
 @pytest.fixture
@@ -37,6 +36,11 @@ def test_values_mean_what_their_writer_meant(read, encoding, newline):
     assert (args.max_steps, type(args.max_steps), args.save_strategy, args.do_eval) == (1000, int, "no", False)
 
 
+def test_keys_may_be_in_another_case(read):
+    config, args, _ = read(HEAD + "Max_Length: 8\nFIM: {Rate: 1}\nTraining: {Output_Dir: there, SEED: 7}")
+    assert (config.max_length, config.fim.rate, config.data_seed, Path(args.output_dir).name) == (8, 1, 7, "there")
+
+
 def test_other_users_of_pyyaml_are_unaffected():
     assert yaml.safe_load("[1e-5, 010]") == ["1e-5", 8]
 
@@ -53,9 +57,9 @@ def test_an_empty_lora_mapping_takes_the_defaults(read):
 
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.name)
 def test_examples_are_valid(file):
-    config = Config(file=file, **checked_fields(parse_yaml(file), Settings, file.name))
+    config = config_from(parse_yaml(file), file)
     assert (lora_config(config) is None) == (config.lora is None)
-    assert Path(training_arguments(config).output_dir).name in ("model", "chat-lora", "out")
+    check_arguments(config)
 
 
 @pytest.mark.parametrize(
@@ -79,6 +83,19 @@ def test_examples_are_valid(file):
         (HEAD + "dtype: float16", "fp16: true"),
         (HEAD + "eval_fraction: 10", "below 1, not 10"),
         (HEAD + "eval_fraction: 0.1\neval_data: rows.jsonl", "not both"),
+        (HEAD + "fim: {rat: 1}", "fim: unknown key 'rat'. Did you mean 'rate'"),
+        (HEAD + "fim: {rate: 50}", "rate must be from 0 to 1, not 50"),
+        (HEAD + "fim: {family: starcoder}", "Did you mean 'starcoder2'"),
+        (HEAD + "fim: true", "fim must be a mapping"),
+        (HEAD + "columns: {content: txt}", "Did you mean 'text'"),
+        (HEAD + "guard: {factor: 1}", "factor must be above 1, not 1"),
+        (HEAD + "engine: zero4", "not 'zero4'"),
+        (HEAD + "engine: fsdp", "needs a launcher"),
+        (HEAD + "engine: ulysses\npacking: true", "would see each other"),
+        (HEAD + "sequence_parallel: 2", "is for `engine: ulysses`"),
+        (HEAD + "engine: zero3\ntraining: {deepspeed: {zero_optimization: {stage: 2}}}", "has stage 2"),
+        (HEAD + "Model: b", "'model' is given twice"),
+        ("model: a\ndata: typo/rows.jsonl", "rows.jsonl does not exist"),
         (HEAD + "lora:", "lora is empty"),
         (HEAD + "lora: {lora_alpa: 8}", "lora: unknown key 'lora_alpa'. Did you mean 'lora_alpha'"),
         (HEAD + "lora: {r: 1.5}", "r must be a whole number, not 1.5"),

@@ -1,70 +1,89 @@
+import os
+
 import pytest
 
-from logitless.finetune import data
-from logitless.finetune.config import Config
+from logitless.finetune.data import build as building
+from logitless.finetune.data import encoding, store, vocabulary
+from logitless.finetune.data.batches import Collator
 from logitless.finetune.errors import InputError
-from tests.finetune.tiny import write_rows
+from tests.finetune.tiny import infill_rows, write_rows
 
 TEXTS = [{"text": f"row {number} " * 12} for number in range(40)]
 
 
-@pytest.fixture
-def build(tmp_path, tokenizer):
-    def build_from(rows, seed=0, **settings):
-        write_rows(tmp_path / "rows.jsonl", rows)
-        config = Config(file=tmp_path / "c.yaml", model="unused", data="rows.jsonl", max_length=16, **settings)
-        scratch = tmp_path / f"scratch-{len(list(tmp_path.iterdir()))}"
-        scratch.mkdir()
-        return data.build_data(config, tokenizer, output_dir=tmp_path / "out", scratch=scratch, seed=seed)
-
-    return build_from
+def documents(built, split):
+    return list(built.data.dataset(split)["document"])
 
 
-def test_whole_documents_are_held_out_and_nothing_is_lost(build, tokenizer, monkeypatch):
-    monkeypatch.setattr(data, "SAMPLES_PER_WRITE", 7)
-    built = build(TEXTS, eval_fraction=0.25)
-    trained, held = set(built.train["document"]), set(built.eval["document"])
-    assert (len(trained), len(held), len(trained | held)) == (30, 10, 40)
-    tokens = sum(len(tokenizer(row["text"])["input_ids"]) for row in TEXTS)
-    assert sum(built.train["targets"]) + sum(built.eval["targets"]) == tokens
+def test_whole_documents_are_held_out_and_nothing_is_lost(build, coder, monkeypatch):
+    monkeypatch.setattr(store, "TOKENS_PER_BLOCK", 100)
+    monkeypatch.setattr(encoding, "DOCUMENTS_PER_TASK", 3)
+    built = build(TEXTS, eval_fraction=0.25, max_length=16)
+    trained, held = (documents(built, split) for split in ("train", "eval"))
+    assert (len(set(trained)), len(set(held)), len({*trained, *held})) == (30, 10, 40) and trained == sorted(trained)
+    tokens = sum(len(coder(row["text"])["input_ids"]) for row in TEXTS)
+    assert sum(totals.targets for totals in built.data.totals.values()) == tokens
 
 
 def test_the_seed_decides_the_split(build):
-    first, again, other = (list(build(TEXTS, seed=seed).eval["document"]) for seed in (0, 0, 1))
+    choices = [{"training": {"seed": seed}, "cache_dir": name} for seed, name in ((0, "a"), (0, "b"), (1, "a"))]
+    first, again, other = (documents(build(TEXTS, eval_fraction=None, **each), "eval") for each in choices)
     assert first == again != other
 
 
-def test_a_single_long_text_is_split_by_window(build):
-    built = build([{"text": "word " * 200}])
-    assert 0 < len(built.eval) < len(built.train)
+def test_a_single_long_text_is_split_by_window(build, monkeypatch):
+    monkeypatch.setattr(vocabulary, "BLOCK_CHARACTERS", 64)
+    totals = build([{"text": "word\n" * 200}], eval_fraction=None, max_length=16).data.totals
+    assert 0 < totals["eval"].samples < totals["train"].samples
+    assert build([{"text": "word\n" * 200}], max_length=999).texts == ["word\n" * 200 + "<end>"]
 
 
 def test_a_single_sample_is_trained_on(build):
-    assert build([{"text": "x = 1"}]).eval is None
+    assert build([{"text": "x = 1"}], eval_fraction=None).data.dataset("eval") is None
     with pytest.raises(InputError, match="only one sample"):
         build([{"text": "x = 1"}], eval_fraction=0.5)
 
 
 def test_evaluation_data_leaves_the_training_data_whole(build, tmp_path):
     write_rows(tmp_path / "eval.jsonl", [{"text": "x = 1"}])
-    built = build(TEXTS, eval_data="eval.jsonl")
-    assert (len(set(built.train["document"])), len(built.eval)) == (40, 1)
+    built = build(TEXTS, eval_data="eval.jsonl", eval_fraction=None)
+    assert (len(documents(built, "train")), len(documents(built, "eval"))) == (40, 1)
 
 
-def test_empty_rows_are_counted(build):
-    (note,) = build([*TEXTS, {"text": ""}, {"text": ""}]).notes
-    assert "2 rows skipped" in note and "line 41" in note
+def test_samples_are_mapped_from_a_cache_that_follows_their_inputs(build, tmp_path, tokenizer, monkeypatch):
+    path = write_rows(tmp_path / "rows.jsonl", [{"text": "x = 1"}, {"text": ""}])
+    first, times = build(path), path.stat()
+    assert first.data.dataset("train").cache_files == [{"filename": str(first.data.folder / "train.arrow")}]
+    with monkeypatch.context() as patched:
+        patched.setattr(building, "encode_all", None)
+        again = build(path)
+    assert (again.texts, again.findings, again.data.uses) == (first.texts, first.findings, first.data.uses)
+    others = [build(path, max_length=9), build(path, tokenizer), build(path, fim={"text": True})]
+    assert len({each.data.folder for each in [first, *others]}) == 4
+    write_rows(path, [{"text": "x = 2"}, {"text": ""}])
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert build(path).texts == ["x = 2<end>"]
 
 
-@pytest.mark.parametrize("rows", [[], [{"messages": [{"role": "user", "content": "anyone?"}]}]])
-def test_data_without_targets_is_refused(build, rows):
-    with pytest.raises(InputError, match=r"rows\.jsonl has no target tokens"):
-        build(rows)
+def test_an_interrupted_build_is_not_used(build, monkeypatch):
+    with monkeypatch.context() as patched, pytest.raises(TypeError):
+        patched.setattr(building.Builder, "summary", None)
+        build(TEXTS)
+    assert len(build(TEXTS).samples) == 40
+
+
+def test_packing_keeps_every_sample_whole(build):
+    apart, packed = (build(infill_rows(50), max_length=100, packing=packing) for packing in (False, True))
+    assert sorted(zip(packed.texts, packed.trained, strict=True)) == sorted(
+        zip(apart.texts, apart.trained, strict=True)
+    )
+    lengths = list(packed.data.dataset("train")["length"])
+    assert max(lengths) <= 100 and sum(lengths) > 80 * len(lengths)
 
 
 def test_padding_is_neither_attended_to_nor_trained():
     rows = [{"input_ids": [5, 6, 0], "labels": [-100, 6, 0]}, {"input_ids": [7, 0], "labels": [-100, 0]}]
-    assert {name: tensor.tolist() for name, tensor in data.pad_batch(rows, pad_id=0).items()} == {
+    assert {name: tensor.tolist() for name, tensor in Collator(pad_id=0)(rows).items()} == {
         "input_ids": [[5, 6, 0], [7, 0, 0]],
         "attention_mask": [[1, 1, 1], [1, 1, 0]],
         "labels": [[-100, 6, 0], [-100, 0, -100]],

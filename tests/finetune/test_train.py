@@ -3,23 +3,27 @@ import json
 import os
 import re
 import shutil
-import socket
-import subprocess
-import sys
 
 import pytest
 import torch
+import transformers
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, MambaConfig
 
 import logitless
-from tests.finetune.tiny import curve, record_reports, run_train, save_random_model, tiny_llama, write_rows
-
-
-def succeed(config, capsys, *flags):
-    status, printed = run_train(config, capsys, *flags)
-    assert status == 0, printed
-    return printed
+from tests.finetune.tiny import (
+    MID,
+    PRE,
+    SUF,
+    curve,
+    infill_rows,
+    record_reports,
+    run_train,
+    save_random_model,
+    succeed,
+    tiny_llama,
+    write_rows,
+)
 
 
 def test_patched_and_stock_curves_agree_over_30_steps(configure, tmp_path, capsys, monkeypatch):
@@ -91,7 +95,7 @@ def test_the_starting_model_is_never_overwritten(configure, tmp_path, model_fold
 def test_a_run_resumes_from_its_last_complete_checkpoint(configure, tmp_path, capsys):
     succeed(configure({"save_steps": 2}), capsys)
     whole = curve(tmp_path / "out")
-    (tmp_path / "out" / "checkpoint-4" / "trainer_state.json").unlink()
+    (tmp_path / "out" / "checkpoint-4" / "complete.json").unlink()
     printed = succeed(configure({"save_steps": 2, "resume_from_checkpoint": True}), capsys)
     assert f"Resuming from {tmp_path / 'out' / 'checkpoint-2'}" in printed
     assert curve(tmp_path / "out") == pytest.approx(whole, abs=1e-6)
@@ -103,8 +107,10 @@ def test_a_run_that_is_not_fused_says_so(configure, capsys, monkeypatch):
 
 
 def test_a_diverged_run_fails(configure, capsys):
-    status, printed = run_train(configure({"learning_rate": 1e30, "weight_decay": 1.0}), capsys)
-    assert status == 1 and "diverged" in printed
+    for guard, name in ((True, "guarded"), (False, "unguarded")):
+        training = {"learning_rate": 1e30, "weight_decay": 1.0, "output_dir": name}
+        status, printed = run_train(configure(training, guard=guard), capsys)
+        assert status == 1 and "diverged" in printed and ("The guard stopped" in printed) == guard
 
 
 def test_names_are_printed_as_text(configure, tmp_path, capsys):
@@ -122,7 +128,7 @@ def test_names_are_printed_as_text(configure, tmp_path, capsys):
         ({"model": "."}, "cannot load model '.'"),
         ({"lora": {"target_modules": ["query"]}}, "query"),
         ({"training": {"output_dir": "config.yaml/out"}}, "not a writable folder"),
-        ({"training": {"resume_from_checkpoint": True}}, "no complete checkpoint"),
+        ({"training": {"resume_from_checkpoint": "."}}, "no complete checkpoint"),
         ({"training": {"eval_strategy": "steps"}, "eval_fraction": 0}, "no data for it"),
     ],
 )
@@ -154,29 +160,92 @@ def test_data_that_does_not_fit_the_model_is_refused(configure, tmp_path, tokeni
     assert status == 1 and message in printed
 
 
-def test_a_models_own_code_is_not_run(configure, tmp_path, model_folder, capsys):
+def test_a_models_own_code_runs_only_on_request(configure, tmp_path, model_folder, capsys, monkeypatch):
     folder = shutil.copytree(model_folder, tmp_path / "custom")
     (folder / "config.json").write_text(json.dumps({"model_type": "custom", "auto_map": {"AutoConfig": "own.Config"}}))
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
     status, printed = run_train(configure(model=folder), capsys)
     assert status == 1 and "never run" in printed and not (tmp_path / "ran").exists()
+    asked = configure(model=folder, trust_remote_code=True)
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    with pytest.raises(AttributeError, match="Config"):  # The file defines nothing.
+        run_train(asked, capsys)
+    assert (tmp_path / "ran").exists()
 
 
-def test_two_processes_train_as_one_with_twice_the_batch(configure, tmp_path, capsys):
-    succeed(configure({"output_dir": "one"}, patch=False), capsys)
-    config = configure({"output_dir": "two", "per_device_train_batch_size": 2})
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
-    done = subprocess.run(
-        [sys.executable, *launch, "-m", "logitless", "train", str(config), "--overwrite"],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=300,
+def test_a_run_ends_with_a_plot_and_completions_that_the_saved_model_gives(configure, tmp_path, capsys):
+    write_rows(tmp_path / "rows.jsonl", infill_rows(1) * 8)
+    training = {"max_steps": 40, "learning_rate": 1e-2, "logging_steps": 100}
+    printed = succeed(configure(training, data="rows.jsonl", completions=2, eval_fraction=0.25), capsys)
+    first, _ = json.loads((tmp_path / "out" / "completions.json").read_text())
+    assert first["generated"] == first["expected"] == "return x + 0<end>" and "model:    'return x + 0<end>'" in printed
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    prompt = tokenizer(first["prompt"], return_tensors="pt").input_ids
+    ids = AutoModelForCausalLM.from_pretrained(tmp_path / "out").generate(prompt, max_new_tokens=32, do_sample=False)
+    assert tokenizer.decode(ids[0]) == first["prompt"] + first["generated"]
+    assert (tmp_path / "out" / "curves.png").read_bytes().startswith(b"\x89PNG") and len(curve(tmp_path / "out")) == 1
+    assert not (tmp_path / "out" / ".unfinished").exists()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("rows", [500, 512], ids=["resized", "spare rows"])
+@pytest.mark.parametrize("lora", [None, {"r": 4}], ids=["full", "lora"])
+def test_added_markers_train_and_reload(configure, tmp_path, tokenizer, capsys, monkeypatch, tied, rows, lora):
+    reports = record_reports(monkeypatch)
+    model = save_random_model(tmp_path / "m", tiny_llama(vocab_size=rows, tie_word_embeddings=tied), tokenizer)
+    write_rows(tmp_path / "rows.jsonl", infill_rows(8))
+    write_rows(tmp_path / "eval.jsonl", infill_rows(1))
+    settings = {"model": model, "data": "rows.jsonl", "eval_data": "eval.jsonl", "eval_fraction": None}
+    loader = AutoPeftModelForCausalLM if lora else AutoModelForCausalLM
+    markers = {}
+    for name, rate in (("start", 0), ("end", 3e-3)):
+        training = {"output_dir": name, "learning_rate": rate, "max_steps": 2}
+        succeed(configure(training, **settings, **({"lora": lora} if lora else {})), capsys)
+        loaded = loader.from_pretrained(str(tmp_path / name))
+        markers[name] = loaded.get_input_embeddings()(torch.arange(500, 503)).detach()
+    usual = loaded.get_input_embeddings()(torch.arange(500)).norm(dim=1).median()
+    assert (markers["start"].norm(dim=1) / usual - 1).abs().max() < 0.7 and torch.pdist(
+        markers["start"]
+    ).min() > 0.2 * usual
+    assert (markers["end"] - markers["start"]).norm(dim=1).min() > 1e-3
+    saved = AutoTokenizer.from_pretrained(tmp_path / "end")
+    context, middle = saved([f"{PRE}def f0(x):\n    {SUF}{MID}", "return x + 0<end>"]).input_ids
+    assert [context[0], *context[-2:]] == [500, 501, 502]
+    loss = loaded(
+        input_ids=torch.tensor([context + middle]), labels=torch.tensor([[-100] * len(context) + middle])
+    ).loss
+    assert reports[1].fused_calls == 4 and loss.item() == pytest.approx(
+        curve(tmp_path / "end", "eval_loss")[-1], abs=1e-5
     )
-    assert done.returncode == 0, done.stderr
-    assert "2 processes" in done.stdout and done.stdout.count("Saved to") == 1
-    assert "Not patched" not in done.stdout and "never ran" not in done.stdout
+
+
+def test_packed_samples_train_as_separate_ones(configure, tmp_path, capsys, monkeypatch):
+    reports = record_reports(monkeypatch)
+    write_rows(tmp_path / "rows.jsonl", infill_rows(12))
+    for name, packing in (("apart", False), ("packed", True)):
+        training = {"output_dir": name, "per_device_train_batch_size": 12}
+        printed = succeed(
+            configure(training, data="rows.jsonl", eval_fraction=0, max_length=100, packing=packing), capsys
+        )
+    assert "12 samples packed into 3 rows" in printed and reports[1].fused_calls == 4
     for key in ("loss", "grad_norm"):
-        assert curve(tmp_path / "two", key) == pytest.approx(curve(tmp_path / "one", key), abs=1e-3)
+        assert curve(tmp_path / "packed", key) == pytest.approx(curve(tmp_path / "apart", key), abs=1e-4)
+
+
+def test_packing_is_refused_for_a_model_that_would_leak(configure, tmp_path, tokenizer, capsys):
+    recurrent = MambaConfig(vocab_size=512, hidden_size=16, num_hidden_layers=1, state_size=4, initializer_range=0.5)
+    model = save_random_model(tmp_path / "m", recurrent, tokenizer)
+    status, printed = run_train(configure(model=model, packing=True), capsys)
+    assert status == 1 and "lets a sample see the one before it" in printed
+
+
+def test_a_users_own_files_are_not_overwritten(configure, tmp_path, capsys):
+    (tmp_path / "out").mkdir()
+    for name in ("README.md", "config.json"):
+        (tmp_path / "out" / name).write_text("mine")
+    for flags in ([], ["--resume"]):
+        status, printed = run_train(configure(lora={}), capsys, *flags)
+        assert status == 1 and "config.json" in printed
+    (tmp_path / "out" / "config.json").unlink()
+    succeed(configure({"max_steps": 1}, lora={}), capsys)
+    assert (tmp_path / "out" / "README.md").read_text() == "mine"

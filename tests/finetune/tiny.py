@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import yaml
 from tokenizers import ByteLevelBPETokenizer
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
 import logitless
 from logitless.cli import main
@@ -17,6 +17,29 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}</turn>\n{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
+
+
+QWEN_MARKERS = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>")
+PRE, SUF, MID = QWEN_MARKERS[:3]
+
+
+class Built:
+    """Built data, as text."""
+
+    def __init__(self, data, tokenizer):
+        self.data, self.tokenizer, self.findings = data, tokenizer, data.findings
+        self.samples = [each.sample for each in data.first_samples("train", 10**6)]
+        self.ids = [sample.input_ids.tolist() for sample in self.samples]
+        self.texts = [tokenizer.decode(ids) for ids in self.ids]
+        self.trained = [tokenizer.decode(each.labels[each.labels != -100].tolist()) for each in self.samples]
+        self.codes = [finding.code for finding in data.findings]
+        self.notes = "\n".join(data.notes)
+
+
+def infill_rows(count):
+    return [
+        {"prefix": f"def f{n}(x):\n    ", "middle": f"return x + {n}", "suffix": "\n" * (n % 3)} for n in range(count)
+    ]
 
 
 def train_tokenizer(folder, vocab_size):
@@ -38,6 +61,16 @@ def save_random_model(folder, architecture, tokenizer):
     return folder
 
 
+def with_rows_changed(source, folder, change):
+    """A copy of a saved model, after `change` has had its embedding."""
+    model = AutoModelForCausalLM.from_pretrained(source, dtype="auto")
+    with torch.no_grad():
+        change(model.get_input_embeddings().weight)
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    return folder
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
@@ -55,6 +88,19 @@ def run_train(config, capsys, *flags):
     status = main(["train", str(config), *flags])
     printed = capsys.readouterr()
     return status, printed.out + printed.err
+
+
+def succeed(config, capsys, *flags):
+    status, printed = run_train(config, capsys, *flags)
+    assert status == 0, printed
+    return printed
+
+
+def run_check(config, capsys, *flags):
+    """The exit status and the findings, as a program would get them."""
+    capsys.readouterr()
+    status = main(["check", str(config), "--json", *flags])
+    return status, json.loads(capsys.readouterr().out)["findings"]
 
 
 def curve(output_dir, key="loss"):

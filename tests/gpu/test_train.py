@@ -9,12 +9,20 @@ from transformers import Qwen2Config
 
 from tests.finetune.tiny import (
     LIBRARY,
+    MID,
+    PRE,
+    SUF,
     curve,
+    infill_rows,
     record_reports,
     run_train,
     save_random_model,
+    succeed,
+    tiny_llama,
     train_tokenizer,
+    with_rows_changed,
     write_config,
+    write_rows,
 )
 
 pytestmark = pytest.mark.gpu
@@ -54,6 +62,7 @@ def test_bf16_training_takes_the_tuned_route_and_tracks_stock(model_folder, tmp_
     reports, printed, peak = record_reports(monkeypatch), {}, {}
     for name in ("patched", "stock"):
         settings = {"model": model_folder, "data": LIBRARY / "asyncio", "max_length": 1024, "patch": name == "patched"}
+        settings |= {"fim": {"rate": 0}, "cache_dir": "cache", "completions": 0}
         config = write_config(tmp_path, **settings, training=TRAINING | {"output_dir": name})
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
@@ -76,3 +85,33 @@ def test_bf16_training_takes_the_tuned_route_and_tracks_stock(model_folder, tmp_
         assert report.route == "hopper" and "hopper" in str(report)
     assert fused[-1] < fused[-2] - 1
     assert fused == pytest.approx(stock, abs=TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("settings", "precision"),
+    [({"packing": True}, "bf16"), ({"lora": {"r": 8}}, "bf16"), ({}, "fp16")],
+    ids=["packed", "lora", "fp16"],
+)
+def test_infill_trains_with_new_markers_under_the_guard(tmp_path, capsys, monkeypatch, settings, precision):
+    reports = record_reports(monkeypatch)
+    architecture = tiny_llama(vocab_size=2000, hidden_size=256, intermediate_size=512, tie_word_embeddings=True)
+    model = save_random_model(tmp_path / "m", architecture, train_tokenizer(LIBRARY / "asyncio", vocab_size=2000))
+    data = {"data": LIBRARY / "asyncio", "fim": {"rate": 1}, "max_length": 256, "cache_dir": "cache"}
+    training = TRAINING | {"learning_rate": 3e-3, precision: True}
+    printed = succeed(write_config(tmp_path, model=model, **data, **settings, training=training), capsys)
+    before, after = curve(tmp_path / "out", "eval_loss")
+    assert "added to the tokenizer" in printed and f"{precision} autocast, on cuda" in printed
+    assert reports[0].fused_calls > STEPS and after < before - 0.05 and printed.count("Completion for") == 3
+
+
+def test_the_guard_stops_an_explosion(tmp_path, capsys):
+    tokenizer = train_tokenizer(LIBRARY / "json", vocab_size=500)
+    tokenizer.add_tokens([PRE, SUF, MID])
+    healthy = save_random_model(tmp_path / "healthy", tiny_llama(rms_norm_eps=1e-20), tokenizer)
+    model = with_rows_changed(healthy, tmp_path / "m", lambda weight: weight[500].mul_(1e-8))
+    write_rows(tmp_path / "rows.jsonl", infill_rows(16))
+    config = write_config(
+        tmp_path, model=model, data="rows.jsonl", cache_dir="cache", training=TRAINING | {"learning_rate": 0}
+    )
+    status, printed = run_train(config, capsys, "--skip-check")
+    assert status == 1 and "stopped training at step 3" in printed and f"position 0, the token {PRE!r}" in printed

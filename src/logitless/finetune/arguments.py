@@ -1,23 +1,31 @@
 """Turn the config's `training` section into transformers' TrainingArguments."""
 
+import importlib.util
 import os
 from typing import Any
 
 import torch
+import transformers
+from packaging.version import Version
 from transformers import TrainingArguments
 
 from logitless.finetune.config import Config
+from logitless.finetune.cpu_ranks import allow_engines_on_cpu
+from logitless.finetune.engines import check_engine_choice, engine_arguments, launched_processes
 from logitless.finetune.errors import InputError, brief
 from logitless.finetune.fields import checked_fields
+from logitless.finetune.ulysses import parallelism
 
 DEFAULTS = {
     "logging_steps": 10,
     "logging_nan_inf_filter": False,  # The filter logs a healthy-looking loss for a run that has diverged.
     "label_names": ["labels"],  # Trainer cannot read them from the signature of every PEFT model.
     "prediction_loss_only": True,
+    "remove_unused_columns": False,
     "report_to": "none",
 }
-INPUT_PATHS = ("deepspeed", "fsdp_config", "accelerator_config", "resume_from_checkpoint")
+NEEDS_HARDWARE = ("bf16", "fp16", "tf32", "deepspeed", "fsdp", "ddp_", "torch_compile", "parallelism_config")
+INPUT_PATHS = ("fsdp_config", "accelerator_config", "resume_from_checkpoint")
 POSITIVE = (
     "per_device_train_batch_size",
     "per_device_eval_batch_size",
@@ -28,23 +36,65 @@ NOT_NEGATIVE = ("learning_rate", "weight_decay", "seed", "data_seed", "dataloade
 
 
 def training_arguments(config: Config) -> TrainingArguments:
+    """This joins the processes and starts the engine's runtime."""
+    given = checked_training(config)
+    engine = engine_arguments(config)
+    hardware = hardware_defaults(config, given)
+    if engine or given.get("fsdp"):
+        check_launcher(config, engine)
+        if hardware.get("use_cpu") and not torch.accelerator.is_available():
+            allow_engines_on_cpu("deepspeed" in engine)
+            engine |= {"use_cpu": False, "ddp_backend": "gloo", "dataloader_pin_memory": False}
+    if engine.get("fsdp") and Version(transformers.__version__) < Version("5.20"):
+        engine["fsdp"] = "full_shard auto_wrap"  # How earlier versions of transformers spell it.
+    if config.engine == "ulysses":
+        engine["parallelism_config"] = parallelism(config)
+    args = built(config, hardware | given | engine)
+    check_launch(args)
+    return args
+
+
+def check_arguments(config: Config) -> None:
+    """Everything about `training` that does not depend on the machine."""
+    given = {key: value for key, value in checked_training(config).items() if not key.startswith(NEEDS_HARDWARE)}
+    built(config, given | {"use_cpu": True})
+
+
+def checked_training(config: Config) -> dict[str, Any]:
     where = f"{config.file}: training"
     given = dict(config.training)
     # Trainer.train takes `true` for the latest checkpoint, though the field of the same name is typed as a path.
     latest = given.pop("resume_from_checkpoint") if isinstance(given.get("resume_from_checkpoint"), bool) else False
+    if isinstance(given.get("fsdp"), bool):  # Typed as text too. `engine_arguments` passes it on.
+        del given["fsdp"]
     given = checked_fields(given, TrainingArguments, where)
     check_ranges(given, where)
+    check_engine_choice(config)
     if config.patch and given.get("use_liger_kernel"):
         raise InputError(f"{where}: use_liger_kernel would replace the fused head. Remove it, or set `patch: false`.")
-    values = DEFAULTS | hardware_defaults(config, given) | given | located_paths(config, given)
+    if given.get("remove_unused_columns"):
+        raise InputError(f"{where}: remove_unused_columns would hide the samples' lengths and sources. Remove it.")
+    return given | located_paths(config, given) | ({"resume_from_checkpoint": True} if latest else {})
+
+
+def built(config: Config, given: dict[str, Any]) -> TrainingArguments:
+    values = DEFAULTS | given
     values.setdefault("per_device_eval_batch_size", values.get("per_device_train_batch_size", 8))
     try:
-        args = TrainingArguments(**values)
+        return TrainingArguments(**values)
     except (ValueError, TypeError, ImportError) as error:
-        raise InputError(f"{where}: {error}") from error
-    args.resume_from_checkpoint = latest or args.resume_from_checkpoint
-    check_launch(args)
-    return args
+        raise InputError(f"{config.file}: training: {error}") from error
+
+
+def check_launcher(config: Config, engine: dict[str, Any]) -> None:
+    name = "deepspeed" if "deepspeed" in engine else "fsdp"
+    if name == "deepspeed" and importlib.util.find_spec("deepspeed") is None:
+        raise InputError(f"{config.file}: this run needs DeepSpeed: pip install deepspeed")
+    if "LOCAL_RANK" not in os.environ:
+        raise InputError(
+            f"{config.file}: {name} needs a launcher: torchrun --nproc-per-node N -m logitless train ... "
+            "For one plain process, remove it from the config."
+        )
 
 
 def check_ranges(given: dict[str, Any], where: str) -> None:
@@ -69,7 +119,7 @@ def hardware_defaults(config: Config, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def located_paths(config: Config, given: dict[str, Any]) -> dict[str, str]:
-    paths = {"output_dir": str(config.locate(given.get("output_dir") or "out"))}
+    paths = {"output_dir": str(config.output_dir)}
     for key in INPUT_PATHS:
         value = given.get(key)
         if isinstance(value, str) and not value.startswith("{"):
@@ -80,7 +130,7 @@ def located_paths(config: Config, given: dict[str, Any]) -> dict[str, str]:
 
 
 def check_launch(args: TrainingArguments) -> None:
-    launched = int(os.environ.get("WORLD_SIZE", "1"))
+    launched = launched_processes()
     if launched > 1 and args.world_size == 1:
         raise InputError(
             f"{launched} processes were launched but did not join up, so each would train alone on {args.device}. "

@@ -1,6 +1,7 @@
 """Read the YAML config. `training` and `lora` are checked where their libraries are imported."""
 
 import dataclasses
+import functools
 import os
 import re
 from pathlib import Path
@@ -8,12 +9,36 @@ from typing import Any, Literal
 
 import yaml
 
+from logitless.finetune.data.documents import KNOWN_FIELDS
+from logitless.finetune.data.markers import FAMILIES
 from logitless.finetune.decoding import read_text
-from logitless.finetune.errors import InputError, brief
+from logitless.finetune.errors import InputError, brief, suggestion
 from logitless.finetune.fields import checked_fields
+from logitless.finetune.guard.history import Limits
 
-REQUIRED = {"model": "a hub name or a folder", "data": "a JSON Lines file or a folder of text files"}
+REQUIRED = {"model": "a hub name or a folder", "data": "a file of rows, a folder of source files or a hub name"}
 OFTEN_MISPLACED = ("output_dir", "learning_rate", "max_steps", "num_train_epochs", "seed", "bf16", "fp16", "deepspeed")
+# A name that ends like a data file is a mistyped path, and is not sent to the hub.
+HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.csv)(?<!\.tsv)(?<!\.txt)(?<!\.json)(?<!\.jsonl)(?<!\.parquet)(?<!\.gz)")
+TRAINERS_SEED = 42
+
+
+@dataclasses.dataclass(frozen=True)
+class Fim:
+    rate: float = 0.5
+    spm_rate: float = 0.0
+    line_rate: float = 0.5
+    level: Literal["file", "repo"] = "file"
+    family: str = "auto"
+    text: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Hub:
+    subset: str | None = None
+    split: str = "train"
+    eval_split: str = "test"
+    revision: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,10 +51,26 @@ class Settings:
     eval_data: str | None = None
     eval_fraction: float | None = None
     max_length: int = 1024
+    fim: Fim = Fim()
+    hub: Hub = Hub()
+    columns: dict[str, str] = dataclasses.field(default_factory=dict)
+    loss_on: Literal["targets", "all"] = "targets"
+    special_tokens: Literal["auto", "text", "tokens"] = "auto"
+    packing: bool = False
+    repair_tokens: bool = False
+    cache_dir: str | None = None
+    trust_remote_code: bool = False
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     patch: bool = True
+    guard: Limits | bool = True
+    engine: Literal["auto", "fsdp", "zero2", "zero3", "ulysses"] = "auto"
+    sequence_parallel: int | None = None
+    completions: int = 3
     lora: dict[str, Any] | None = None
     training: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+SECTIONS = {"fim": Fim, "hub": Hub, "guard": Limits}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +80,24 @@ class Config(Settings):
     def locate(self, path: str) -> Path:
         """Paths are relative to the config, so that it means the same from any working directory."""
         return self.file.parent / os.path.expanduser(path)
+
+    @property
+    def output_dir(self) -> Path:
+        return self.locate(self.training.get("output_dir") or "out")
+
+    @property
+    def cache_folder(self) -> Path:
+        shared = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "logitless"
+        return self.locate(self.cache_dir) if self.cache_dir else shared
+
+    @property
+    def data_seed(self) -> int:
+        seed = self.training.get("data_seed")
+        return int(self.training.get("seed", TRAINERS_SEED) if seed is None else seed)
+
+    @functools.cached_property
+    def renames(self) -> dict[str, str]:
+        return {theirs.strip().lower(): ours.lower() for theirs, ours in self.columns.items()}
 
 
 class ConfigLoader(yaml.SafeLoader):
@@ -66,7 +125,12 @@ ConfigLoader.add_implicit_resolver(
 
 
 def read_config(file: Path) -> Config:
-    written = parse_yaml(file)
+    config = config_from(parse_yaml(file), file)
+    check_data_paths(config)
+    return config
+
+
+def config_from(written: dict[str, Any], file: Path) -> Config:
     for key in written:
         if key in OFTEN_MISPLACED:
             raise InputError(f"{file}: unknown key {key!r}. It belongs under training, indented.")
@@ -77,10 +141,30 @@ def read_config(file: Path) -> Config:
     if values.get("lora", {}) is None:
         # Taking a bare `lora:` for "no LoRA" would start a full fine-tune that nobody asked for.
         raise InputError(f"{file}: lora is empty. Write `lora: {{}}` for peft's defaults, or remove the key.")
+    for key, section in SECTIONS.items():
+        if isinstance(values.get(key), dict):
+            values[key] = built_section(section, values[key], f"{file}: {key}")
+    if "training" in values:
+        values["training"] = lower_keys(values["training"], f"{file}: training")
     config = Config(file=file, **values)
     check_values(config)
-    check_data_paths(config)
+    check_choices(config)
     return config
+
+
+def built_section(section: type, written: dict[str, Any], where: str) -> Any:
+    values = checked_fields(written, section, where)
+    try:
+        return section(**values)
+    except ValueError as error:
+        raise InputError(f"{where}: {error}") from error
+
+
+def lower_keys(values: dict[Any, Any], where: str) -> dict[str, Any]:
+    keys = [str(key).lower() for key in values]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise InputError(f"{where}: {repeated[0]!r} is given twice.")
+    return dict(zip(keys, values.values(), strict=True))
 
 
 def parse_yaml(file: Path) -> dict[str, Any]:
@@ -113,9 +197,29 @@ def check_values(config: Config) -> None:
         )
 
 
+def check_choices(config: Config) -> None:
+    for key in ("rate", "spm_rate", "line_rate"):
+        if not 0 <= (value := getattr(config.fim, key)) <= 1:
+            raise InputError(f"{config.file}: fim: {key} must be from 0 to 1, not {value}.")
+    choices = [("fim: family", config.fim.family, ("auto", *FAMILIES))]
+    choices += [("columns: a new name", name, KNOWN_FIELDS) for name in config.renames.values()]
+    for key, value, known in choices:
+        if value not in known:
+            raise InputError(
+                f"{config.file}: {key} must be one of {known}, not {brief(value)}.{suggestion(value, known)}"
+            )
+    for key, least in (("completions", 0), ("sequence_parallel", 2)):
+        if (value := getattr(config, key)) is not None and value < least:
+            raise InputError(f"{config.file}: {key} must be at least {least}, not {value}.")
+
+
+def is_hub_name(name: str, config: Config) -> bool:
+    return HUB_NAME.fullmatch(name) is not None and not config.locate(name).parent.exists()
+
+
 def check_data_paths(config: Config) -> None:
     for key, path in (("data", config.data), ("eval_data", config.eval_data)):
-        if path is not None and not (path and os.path.exists(config.locate(path))):
+        if path is not None and not (path and os.path.exists(config.locate(path))) and not is_hub_name(path, config):
             raise InputError(
                 f"{config.file}: {key} is {brief(path)}, but {os.path.abspath(config.locate(path))} does not exist. "
                 "Paths are relative to the config."

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import transformers
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn, TimeRemainingColumn
+from rich.text import Text
 from transformers import TrainerCallback
 
 from logitless.finetune.errors import printable
@@ -14,6 +16,8 @@ LOGGED = {"loss": "loss {:.4f}", "grad_norm": "gradient norm {:.3g}", "learning_
 class Display(TrainerCallback):
     def __init__(self, is_main_process: bool) -> None:
         self.console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=not is_main_process)
+        if not self.console.is_terminal or not is_main_process:
+            transformers.logging.disable_progress_bar()  # In a log file, every redraw would stay.
         self.bars = Progress(
             "{task.description}",
             BarColumn(),
@@ -28,7 +32,7 @@ class Display(TrainerCallback):
 
     def say(self, *lines: object) -> None:
         for line in lines:
-            self.console.print(printable(str(line)))
+            self.console.print(line if isinstance(line, Text) else printable(str(line)))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.training = self.bars.add_task("Training", total=state.max_steps, completed=state.global_step)

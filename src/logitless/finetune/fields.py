@@ -24,10 +24,15 @@ TYPE_NAMES = {
 
 def checked_fields(values: dict[str, Any], schema: type, where: str) -> dict[str, Any]:
     hints = field_types(schema)
-    for key in values:
+    checked = {}
+    for written, value in values.items():
+        key = written if written in hints else str(written).lower()
         if key not in hints:
-            raise InputError(f"{where}: unknown key {brief(key)}.{suggestion(key, hints)}")
-    return {key: checked_value(value, hints[key], f"{where}: {key}") for key, value in values.items()}
+            raise InputError(f"{where}: unknown key {brief(written)}.{suggestion(key, hints)}")
+        if key in checked:
+            raise InputError(f"{where}: {key!r} is given twice.")
+        checked[key] = checked_value(value, hints[key], f"{where}: {key}")
+    return checked
 
 
 def field_types(schema: type) -> dict[str, Any]:
@@ -66,6 +71,8 @@ def fits(value: Any, hint: Any) -> bool:
         return value in parameters
     if kind is float:
         return type(value) in (int, float) and not math.isnan(value)
+    if kind is dict and parameters == (str, str):
+        return isinstance(value, dict) and all(type(item) is str for pair in value.items() for item in pair)
     if kind is list and parameters in ((str,), (int,)):
         return isinstance(value, list) and all(fits(item, parameters[0]) for item in value)
     if kind is tuple:
@@ -83,4 +90,5 @@ def describe(hint: Any) -> list[str]:
         return [repr(choice) for choice in typing.get_args(hint)]
     if kind is list and typing.get_args(hint) == (str,):
         return ["a list of names"]
+    kind = dict if dataclasses.is_dataclass(kind) else kind
     return [TYPE_NAMES[kind]] if kind in TYPE_NAMES else []

@@ -1,0 +1,102 @@
+"""Check a config. Training takes its data, its tokenizer and its new rows from the result, so the two cannot differ."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from logitless.finetune.checks.embeddings import EmbeddingCheck, check_positions
+from logitless.finetune.checks.report import PREVIEWS, CheckReport, Preview
+from logitless.finetune.checks.tables import empty_model, stored_embeddings
+from logitless.finetune.checks.zero_faults import check_deepspeed
+from logitless.finetune.config import Config
+from logitless.finetune.data.build import Data, build_data
+from logitless.finetune.data.vocabulary import Vocabulary
+from logitless.finetune.engines import deepspeed_place, deepspeed_settings
+from logitless.finetune.errors import InputError
+from logitless.finetune.findings import Findings, Place
+from logitless.finetune.loading import pretrained
+from logitless.finetune.model import with_empty_lora
+from logitless.finetune.new_rows import NewRows
+
+REMEDY = "Set `repair_tokens: true`, which gives the token a new row and trains it, under LoRA too."
+MOST_NAMES = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    report: CheckReport
+    data: Data
+    tokenizer: Any
+    new_rows: NewRows
+    end_tokens: set[int]
+
+
+def check_config(config: Config, *, read_rows: bool = True, deepspeed_version: str | None = None) -> Checked:
+    findings, source = Findings(), pretrained(config, "model")
+    if settings := deepspeed_settings(config):
+        place_of = functools.partial(deepspeed_place, config)
+        check_deepspeed(settings, config.training, deepspeed_version, place_of, findings)
+    model = empty_model(source)
+    embeddings = stored_embeddings(model, source)
+    model = with_empty_lora(model, config)
+    original = pretrained(config, "tokenizer" if config.tokenizer else "model").load(AutoTokenizer)
+    vocabulary = Vocabulary(original, config.fim.family, config.fim.level == "repo")
+
+    data = build_data(config, vocabulary)
+    for finding in data.findings:
+        findings.add(finding)
+    check_evaluation(config, data)
+    check_tokenizer(config, vocabulary, findings)
+    check_positions(model, data.longest, Place(str(config.file)), findings)
+    has_markers = data.has_markers or config.fim.family != "auto"
+    tokenizer = vocabulary.extended if has_markers else original
+    added = range(len(original), len(tokenizer))
+    rows = EmbeddingCheck(embeddings, model, data.uses, vocabulary, findings, REMEDY, added, config.repair_tokens)
+    new_rows = rows.run(read_rows or config.repair_tokens)
+
+    report = CheckReport(
+        findings.listed(),
+        [
+            *data.lines(),
+            *(f"  {note}" for note in data.notes),
+            *describe_tokens(vocabulary, has_markers, added, new_rows),
+        ],
+        [Preview.of(each.sample, each.source, tokenizer) for each in data.first_samples("train", PREVIEWS)],
+        {
+            split: {key: getattr(totals, key) for key in ("samples", "rows", "tokens", "targets")}
+            for split, totals in data.totals.items()
+        },
+        list(vocabulary.family.triple),
+    )
+    return Checked(report, data, tokenizer, new_rows, {end for end in vocabulary.endings if end is not None})
+
+
+def check_evaluation(config: Config, data: Data) -> None:
+    is_wanted = config.training.get("eval_strategy", "no") not in ("no", False) or config.training.get("eval_on_start")
+    if is_wanted and data.totals["train"].rows and not data.totals["eval"].rows and config.eval_data is None:
+        raise InputError(
+            f"{config.file}: training asks for evaluation, but there is no data for it. Set eval_data or eval_fraction."
+        )
+
+
+def check_tokenizer(config: Config, vocabulary: Vocabulary, findings: Findings) -> None:
+    place, own, chosen = Place(str(config.file)), vocabulary.own_family, vocabulary.family
+    if vocabulary.end is None:
+        message = "the tokenizer has no end token, so no sample teaches the model to stop."
+        findings.warn("no-end-token", place, message, "Set eos_token in its tokenizer_config.json.")
+    if own.triple != chosen.triple and all(marker in vocabulary.ids for marker in own.triple):
+        message = f"fim: family is {chosen.name}, but the model already knows the markers of {own.name}."
+        findings.warn("foreign-marker", place, message, "Remove `family`.", token=chosen.triple[0])
+
+
+def describe_tokens(vocabulary: Vocabulary, has_markers: bool, added: range, rows: NewRows) -> list[str]:
+    lines = []
+    if has_markers:
+        new = f"; added to the tokenizer: {' '.join(vocabulary.missing)}" if vocabulary.missing else ""
+        lines.append(f"Markers: those of {vocabulary.family.name}{new}")
+    if repaired := [vocabulary.name(index) for index in sorted({*rows.input, *rows.output}) if index not in added]:
+        more = f" and {len(repaired) - MOST_NAMES:,} more" if len(repaired) > MOST_NAMES else ""
+        lines.append(f"repair_tokens gives new rows to {repaired[:MOST_NAMES]}{more}")
+    return lines

@@ -1,0 +1,1 @@
+"""From a user's files to cached samples: `sources` reads documents, `formats` encodes them, `build` stores them."""

@@ -1,0 +1,82 @@
+"""A document is one row or one file. Its fields say which format it has."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from logitless.finetune.errors import RowError, brief, suggestion
+from logitless.finetune.findings import Place
+
+# The fields that a format needs, its target last, and those that it may have. The first that fits wins, since exported
+# sets often repeat a row as `text`, or a part of it as `prompt`.
+FORMATS = {
+    "tokens": (("input_ids",), ("labels", "attention_mask")),
+    "infill": (("prefix", "suffix", "middle"), ()),
+    "chat": (("messages",), ("tools", "system")),
+    "alpaca": (("instruction", "output"), ("input", "system", "history")),
+    "completion": (("prompt", "completion"), ()),
+    "text": (("text",), ()),
+}
+KNOWN_FIELDS = tuple(dict.fromkeys(key for needed, optional in FORMATS.values() for key in (*needed, *optional)))
+OTHER_SPELLINGS = {"conversations": "messages", "conversation": "messages"}
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceFile:
+    repository: str
+    path: str  # Within the repository.
+    text: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Document:
+    place: Place
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    problem: str | None = None  # Why the row could not be read.
+    file: SourceFile | None = None
+    is_code: bool = False
+    earlier_files: tuple[SourceFile, ...] = ()
+
+
+def plain_key(key: object) -> str:
+    return str(key).strip().lower()
+
+
+def normalised(pairs: Iterable[tuple[Any, Any]], renames: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """Keys in lower case. A null is dropped, because an exported table has one wherever a row lacks a column."""
+    fields: dict[str, Any] = {}
+    for written, value in pairs:
+        key = plain_key(written)
+        key = (renames or {}).get(key) or OTHER_SPELLINGS.get(key, key)
+        if value is not None and fields.setdefault(key, value) is not value:
+            raise RowError(f"the field {brief(key)} is given twice.")
+    return fields
+
+
+def formats_with(keys: Iterable[str]) -> list[str]:
+    present = set(keys)
+    return [name for name, (needed, _) in FORMATS.items() if present.issuperset(needed)]
+
+
+def format_of(fields: Mapping[str, Any]) -> str:
+    if names := formats_with(fields):
+        # In a CSV file, the columns that a row does not use are empty.
+        return next((name for name in names if fields[FORMATS[name][0][-1]] != ""), names[0])
+    raise RowError(unknown_fields(fields))
+
+
+def unknown_fields(keys: Iterable[str]) -> str:
+    found = list(keys)
+    wanted = "; ".join(", ".join(needed) for needed, _ in FORMATS.values())
+    hint = next(filter(None, (suggestion(key, KNOWN_FIELDS) for key in found if key not in KNOWN_FIELDS)), "")
+    return (
+        f"the fields with a value are {brief(found)}, but a row needs one of these sets: {wanted}.{hint} "
+        "`columns: {yours: ours}` in the config renames a field."
+    )
+
+
+def text_field(fields: Mapping[str, Any], key: str) -> str:
+    value = fields.get(key, "")
+    if not isinstance(value, str):
+        raise RowError(f"{key!r} must be text, not {brief(value)}.")
+    return value

@@ -1,0 +1,52 @@
+"""Encode documents on every core, in order and in bounded memory."""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from logitless.finetune.config import Config
+from logitless.finetune.data.documents import Document
+from logitless.finetune.data.formats import Encoded, Encoder
+from logitless.finetune.data.vocabulary import Vocabulary
+from logitless.finetune.findings import Findings
+
+DOCUMENTS_PER_TASK = 128
+SIZE_PER_TASK = 2**19
+# The tokenizer runs outside the interpreter's lock. With more threads than this they only wait for it.
+MOST_THREADS = 8
+
+
+def encode_all(
+    documents: Iterable[Document], config: Config, vocabulary: Vocabulary, findings: Findings
+) -> Iterator[Encoded]:
+    def encode(group: list[Document]) -> tuple[list[Encoded], Findings]:
+        found = Findings()
+        return [Encoder(document, config, vocabulary, found).encode() for document in group], found
+
+    def finish(task: Future[tuple[list[Encoded], Findings]]) -> list[Encoded]:
+        encoded, found = task.result()
+        findings.merge(found)
+        return encoded
+
+    threads = min(os.cpu_count() or 1, MOST_THREADS)
+    with ThreadPoolExecutor(threads) as pool:
+        running: deque[Future[tuple[list[Encoded], Findings]]] = deque()
+        for group in grouped(documents):
+            running.append(pool.submit(encode, group))
+            if len(running) > threads:
+                yield from finish(running.popleft())
+        while running:
+            yield from finish(running.popleft())
+
+
+def grouped(documents: Iterable[Document]) -> Iterator[list[Document]]:
+    group: list[Document] = []
+    size = 0
+    for document in documents:
+        group.append(document)
+        size += sum(len(value) for value in document.fields.values() if isinstance(value, str | list))
+        if len(group) == DOCUMENTS_PER_TASK or size >= SIZE_PER_TASK:
+            yield group
+            group, size = [], 0
+    yield group

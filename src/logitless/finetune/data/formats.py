@@ -1,0 +1,213 @@
+"""Turn a document into samples that fit `max_length`, and report whatever is wrong with it or lost."""
+
+import dataclasses
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from logitless.finetune.config import Config
+from logitless.finetune.data import spelling
+from logitless.finetune.data.chat import chat_sample
+from logitless.finetune.data.documents import FORMATS, Document, format_of, normalised, text_field
+from logitless.finetune.data.infill import Parts, Repository, choose_middle, chunks, infill_sample
+from logitless.finetune.data.json_rows import list_field
+from logitless.finetune.data.messages import Message, alpaca_messages, alpaca_prompt, chat_messages
+from logitless.finetune.data.samples import (
+    Sample,
+    cut_oldest,
+    cut_outer_ends,
+    marker_positions,
+    shared_length,
+    split_into_windows,
+)
+from logitless.finetune.data.tokens import check_ending, tokens_sample
+from logitless.finetune.data.vocabulary import Vocabulary, joined
+from logitless.finetune.errors import RowError, brief, counted
+from logitless.finetune.findings import Findings, Place
+
+Fields = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoded:
+    place: Place
+    samples: list[Sample]
+    has_markers: bool  # That were put in here, so that the tokenizer must have them.
+
+
+class Encoder:
+    """Encodes one document. Each format has the method of its name."""
+
+    def __init__(self, document: Document, config: Config, vocabulary: Vocabulary, findings: Findings) -> None:
+        self.document, self.place = document, document.place
+        self.config, self.vocabulary, self.findings = config, vocabulary, findings
+        self.has_markers = False
+
+    def encode(self) -> Encoded:
+        try:
+            if self.document.problem:
+                raise RowError(self.document.problem)
+            fields = normalised(self.document.fields.items(), None if self.document.file else self.config.renames)
+            name = format_of(fields)
+            self.note_unused(fields, name)
+            samples = getattr(self, name)(fields)
+        except RowError as error:
+            self.findings.error("broken-row", self.place, str(error), "Correct the row, or remove it.")
+            samples = []
+        if self.config.loss_on == "all":
+            samples = [Sample.trained_from(sample.input_ids, 1) for sample in samples]
+        return Encoded(self.place, samples, self.has_markers)
+
+    def note_unused(self, fields: Fields, name: str) -> None:
+        needed, optional = FORMATS[name]
+        if unused := sorted(key for key, value in fields.items() if key not in needed + optional and value != ""):
+            self.findings.note(f"with fields that are not trained on: {brief(unused)}", "row", self.place)
+
+    def tokens(self, fields: Fields) -> list[Sample]:
+        sample = tokens_sample(fields, self.place, self.vocabulary, self.findings)
+        if sample is None:
+            return []
+        check_ending(sample, self.place, self.vocabulary, self.findings)
+        is_plain = sample.targets == len(sample) - 1 > 0 and self.vocabulary.own_triple[2] not in sample.input_ids
+        return split_into_windows(sample, self.config.max_length) if is_plain else self.fitted(sample)
+
+    def infill(self, fields: Fields) -> list[Sample]:
+        """An empty middle is a sample too: it teaches that nothing is missing."""
+        parts = Parts(*(text_field(fields, key) for key in ("prefix", "middle", "suffix")))
+        texts = (parts.prefix, parts.middle, parts.suffix)
+        if not any(texts):
+            return self.fitted(None)
+        spelling.check_content(texts, self.place, self.vocabulary, self.findings)
+        rate = self.config.fim.spm_rate
+        self.has_markers = True
+        return self.fitted(infill_sample(parts, self.vocabulary, rate > 0 and self.dice(*texts).random() < rate))
+
+    def chat(self, fields: Fields) -> list[Sample]:
+        return self.conversation(chat_messages(fields, "messages"), list_field(fields, "tools") or None)
+
+    def alpaca(self, fields: Fields) -> list[Sample]:
+        messages = alpaca_messages(fields)
+        if self.vocabulary.tokenizer.chat_template:
+            return self.conversation(messages)
+        return self.completion({"prompt": alpaca_prompt(messages), "completion": messages[-1]["content"]})
+
+    def conversation(self, messages: list[Message], tools: list[Any] | None = None) -> list[Sample]:
+        with_controls = self.reads_controls([message["content"] for message in messages], may_be_formatted=False)
+        sample = chat_sample(messages, tools, self.vocabulary, with_controls)
+        if sample is not None:
+            check_ending(sample, self.place, self.vocabulary, self.findings)
+        return self.fitted(sample)
+
+    def completion(self, fields: Fields) -> list[Sample]:
+        if isinstance(fields["prompt"], list) and isinstance(fields["completion"], list):
+            return self.conversation(chat_messages(fields, "prompt", "completion"))
+        prompt, completion = text_field(fields, "prompt"), text_field(fields, "completion")
+        if not completion:
+            return self.fitted(None)
+        with_controls = self.reads_controls([prompt, self.without_end(completion)])
+        whole = prompt + (completion if with_controls else self.without_end(completion))
+        # Tokenised alone, a completion would gain a leading space from some tokenizers. A token that straddles the
+        # boundary is a target, since the model has to produce a part of it.
+        prompt_ids, ids = (
+            self.vocabulary.started(self.vocabulary.text(each, with_controls)) for each in (prompt, whole)
+        )
+        return self.fitted(Sample.trained_from(self.ended(ids), shared_length(prompt_ids, ids)))
+
+    def text(self, fields: Fields) -> list[Sample]:
+        text, file, fim = text_field(fields, "text"), self.document.file, self.config.fim
+        if not text.strip():
+            if file:
+                self.findings.note("skipped as empty", "file", self.place)
+            return [] if file else self.fitted(None)
+        if file:
+            spelling.check_content([text], self.place, self.vocabulary, self.findings)
+        elif self.reads_controls([self.without_end(text)]):
+            return self.formatted(text)
+        else:
+            text = self.without_end(text)
+        if text and fim.rate and (self.document.is_code or fim.text):
+            return self.source(text)
+        return self.windows(self.ended(self.vocabulary.started(self.vocabulary.text(text))))
+
+    def formatted(self, text: str) -> list[Sample]:
+        ids = self.ended(self.vocabulary.started(self.vocabulary.text(text, with_controls=True)))
+        if markers := marker_positions(ids, self.vocabulary.triple):
+            return self.fitted(Sample.trained_from(ids, markers[2] + 1))
+        check_ending(Sample.trained_from(ids, 1), self.place, self.vocabulary, self.findings)
+        return self.windows(ids)
+
+    def source(self, text: str) -> list[Sample]:
+        fim, vocabulary, max_length = self.config.fim, self.vocabulary, self.config.max_length
+        dice = self.dice(text)
+        in_repository = fim.level == "repo" and self.document.file is not None
+        repository = Repository(self.document, vocabulary, max_length) if in_repository else None
+        stretches = list(chunks(text, vocabulary, fim, max_length))
+        samples = []
+        for number, chunk in enumerate(stretches, start=1):
+            if dice.random() < fim.rate:
+                self.has_markers = True
+                sample = infill_sample(choose_middle(chunk, fim, dice), vocabulary, dice.random() < fim.spm_rate)
+                samples += self.fitted(repository.around(sample) if repository else sample, is_ours=True)
+            else:
+                ids = vocabulary.started(vocabulary.text(chunk))
+                samples += self.windows(self.ended(ids) if number == len(stretches) else ids)
+        return samples
+
+    def dice(self, *texts: str) -> random.Random:
+        """Seeded by content, so that a sample does not depend on its file's name, its line or its neighbours."""
+        return random.Random("\0".join([str(self.config.data_seed), *texts]))
+
+    def reads_controls(self, texts: list[str], may_be_formatted: bool = True) -> bool:
+        """Whether the control tokens that a row spells are tokens. Either way, those that go astray are reported."""
+        choice, arguments = self.config.special_tokens, (self.place, self.vocabulary, self.findings)
+        whole = "".join(texts)
+        if self.vocabulary.marker_pattern.search(whole) is None:
+            return False
+        opens_with_marker = may_be_formatted and spelling.is_formatted(whole, self.vocabulary)
+        if choice == "tokens" or (choice == "auto" and opens_with_marker):
+            spelling.check_formatted(whole, *arguments)
+            return True
+        is_laid_out = choice == "auto" and any(spelling.is_formatted(text, self.vocabulary) for text in texts)
+        if not (is_laid_out and spelling.check_split(whole, *arguments)):
+            spelling.check_content([whole], *arguments)
+        return False
+
+    def without_end(self, text: str) -> str:
+        return text.removesuffix(self.vocabulary.tokenizer.eos_token or "")
+
+    def ended(self, ids: np.ndarray) -> np.ndarray:
+        end = self.vocabulary.infill_end if self.vocabulary.triple[2] in ids else self.vocabulary.end
+        return ids if end is None or (len(ids) and ids[-1] in (end, self.vocabulary.end)) else joined(ids, [end])
+
+    def windows(self, ids: np.ndarray) -> list[Sample]:
+        return split_into_windows(Sample.trained_from(ids, 1), self.config.max_length)
+
+    def fitted(self, sample: Sample | None, is_ours: bool = False) -> list[Sample]:
+        """`is_ours` if the sample was drawn from a file here, so that its context was ours to choose."""
+        if sample is None or not sample.targets:
+            message = "the row has no target: no text, middle, completion, assistant's turn or label. It is left out."
+            self.findings.warn("no-target", self.place, message, "Give it something to learn from, or remove it.")
+            return []
+        limit = self.config.max_length
+        if len(sample) <= limit:
+            return [sample]
+        head = int(sample.input_ids[0] == self.vocabulary.tokenizer.bos_token_id)
+        markers = marker_positions(sample.input_ids, self.vocabulary.triple)
+        kept = cut_outer_ends(sample, markers, limit, head) if markers else cut_oldest(sample, limit, head)
+        if kept is None or not is_ours:
+            self.report_cut(sample, kept)
+        return [] if kept is None else [kept]
+
+    def report_cut(self, sample: Sample, kept: Sample | None) -> None:
+        over = f"the sample has {len(sample):,} tokens, and max_length is {self.config.max_length:,}."
+        fix = f"Raise max_length: this one needs {len(sample)}."
+        if kept is None:
+            message = f"{over} Its middle or answer does not fit whole, so it is left out."
+            self.findings.warn("target-too-long", self.place, message, fix, lost_tokens=len(sample))
+            return
+        lost, lost_targets = len(sample) - len(kept), sample.targets - kept.targets
+        among = f", {lost_targets:,} of them with labels" if lost_targets else ""
+        message = f"{over} It loses {counted(lost, 'token')} of outer context{among}, and keeps its middle or answer."
+        self.findings.warn("truncated", self.place, message, fix, lost_tokens=lost)

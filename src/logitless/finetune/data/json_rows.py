@@ -1,0 +1,162 @@
+"""Read JSON rows in bounded memory, whatever the file is called: one a line, in an array, or indented."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from logitless.finetune import decoding
+from logitless.finetune.data.documents import Document
+from logitless.finetune.errors import RowError, brief
+from logitless.finetune.findings import Place
+
+NESTING_LIMIT = 64
+TOO_DEEP = f"a row may be nested at most {NESTING_LIMIT} deep."
+BLOCK = 2**20
+SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+# Files joined with `cat` keep their byte-order marks in the middle.
+BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise RowError(f"the field {brief(key)} is given twice.")
+            seen.add(key)
+    return fields
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=without_repeats)
+
+
+def read_json(path: Path) -> Iterator[Document]:
+    with decoding.open_text(path) as file:
+        if re.match(r"\s*(\[|\{[ \t]*\n)", file.read(BLOCK)):
+            file.seek(0)
+            yield from Stream(file, str(path)).rows()
+            return
+    for number, line in enumerate(decoding.read_lines(path), start=1):
+        if row := line.lstrip("\ufeff").strip():
+            yield read_line(row, Place(str(path), number))
+
+
+def read_line(line: str, place: Place) -> Document:
+    try:
+        return Document(place, checked_row(parse(line.removesuffix(",")), line))
+    except RowError as error:
+        return Document(place, problem=str(error) if decoding.is_text(line) else decoding.NOT_TEXT)
+
+
+def parse(text: str) -> Any:
+    try:
+        return DECODER.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise RowError(explain(error, text)) from error
+
+
+def explain(error: Exception, text: str) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}): {brief(text)}."
+    return TOO_DEEP if isinstance(error, RecursionError) else str(error)
+
+
+def checked_row(row: Any, text: str) -> dict[str, Any]:
+    if not isinstance(row, dict):
+        raise RowError(f'a row must be one JSON object, such as {{"text": "..."}}, not {brief(row)}.')
+    if not decoding.is_text(text):
+        raise RowError(decoding.NOT_TEXT)
+    check_nesting(row)
+    if SURROGATE_ESCAPE.search(text) and not decoding.is_unicode(json.dumps(row, ensure_ascii=False)):
+        raise RowError(f"a \\u escape is half of a surrogate pair, so it is no character: {brief(text)}.")
+    return row
+
+
+def check_nesting(row: dict[str, Any]) -> None:
+    level: list[Any] = [row]
+    for _ in range(NESTING_LIMIT):
+        inside = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [value for values in inside for value in values if type(value) in (dict, list)]
+        if not level:
+            return
+    raise RowError(TOO_DEEP)
+
+
+def list_field(fields: Mapping[str, Any], key: str) -> list[Any]:
+    """A table holds a list as JSON text."""
+    value = fields.get(key, [])
+    if isinstance(value, str) and (not value or value.lstrip().startswith("[")):
+        text = value or "[]"
+        value = checked_row({key: parse(text)}, text)[key]
+    if not isinstance(value, list):
+        raise RowError(f"{key!r} must be a list, not {brief(value)}.")
+    return value
+
+
+class Stream:
+    """Rows that do not end with their lines. After a syntax error there is no telling where the next one starts."""
+
+    def __init__(self, file: IO[str], name: str) -> None:
+        self.file, self.name = file, name
+        self.text, self.position, self.line = "", 0, 1
+
+    def rows(self) -> Iterator[Document]:
+        in_array = False
+        while char := self.next_character():
+            if char == ("]" if in_array else "["):
+                in_array = not in_array
+                self.advance(self.position + 1)
+                continue
+            place = Place(self.name, self.line)
+            try:
+                row, text = self.value()
+            except RowError as error:
+                yield Document(Place(self.name, self.line), problem=f"{error} The rest of the file was not read.")
+                return
+            try:
+                yield Document(place, checked_row(row, text))
+            except RowError as error:
+                yield Document(place, problem=str(error))
+        if in_array:
+            yield Document(Place(self.name, self.line), problem="the array is not closed, so the file is cut short.")
+
+    def next_character(self) -> str:
+        while True:
+            gap = BETWEEN_ROWS.match(self.text, self.position)
+            self.advance(gap.end() if gap else self.position)
+            if self.position < len(self.text) or not self.read_more():
+                return self.text[self.position : self.position + 1]
+
+    def value(self) -> tuple[Any, str]:
+        while True:
+            try:
+                row, end = DECODER.raw_decode(self.text, self.position)
+            except json.JSONDecodeError as error:
+                # Only an error at the end of what has been read, or in a string, can be cured by reading more.
+                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
+                if may_go_on and self.read_more():
+                    continue
+                self.advance(error.pos)
+                raise RowError(f"not valid JSON ({error.msg}): {brief(self.text[error.pos :][:60])}.") from error
+            except (ValueError, RecursionError) as error:
+                raise RowError(explain(error, "")) from error
+            text = self.text[self.position : end]
+            self.advance(end)
+            return row, text
+
+    def read_more(self) -> bool:
+        held = len(self.text) - self.position
+        if held > decoding.SIZE_LIMIT:
+            raise RowError(f"a row may have at most {decoding.SIZE_LIMIT:,} characters.")
+        # Doubling keeps the repeated parsing of a large row linear.
+        more = self.file.read(min(max(BLOCK, held), decoding.SIZE_LIMIT + 1 - held))
+        if more:
+            self.text, self.position = self.text[self.position :] + more, 0
+        return bool(more)
+
+    def advance(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position

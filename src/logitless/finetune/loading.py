@@ -1,0 +1,43 @@
+"""Load a part of a model from a folder or the hub. Its own code runs only if the config says so."""
+
+import dataclasses
+import os
+from typing import Any
+
+from safetensors import SafetensorError
+
+from logitless.finetune.config import Config
+from logitless.finetune.errors import InputError, brief
+
+
+@dataclasses.dataclass(frozen=True)
+class Pretrained:
+    location: str  # A folder's absolute path, or a hub name.
+    description: str  # For messages.
+    trust_remote_code: bool = False
+
+    def load(self, auto_class: Any, **options: Any) -> Any:
+        try:
+            return auto_class.from_pretrained(self.location, trust_remote_code=self.trust_remote_code, **options)
+        except (OSError, ValueError, ImportError, SafetensorError) as error:
+            raise self.refusal(error) from error
+
+    def refusal(self, error: object) -> InputError:
+        needs_code = "trust_remote_code" in str(error) and not self.trust_remote_code
+        reason = "it needs code from its repository, which is never run without `trust_remote_code: true`."
+        return InputError(f"{self.description}: {reason if needs_code else error}")
+
+
+def pretrained(config: Config, key: str) -> Pretrained:
+    name = getattr(config, key)
+    folder = os.path.abspath(config.locate(name))
+    is_local = os.path.isdir(folder)
+    if not is_local and (name.startswith((".", "/", "~")) or name.count("/") > 1 or os.path.exists(name)):
+        raise InputError(f"{config.file}: {key} is {brief(name)}, but {folder} is not a folder.")
+    if key == "model" and os.path.isfile(os.path.join(folder, "adapter_config.json")):
+        raise InputError(
+            f"{config.file}: model {brief(name)} is an adapter. Name its base model, or merge the two first."
+        )
+    source = f"from {folder}" if is_local else f"from the hub (and {folder} is not a folder)"
+    description = f"{config.file}: cannot load {key} {brief(name)} {source}"
+    return Pretrained(folder if is_local else name, description, config.trust_remote_code)
