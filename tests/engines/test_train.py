@@ -1,0 +1,195 @@
+"""`logitless train` on two CPU ranks under each engine, against one unpatched process."""
+
+import json
+import multiprocessing
+import multiprocessing.connection
+import os
+import re
+import socket
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM
+
+from logitless.cli import main
+from tests.engines import test_train_ranks
+from tests.engines.launch import HANG_SECONDS, environment
+from tests.finetune.tiny import LIBRARY, curve, save_random_model, tiny_llama, train_tokenizer, write_config, write_rows
+
+# By default ZeRO-3 keeps weights this small gathered.
+SHARDED = {
+    "deepspeed": {
+        "zero_optimization": {
+            "stage3_param_persistence_threshold": 0,
+            "reduce_bucket_size": 20_000,
+            "stage3_prefetch_bucket_size": 0,
+        }
+    }
+}
+SMALL_BUCKETS = {"deepspeed": {"zero_optimization": {"reduce_bucket_size": 20_000, "allgather_bucket_size": 20_000}}}
+# The flag, further training settings, and the engine that must be found at work.
+ENGINES = {
+    "ddp": ("auto", {}, "ddp x2"),
+    "fsdp": ("fsdp", {}, "fsdp2 x2"),
+    "zero2": ("zero2", SMALL_BUCKETS, "zero2 x2"),
+    "zero3": ("zero3", SHARDED, "zero3 x2"),
+    "ulysses": ("ulysses", SHARDED, "zero3 x2 sp2"),
+}
+TRAINING = {
+    "max_steps": 8,
+    "learning_rate": 3e-3,
+    "logging_steps": 1,
+    "save_steps": 2,
+    "save_total_limit": 1,
+    "eval_strategy": "steps",
+    "eval_steps": 4,
+    "per_device_eval_batch_size": 2,
+}
+
+
+@pytest.fixture(autouse=True)
+def restore_environment():
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    """The markers have to be added, and the embedding resized for them. An epoch ends within the run."""
+    folder = tmp_path_factory.mktemp("infill")
+    model = save_random_model(folder / "model", tiny_llama(vocab_size=500), train_tokenizer(LIBRARY / "json", 500))
+    text = (LIBRARY / "json" / "decoder.py").read_text()
+    rows = [
+        {"prefix": text[at : at + 30], "middle": text[at + 30 : at + 35 + at % 37], "suffix": text[at + 80 : at + 99]}
+        for at in range(0, 2800, 100)
+    ]
+    data = {
+        "data": write_rows(folder / "train.jsonl", rows[:24]),
+        "eval_data": write_rows(folder / "eval.jsonl", rows[:1] * 4),
+    }
+    return {
+        "model": model,
+        **data,
+        "max_length": 128,
+        "dtype": "float32",
+        "cache_dir": folder / "cache",
+        "completions": 1,
+    }
+
+
+def alone(folder, settings, **training):
+    folder.mkdir()
+    assert (
+        main(
+            [
+                "train",
+                str(write_config(folder, **settings, patch=False, training=TRAINING | {"use_cpu": True} | training)),
+            ]
+        )
+        == 0
+    )
+    return folder / "out"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def on_two_ranks(folder, settings, engine, *flags, mishap=None, **training):
+    """What each rank saw, and what the first printed."""
+    flag, its_training, engaged = ENGINES[engine]
+    folder.mkdir(exist_ok=True)
+    config = write_config(folder, **settings, training=TRAINING | its_training | training)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["tests.engines.preload", test_train_ranks.__name__, "matplotlib.figure", "datasets"]
+    )
+    job = (free_port(), ["train", str(config), "--engine", flag, *flags], mishap)
+    ranks = [context.Process(target=test_train_ranks.run, args=(folder, rank, *job)) for rank in range(2)]
+    with mock.patch.dict(os.environ, environment("cpu")):
+        for each in ranks:
+            each.start()
+    multiprocessing.connection.wait([each.sentinel for each in ranks], HANG_SECONDS)
+    for each in ranks:
+        each.join(2 if any(other.exitcode for other in ranks) else 60)
+        each.kill()
+        each.join()
+    logs = [(folder / f"log-{rank}").read_text() for rank in range(2)]
+    if mishap == "kill":
+        assert ranks[1].exitcode == -9, logs
+        return None, logs[0]
+    assert [each.exitcode for each in ranks] == [0, 0], "\n".join(log[-3000:] for log in logs)
+    seen = [json.loads((folder / f"seen-{rank}").read_text()) for rank in range(2)]
+    assert [(each.get("engine"), each["status"]) for each in seen] == [(engaged, int(mishap == "nan"))] * 2, logs[0][
+        -3000:
+    ]
+    return seen, logs[0]
+
+
+def weights(output, loader=AutoModelForCausalLM):
+    return loader.from_pretrained(str(output)).state_dict()
+
+
+def assert_same_run(got, want, printed, loader=AutoModelForCausalLM):
+    assert int(re.search(r"(\d+) fused, 0 fell back", printed)[1]) >= 8
+    for key in ("loss", "grad_norm", "eval_loss"):
+        assert curve(got, key) == pytest.approx(curve(want, key), abs=1e-3), key
+        print(
+            key,
+            max((abs(one - other) for one, other in zip(curve(got, key), curve(want, key), strict=True)), default=None),
+        )
+    torch.testing.assert_close(weights(got, loader), weights(want, loader), atol=1e-3, rtol=0)
+    assert (got / "completions.json").read_text() == (want / "completions.json").read_text()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_engine_trains_as_one_process_and_resumes_after_a_kill(tmp_path, settings, engine):
+    # Under Ulysses the two ranks share a batch, and Trainer weighs accumulated batches equally, not by their tokens.
+    batch, accumulation = (4, 1) if engine == "ulysses" else (2, 2)
+    size = {
+        "per_device_train_batch_size": batch if engine == "ulysses" else batch // 2,
+        "gradient_accumulation_steps": accumulation,
+    }
+    want = alone(tmp_path / "alone", settings, **size | {"per_device_train_batch_size": batch})
+    seen, printed = on_two_ranks(tmp_path / "whole", settings, engine, **size)
+    assert_same_run(tmp_path / "whole" / "out", want, printed)
+    assert seen[0]["guard_norms"] == seen[1]["guard_norms"] == pytest.approx(curve(want, "grad_norm"), abs=1e-3)
+
+    on_two_ranks(tmp_path / "killed", settings, engine, mishap="kill", **size)
+    _, printed = on_two_ranks(tmp_path / "killed", settings, engine, "--resume", **size)
+    assert re.search(r"Resuming from .*checkpoint-4", printed)
+    torch.testing.assert_close(*(weights(tmp_path / name / "out") for name in ("killed", "whole")), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "zero2"])
+def test_packed_lora_with_new_markers(tmp_path, settings, engine):
+    settings = settings | {"lora": {"r": 4}, "packing": True, "eval_data": None, "eval_fraction": 0}
+    plain = {"eval_strategy": "no", "dataloader_drop_last": True}
+    want = alone(tmp_path / "alone", settings, per_device_train_batch_size=2, **plain)
+    _, printed = on_two_ranks(tmp_path / "two", settings, engine, per_device_train_batch_size=1, **plain)
+    assert "packed into" in printed
+    assert_same_run(tmp_path / "two" / "out", want, printed, AutoPeftModelForCausalLM)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3", "ulysses"])
+def test_a_nan_on_one_rank_stops_both(tmp_path, settings, engine):
+    seen, printed = on_two_ranks(tmp_path, settings, engine, mishap="nan", per_device_train_batch_size=2)
+    assert [each["step"] for each in seen] == [2, 2] and "stopped training at step 3" in printed
+    assert "Parameters at fault:\n  model.embed_tokens.weight: its gradient is not finite\nThe last good" in printed
+    assert engine == "ulysses" or ("2 of the step's 4" in printed and "train.jsonl, line" in printed)
+    assert sorted(os.listdir(tmp_path / "out")) == [".unfinished", "checkpoint-2"]
+
+
+def test_torchrun_starts_an_engine(tmp_path, settings):
+    config = write_config(tmp_path, **settings, engine="zero2", training=TRAINING | SMALL_BUCKETS | {"max_steps": 2})
+    launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}".split()
+    command = [sys.executable, *launch, "-m", "logitless", "train", str(config)]
+    done = subprocess.run(command, env=os.environ | environment("cpu"), capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Saved to") == 1 and "never ran" not in done.stdout
+    assert len(list((tmp_path / "out" / "checkpoint-2" / "global_step2").glob("*optim_states.pt"))) == 2
