@@ -6,8 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import logitless
-from logitless import losses
-from logitless.hf import token_scores
+from logitless import losses, token_scores
 
 PROMPT, SAMPLES, NEW_TOKENS, STEPS = "The answer is", 8, 8, 8
 

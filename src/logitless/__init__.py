@@ -3,27 +3,31 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from logitless import losses
 from logitless.ops.cross_entropy import cross_entropy, linear_cross_entropy
 from logitless.ops.divergence import linear_divergence
 from logitless.ops.log_probs import Scores, linear_log_probs
 
 if TYPE_CHECKING:
-    from logitless.hf import Report, UnsupportedModelError, patch, unpatch
+    from logitless.hf import Report, TokenScores, UnsupportedModelError, patch, token_scores, unpatch
 
 __all__ = [
     "Report",
     "Scores",
+    "TokenScores",
     "UnsupportedModelError",
     "cross_entropy",
     "linear_cross_entropy",
     "linear_divergence",
     "linear_log_probs",
+    "losses",
     "patch",
+    "token_scores",
     "unpatch",
 ]
 
 # These need transformers, which `import logitless` must neither require nor wait for.
-_FROM_HF = ("Report", "UnsupportedModelError", "patch", "unpatch")
+_FROM_HF = ("Report", "TokenScores", "UnsupportedModelError", "patch", "token_scores", "unpatch")
 
 
 def __getattr__(name: str) -> Any:

@@ -5,9 +5,11 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 
 import logitless
-from logitless.hf import FallbackWarning, UnsupportedModelError, token_scores
+from logitless import token_scores
+from logitless.hf import FallbackWarning, UnsupportedModelError
 from tests.hf import tiny
 
 OUTPUTS = ("entropy", "logsumexp", "mean_logits", "log_sum_sq_probs", "predicted", "is_top1")
@@ -197,6 +199,7 @@ def test_the_balancing_loss_comes_along():
         ({"labels": None}, ValueError, "need labels or shift_labels"),
         ({"labels": [[1, 2]]}, TypeError, "labels must be a tensor, not list"),
         ({"labels": torch.full((2, 12), 500)}, ValueError, "500"),
+        ({"ignore_index": "pad"}, TypeError, "ignore_index must be an int, not 'pad'"),
         ({"outputs": ["logits"]}, ValueError, "logits"),
         ({"temperature": 0.0}, ValueError, "temperature.*0.0"),
         ({"score_ids": torch.zeros(2, 11, 3, dtype=torch.long)}, ValueError, r"score_ids.*not \(2, 11, 3\)"),
@@ -216,3 +219,26 @@ def test_labels_of_another_length():
 def test_an_unpatched_model_is_refused():
     with pytest.raises(ValueError, match="LlamaForCausalLM is not patched"):
         token_scores(tiny.model(), **tiny.batch())
+
+
+@pytest.mark.parametrize("name", ["labels", "shift_labels"])
+def test_another_ignore_index_masks_the_scores_as_it_does_the_loss(name):
+    _, patched, report = tiny.twins()
+    ids = tiny.batch()["input_ids"]
+    inputs = {"input_ids": ids, name: ids, "ignore_index": 200}
+    scores = token_scores(patched, **inputs)
+    assert not scores.mask.all() and report.fused_calls == 1
+    torch.testing.assert_close(-scores.log_probs.sum() / scores.mask.sum(), patched(**inputs).loss)
+
+
+class Aligned(transformers.LlamaForCausalLM):
+    def forward(self, input_ids=None, labels=None, **kwargs):
+        return super().forward(input_ids=input_ids, labels=labels, shift_labels=labels, **kwargs)
+
+
+def test_labels_that_the_models_loss_takes_as_aligned_are_not_shifted():
+    model = tiny.fill(Aligned(tiny.config()))
+    report = logitless.patch(model)
+    scores = token_scores(model, **tiny.batch())
+    assert scores.log_probs.shape == (tiny.BATCH, tiny.LENGTH) and report.fused_calls == 1
+    torch.testing.assert_close(-scores.log_probs.sum() / scores.mask.sum(), model(**tiny.batch()).loss)

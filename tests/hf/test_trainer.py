@@ -159,3 +159,37 @@ def test_label_smoothing_of_a_compiled_model(make):
     models[1].compile(backend="aot_eager")
     assert_same_training(*(make(model, arguments={"label_smoothing_factor": 0.2}) for model in models))
     assert report.fused_calls == 4 + 2
+
+
+def test_a_forward_that_other_code_took_over_is_reported(make):
+    stock, patched, report = tiny.twins()
+    patched.forward = types.MethodType(type(patched).forward, patched)
+    with pytest.warns(FallbackWarning, match="a training step went around the patch") as caught:
+        assert_same_training(make(stock), make(patched))
+    assert [each.category for each in caught].count(FallbackWarning) == 1
+    assert (report.fused_calls, list(report.fallbacks.values())) == (0, [4])
+
+
+class KeepsTheLabels(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(input_ids=inputs["input_ids"]).logits.square().mean()
+
+
+class AsksForLogits(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        output = model(**inputs, skip_logits=False)
+        return output.loss + output.logits.square().mean()
+
+
+def test_a_trainer_that_gives_the_model_no_labels_is_refused_when_strict(make):
+    model = tiny.model()
+    logitless.patch(model, strict=True)
+    with pytest.raises(logitless.UnsupportedModelError, match="a training step went around the patch"):
+        make(model, KeepsTheLabels).train()
+
+
+def test_a_trainer_that_asks_for_logits_is_no_fallback(make):
+    model = tiny.model()
+    report = logitless.patch(model, strict=True)
+    assert make(model, AsksForLogits).train().global_step == 2
+    assert (report.fused_calls, report.fallbacks) == (0, {})

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import logitless
 from logitless.hf import FallbackWarning, UnsupportedModelError
 from logitless.integrations.trl import connect
 from tests.hf import tiny
-from tests.hf.test_scores import gradients, some_ids
+from tests.hf.test_scores import Aligned, gradients, some_ids
+from tests.hf.test_trainer import ROWS
 from tests.integrations import trl_runs as runs
 from tests.integrations.test_trl_trainers import MIXTURE, lora
 
@@ -143,3 +145,47 @@ print("fused calls:", report.fused_calls)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert f"fused calls: {2 * runs.STEPS}" in finished.stdout, finished.stderr
+
+
+def test_the_config_alone_asks_for_the_balancing_loss():
+    """Vision-language wrappers return router logits only for the keyword, which TRL's head sets from the config."""
+
+    class ByKeyword(type(tiny.model("mixtral", **MIXTURE))):
+        def forward(self, input_ids=None, output_router_logits=False, **kwargs):
+            return super().forward(input_ids=input_ids, output_router_logits=output_router_logits, **kwargs)
+
+    stock, patched = (
+        tiny.fill(ByKeyword(tiny.config("mixtral", **MIXTURE, output_router_logits=True))) for _ in range(2)
+    )
+    report = logitless.patch(patched)
+    for model in (stock, patched):
+        utils.add_fused_lm_head(model)
+    connect(patched)
+    want, got = (model(**tiny.batch(), fused_lm_head=True) for model in (stock, patched))
+    assert want.aux_loss > 0 and report.fused_calls == 1
+    torch.testing.assert_close(dict(got), dict(want))
+
+
+def test_trls_head_in_another_trainer_is_reported():
+    class Own(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs, fused_lm_head=True).loss
+
+    _, patched, report = tiny.twins()
+    utils.add_fused_lm_head(patched)
+    arguments = transformers.TrainingArguments("out", max_steps=1, use_cpu=True, report_to=[], save_strategy="no")
+    trainer = Own(patched, arguments, train_dataset=ROWS)
+    with pytest.warns(FallbackWarning, match="a training step went around the patch"):
+        trainer.train()
+    connect(patched)
+    trainer.train()
+    assert (report.fused_calls, list(report.fallbacks.values())) == (1, [1])
+
+
+def test_a_model_that_does_not_shift_its_labels_is_left_to_trl():
+    model = Aligned(tiny.config())
+    logitless.patch(model)
+    utils.add_fused_lm_head(model)
+    connect(model)
+    with pytest.warns(FallbackWarning, match="TRL shifts labels that this model takes as aligned"):
+        assert model(**tiny.batch(), fused_lm_head=True).log_probs.shape == (tiny.BATCH, tiny.LENGTH - 1)

@@ -42,6 +42,7 @@ def test_trains_as_stock(kind, patch):
     ("kind", "settings"),
     [
         ("SFT", {"loss_type": "dft", "learning_rate": 2.0}),
+        ("SFT", {"loss_type": "dft", "learning_rate": 2.0, "label_smoothing_factor": 0.1}),  # DFT does not smooth.
         ("SFT", {"packing": True, "max_length": 32}),
         ("SFT", {"gradient_checkpointing": True}),
         ("DPO", {"use_weighting": True, "learning_rate": 300.0}),

@@ -36,6 +36,12 @@ class State:
     had_loss_function: bool = False
     keep_logits: bool = False
     """Set on nn.DataParallel's replicas, whose threads cannot see the caller's wish."""
+    logits_were_asked_for: bool = False
+    """Whether any call has passed `skip_logits=False`."""
+
+    def shifts_labels(self) -> bool:
+        """False for a model whose loss takes its labels as aligned, as an encoder-decoder's does."""
+        return isinstance(self.tail, str) or self.tail.shifts
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         from logitless.hf import trainer  # It imports this module.
@@ -106,6 +112,8 @@ def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     )
     if options.skip_logits is not None and not isinstance(options.skip_logits, bool):
         raise TypeError(f"skip_logits must be True, False or None, not {options.skip_logits!r}")
+    if options.skip_logits is False:
+        state.logits_were_asked_for = True
     named = dict(zip(state.positional, args, strict=False))
     inputs = {**named, **kwargs}
     if inputs.get("labels") is None and inputs.get("shift_labels") is None:

@@ -79,7 +79,7 @@ class Scoring:
     scratch_bytes: int | None = None
 
     def run(self, model: Any, state: State, args: tuple[Any, ...], inputs: dict[str, Any]) -> TokenScores:
-        labels, shifts = _take_labels(inputs)
+        labels, shifts = _take_labels(inputs, state)
         aligned = F.pad(labels[..., 1:], (0, 1), value=IGNORED) if shifts else labels
         scoring = dataclasses.replace(
             self,
@@ -125,15 +125,20 @@ class _Request(Request):
         return self.scoring.score(head, targets, link)
 
 
-def _take_labels(inputs: dict[str, Any]) -> tuple[Tensor, bool]:
-    """The labels, and whether they are still to be shifted."""
+def _take_labels(inputs: dict[str, Any], state: State) -> tuple[Tensor, bool]:
+    """The labels, read as the model's loss reads them, and whether they are still to be shifted."""
     labels, aligned = inputs.pop("labels", None), inputs.pop("shift_labels", None)
     name, given = ("labels", labels) if aligned is None else ("shift_labels", aligned)
     if given is None:
         raise ValueError("scores need labels or shift_labels, given by name")
     if not torch.is_tensor(given):
         raise TypeError(f"{name} must be a tensor, not {type(given).__name__}")
-    return given, aligned is None
+    ignore_index = inputs.pop("ignore_index", None)
+    if ignore_index is not None:
+        if not isinstance(ignore_index, int) or isinstance(ignore_index, bool):
+            raise TypeError(f"ignore_index must be an int, not {ignore_index!r}")
+        given = torch.where(given == ignore_index, IGNORED, given)
+    return given, aligned is None and state.shifts_labels()
 
 
 def _aligned_ids(name: str, ids: Tensor | None, labels: Tensor, shifts: bool) -> Tensor | None:

@@ -1,7 +1,7 @@
 """What transformers' Trainer needs from a patched model, with no flag to set.
 
-Trainer has no hook for either need, so two of its methods are wrapped, once for the process. For a model that is not
-patched both go straight to the original.
+Trainer has no hook for these needs, so three of its methods are wrapped, once for the process. For a model that is not
+patched they go straight to the original.
 """
 
 import functools
@@ -17,6 +17,7 @@ from logitless.hf.call import local
 from logitless.hf.forward import STATE, Smoothing, examine
 from logitless.hf.loss import loss_function
 from logitless.hf.report import UnsupportedModelError
+from logitless.hf.requests import patched_within
 
 try:
     from transformers.trainer import Trainer
@@ -25,13 +26,15 @@ except ImportError:  # It imports every optional package that is installed. If o
 
 # Before transformers 5 the smoother took the mean of each micro-batch.
 _SMOOTHER_TAKES_COUNT = "num_items_in_batch" in inspect.signature(LabelSmoother.__call__).parameters
+_BYPASSED = "a training step went around the patch: the model was given no labels, or other code took over its forward"
 
 
 def install() -> None:
     if Trainer is None:
         return
     subclasses.watch(Trainer)
-    for name, wrap in (("prediction_step", _keeping_logits), ("compute_loss", _smoothing_in_head)):
+    wraps = {"prediction_step": _keeping_logits, "compute_loss": _smoothing_in_head, "training_step": _noticing_bypass}
+    for name, wrap in wraps.items():
         method = getattr(Trainer, name)
         if not getattr(method, "wrapped_by_logitless", False):
             wrapper: Any = functools.wraps(method)(wrap(method))
@@ -53,6 +56,25 @@ def _keeping_logits(original: Callable[..., Any]) -> Callable[..., Any]:
             local.keep_logits = before
 
     return prediction_step
+
+
+def _noticing_bypass(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The model cannot report a call that never reaches it, nor tell one without labels from inference."""
+
+    def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        model = patched_within(self.model)
+        # nn.DataParallel's replicas keep to themselves that they were asked for logits.
+        if model is None or self.args.n_gpu > 1:
+            return original(self, *args, **kwargs)
+        state = vars(model)[STATE]
+        report, before = state.report, state.report.fused_calls
+        loss = original(self, *args, **kwargs)
+        explained = state.logits_were_asked_for or report.fallbacks.keys() - {_BYPASSED}
+        if report.fused and report.fused_calls == before and not explained:
+            report.fall_back(_BYPASSED)
+        return loss
+
+    return training_step
 
 
 def _smoothing_in_head(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,7 +106,7 @@ def _head_can_smooth(trainer: Any, wrapped: Any, inputs: Any) -> bool:
     """Also reports the calls whose labels Trainer takes away, which the model could not tell from inference."""
     if (trainer.label_smoother is None and trainer.compute_loss_func is None) or "labels" not in inputs:
         return False
-    model = next((module for module in wrapped.modules() if STATE in vars(module)), None)
+    model = patched_within(wrapped)
     if model is None or _under_sequence_parallelism(trainer):
         return False
     state = vars(model)[STATE]

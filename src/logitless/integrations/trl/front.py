@@ -73,8 +73,9 @@ class _Front:
         config = model.config.get_text_config()
         balanced = inputs.get("output_router_logits", getattr(config, "output_router_logits", False))
         dense = any(getattr(config, name, None) == 0 for name in ("num_local_experts", "num_experts"))
-        if balanced and dense:
-            inputs["output_router_logits"] = False  # The model's own balancing loss would fail on no routers.
+        if balanced:
+            # Vision-language wrappers heed only the keyword. And a model's own balancing loss fails on no routers.
+            inputs["output_router_logits"] = not dense
         scores = forward(*args, **{**inputs, "use_cache": False}, scoring=scoring)
         fields = _fields(scores, divisor)
         if balanced and not dense and scores.router_logits is None:
@@ -99,6 +100,8 @@ class _Front:
             return "it was copied from a model that had TRL's head, and its forward still runs that model"
         if self.settings.in_fp32:
             return "cast_lm_head_to_fp32 is set"
+        if not vars(model)[STATE].shifts_labels():
+            return "TRL shifts labels that this model takes as aligned"
         # TRL's head reads only a weight and a bias. Any other head that cannot be fused has to build its logits.
         return head_obstacle(model) if isinstance(model.get_output_embeddings(), nn.Linear) else None
 

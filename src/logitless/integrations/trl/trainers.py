@@ -68,8 +68,9 @@ def _connect_models(trainer: Any) -> None:
     kinds = {cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.trainer.")}
     if policy is not None and (kinds & _SCORING or outermost_head(policy) is not None):
         report = vars(policy)[STATE].report
-        connect(policy, uniform_upstream="SFTTrainer" in kinds and getattr(trainer.args, "loss_type", None) == "nll")
-        if "SFTTrainer" in kinds and (trainer.label_smoother is not None or trainer.compute_loss_func is not None):
+        plain_sft = "SFTTrainer" in kinds and getattr(trainer.args, "loss_type", None) == "nll"
+        connect(policy, uniform_upstream=plain_sft)
+        if plain_sft and (trainer.label_smoother is not None or trainer.compute_loss_func is not None):
             report.fall_back("SFTTrainer's label smoothing or compute_loss_func reads the logits")
         if isinstance(reference, nn.Module) and _patched(reference) is None:
             patch(reference, layers=False, strict=report.strict)
