@@ -1,5 +1,6 @@
 """Models whose forward does something that the fused op cannot, before the patch or after it."""
 
+import functools
 import types
 
 import pytest
@@ -24,6 +25,8 @@ class Custom(transformers.LlamaForCausalLM):
         step = lambda name, value, *more: self.steps.get(name, lambda value, *_: value)(value, *more)  # noqa: E731
         hidden = self.model(input_ids, attention_mask).last_hidden_state
         logits = step("logits", self.after_head(self.lm_head(hidden)), self, hidden)
+        if labels is None:
+            return CausalLMOutputWithPast(logits=logits)
         passed = step("keywords", kwargs)
         loss = self.loss_function(logits, step("labels", labels, input_ids), logits.shape[-1], **passed)
         return CausalLMOutputWithPast(step("loss", loss, logits), logits, hidden_states=step("other", None, logits))
@@ -66,6 +69,12 @@ UNFUSABLE = {
     "two heads": ("head 2 times", {"logits": lambda logits, model, hidden: logits + model.lm_head(hidden)}),
     "z-loss": ("another term", {"loss": lambda loss, logits: loss + logits.logsumexp(-1).square().mean()}),
     "other output": ("`hidden_states` reads", {"other": lambda _, logits: (logits.softmax(-1),)}),
+    "weighted by confidence": (
+        "another term",
+        {"loss": lambda loss, logits: loss * logits.detach().softmax(-1).amax(-1).mean()},
+    ),
+    "predictions": ("`hidden_states` reads", {"other": lambda _, logits: (logits.argmax(-1),)}),
+    "offset of zeros": ("one column", {"logits": lambda logits, *_: logits + torch.zeros(tiny.VOCAB)}),
     "masked labels": ("rewrites the labels", {"labels": lambda labels, ids: labels.masked_fill(ids == 200, -100)}),
     "masked in place": ("rewrites the labels", {"labels": lambda labels, ids: labels.masked_fill_(ids == 200, -100)}),
     "own divisor": ("num_items_in_batch=5", {"keywords": lambda _: {"num_items_in_batch": 5}}),
@@ -94,6 +103,29 @@ def test_a_module_with_weights_after_the_head_stays_stock():
     for model in models:
         model.after_head = torch.nn.PReLU()
     assert_left_stock(*models, "pass through PReLU")
+
+
+def with_a_gain(trained):
+    """A parameter on the model itself, which no module's call gives away. At 1 it leaves no mark on the values."""
+    models = custom(logits=lambda logits, model, _: logits * model.gain)
+    for model in models:
+        model.gain = torch.nn.Parameter(torch.ones(()), requires_grad=trained)
+    return models
+
+
+def test_a_learned_scale_stays_stock():
+    assert_left_stock(*with_a_gain(trained=True), "trainable weights")
+
+
+@pytest.mark.parametrize("head_is_trained", [True, False])
+def test_a_frozen_scale_is_fused_and_thawing_it_is_an_error(head_is_trained):
+    stock, patched = with_a_gain(trained=False)
+    logitless.patch(patched, strict=True)
+    tiny.assert_same_step(stock, patched)
+    patched.requires_grad_(head_is_trained).gain.requires_grad_()
+    for call in (patched, functools.partial(logitless.token_scores, patched)):
+        with pytest.raises(RuntimeError, match=r"trainable weights.*skip_logits=False"):
+            call(**tiny.batch())
 
 
 def test_a_soft_cap_that_is_a_module_is_found():
@@ -216,6 +248,7 @@ LATE_STEPS = {
     "other keywords": {"keywords": lambda _: {"num_items_in_batch": 5}},
     "ran twice": {"logits": lambda logits, model, hidden: logits + model.lm_head(hidden)},
     "not the head's output": {"logits": lambda logits, *_: logits[:, 1:]},
+    "trainable weights": {"logits": lambda logits, _, hidden: logits + (hidden - hidden.detach())[..., :1]},
     "another term": {"loss": lambda loss, logits: loss + logits.square().mean()},
 }
 

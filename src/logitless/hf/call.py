@@ -51,6 +51,8 @@ class Call:
     """The link's values."""
     link_version: int | None = None
     """The link's version counter as it left the head."""
+    link_node: Any = None
+    """The link's autograd node as it left the head."""
     result: Result | None = None
     loss: torch.Tensor | None = None
     """The head's loss, without any term that the model adds to it."""

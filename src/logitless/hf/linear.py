@@ -33,6 +33,8 @@ def fuse(call: Call, linear: Any, hidden: torch.Tensor, weight: Any) -> torch.Te
     link = call.result.link
     assert link is not None
     call.link_version = version(link)
+    if not torch.compiler.is_compiling():
+        call.link_node = link.grad_fn
     return sharding.replicated(link, hidden) if sharding.is_dtensor(hidden) else link
 
 

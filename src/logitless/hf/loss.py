@@ -12,6 +12,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from logitless.hf import sharding
 from logitless.hf.call import Call, local, version
+from logitless.hf.graph import has_other_inputs
 from logitless.hf.probe import same_values
 from logitless.hf.tail import WAY_OUT, tie
 
@@ -72,6 +73,8 @@ def tied(call: Call, value: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
     assert call.sent is not None
     if seen.numel() != call.sent.numel():
         raise RuntimeError(f"logitless: the loss got {tuple(seen.shape)}, which is not the head's output. {WAY_OUT}")
+    if not torch.compiler.is_compiling() and has_other_inputs(seen, call.link_node):
+        raise RuntimeError(f"logitless: trainable weights act on the logits after the head. {WAY_OUT}")
     # The first call waits for its check, since an optimiser that steps during the backward pass would not.
     wait = not seen.requires_grad or (not torch.compiler.is_compiling() and call.report.fused_calls == 1)
     return tie(value, call.sent, seen, call.tail, untouched=_untouched(call, seen), wait=wait)

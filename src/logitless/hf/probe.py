@@ -5,6 +5,7 @@ No table of models is needed, and no weight is read, so the probe also works on 
 
 import dataclasses
 import inspect
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from logitless.hf.graph import has_other_inputs
 from logitless.hf.report import UnsupportedModelError
 from logitless.hf.shell import shell
 from logitless.hf.tail import Tail
@@ -30,6 +32,7 @@ class _Trial:
     labels: torch.Tensor
     loss: torch.Tensor
     head_calls: int = 0
+    head_node: Any = None
     loss_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     output: Any = None
 
@@ -37,7 +40,9 @@ class _Trial:
         self.head_calls += 1
         if hidden.shape[:-1].numel() != _TOKENS:
             raise UnsupportedModelError("the forward gives the head only some of the positions")
-        return self.logits.view(*hidden.shape[:-1], -1).clone()
+        logits = self.logits.view(*hidden.shape[:-1], -1).clone()
+        self.head_node = logits.grad_fn
+        return logits
 
     def loss_function(self, logits: Any, labels: Any, vocab_size: Any = None, *more: Any, **keywords: Any) -> Any:
         names = ("num_items_in_batch", "ignore_index", "shift_labels")
@@ -57,11 +62,11 @@ def probe(model: Any, head: nn.Module, linear: nn.Linear) -> Tail:
         logits = torch.empty(1, _TOKENS, linear.out_features, dtype=torch.float32)
         logits.normal_(0, 20, generator=torch.Generator().manual_seed(0))
         logits[0, :2, 0] = torch.tensor([_TINY, _HUGE])
-        tails = {_fit(_run(model, head, linear, logits, training)) for training in (True, False)}
+        trials = [_run(model, head, linear, logits, training) for training in (True, False)]
+        tails = set(map(_fit, trials))
         if len(tails) > 1:
             raise UnsupportedModelError("the forward treats the logits differently in training and in evaluation")
-        # The link has one column, and the model's code must take that too.
-        _run(model, head, linear, logits[..., :1], training=True)
+        _require_blind_to_link(trials[0], _run(model, head, linear, logits[..., :1], training=True))
     return tails.pop()
 
 
@@ -107,6 +112,8 @@ def _fit(trial: _Trial) -> Tail:
             raise UnsupportedModelError(f"the forward gives its loss {name}={call[name]!r}")
     if call["logits"].shape[:-1].numel() != _TOKENS:
         raise UnsupportedModelError("the forward gives its loss only some of the positions")
+    if has_other_inputs(call["logits"], trial.head_node):
+        raise UnsupportedModelError("trainable weights act on the logits after the head")
     seen = call["logits"].detach().reshape(1, _TOKENS, -1).float()
     top, width = seen[0, 1, 0].item(), seen.shape[-1]
     tail = Tail(
@@ -130,8 +137,30 @@ def _require_single_reader(trial: _Trial) -> None:
         raise UnsupportedModelError("the forward does not return a ModelOutput with a loss")
     for name, value in trial.output.items():
         if name != "logits" and any(_gradient(leaf, trial.logits) is not None for leaf in pytree.tree_leaves(value)):
-            reader = "another term of the loss" if name == "loss" else f"the output `{name}`"
-            raise UnsupportedModelError(f"{reader} reads the logits")
+            raise _reads_logits(name)
+
+
+def _require_blind_to_link(whole: _Trial, linked: _Trial) -> None:
+    """The link has one column, and must change nothing else. This finds the readers that take no gradient."""
+    if linked.loss_calls[0]["logits"].numel() != _TOKENS:
+        raise UnsupportedModelError("the forward needs the whole vocabulary, where the fused head gives it one column")
+    for name, value in whole.output.items():
+        pairs = itertools.zip_longest(_tensors(value), _tensors(linked.output.get(name)))
+        if name != "logits" and not all(itertools.starmap(_equal, pairs)):
+            raise _reads_logits(name)
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if torch.is_tensor(leaf) and not leaf.is_meta]
+
+
+def _equal(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
+    return one is not None and other is not None and torch.equal(one.nan_to_num(), other.nan_to_num())
+
+
+def _reads_logits(output: str) -> UnsupportedModelError:
+    reader = "another term of the loss" if output == "loss" else f"the output `{output}`"
+    return UnsupportedModelError(f"{reader} reads the logits")
 
 
 def _require_same_gradient(trial: _Trial, tail: Tail) -> None:
