@@ -152,7 +152,7 @@ def test_marker_text_in_a_source_file(check, tmp_path):
     assert named(findings) == [("warning", "marker-in-content", 3, MID)] and findings[0]["file"].endswith("a.py")
 
 
-OVERLAP, ACCUMULATE = {"overlap_comm": True}, {"gradient_accumulation_steps": 2}
+OVERLAP, ACCUMULATE = {"overlap_comm": True}, {"gradient_accumulation_steps": "2"}
 
 
 @pytest.mark.parametrize(

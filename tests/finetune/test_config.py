@@ -41,6 +41,16 @@ def test_keys_may_be_in_another_case(read):
     assert (config.max_length, config.fim.rate, config.data_seed, Path(args.output_dir).name) == (8, 1, 7, "there")
 
 
+def test_numbers_may_be_quoted_and_choices_in_another_case(read):
+    config, args, lora = read(
+        HEAD + "max_length: '16_000'\nfim: {rate: '0.9', level: Repo}\nlora: {r: '4'}\n"
+        "training: {learning_rate: '1e-5', seed: '1e3', output_dir: '007', run_name: Mine}"
+    )
+    assert (config.max_length, config.fim.rate, config.fim.level, lora.r) == (16000, 0.9, "repo", 4)
+    assert (args.learning_rate, args.seed, config.data_seed) == (1e-5, 1000, 1000)
+    assert (Path(args.output_dir).name, args.run_name) == ("007", "Mine")
+
+
 def test_other_users_of_pyyaml_are_unaffected():
     assert yaml.safe_load("[1e-5, 010]") == ["1e-5", 8]
 

@@ -10,7 +10,7 @@ import pytest
 
 from logitless.finetune import decoding
 from logitless.finetune.config import read_config
-from logitless.finetune.data import json_rows
+from logitless.finetune.data import json_rows, vocabulary
 from logitless.finetune.data.build import build_data
 from logitless.finetune.data.vocabulary import Vocabulary
 from logitless.finetune.errors import InputError
@@ -54,6 +54,27 @@ def test_files_as_people_save_them_give_the_same_samples(build, tmp_path, monkey
     (tmp_path / name).write_bytes(FILES[name].replace("\n", newline).encode(encoding))
     built = build(tmp_path / name)
     assert (built.texts, built.findings) == (TEXTS, [])
+
+
+def test_spaces_after_a_tables_delimiters_are_not_trained_on(build, tmp_path):
+    (tmp_path / "rows.csv").write_text('prefix, middle, suffix\na, b, c\nd, "  e, f", g\n')
+    built = build(tmp_path / "rows.csv")
+    assert built.texts == [f"{PRE}a{SUF}c{MID}b<end>", f"{PRE}d{SUF}g{MID}  e, f<end>"]
+    assert built.codes == ["spaced-table"]
+
+
+def test_ids_that_a_table_library_wrote_with_a_point(build):
+    built = build([{"input_ids": [5.0, 6.0, 0.0], "labels": [-100.0, 6.0, 0.0]}])
+    assert built.ids == [[5, 6, 0]] and built.samples[0].labels.tolist() == [-100, 6, 0]
+
+
+def test_a_long_part_goes_through_the_tokenizer_in_blocks(build, monkeypatch):
+    sizes, encode = [], vocabulary.encode
+    monkeypatch.setattr(vocabulary, "BLOCK_CHARACTERS", 20)
+    monkeypatch.setattr(vocabulary, "encode", lambda by, texts: sizes.extend(map(len, texts)) or encode(by, texts))
+    text = "x = 1\n" * 9
+    built = build([{"prefix": text, "middle": "a", "suffix": text}, {"text": text}])
+    assert built.texts == [f"{PRE}{text}{SUF}{text}{MID}a<end>", f"{text}<end>"] and max(sizes) <= 20
 
 
 def test_parquet_gzip_and_a_folder_of_shards(build, tmp_path):

@@ -13,7 +13,7 @@ from logitless.finetune.data.documents import KNOWN_FIELDS
 from logitless.finetune.data.markers import FAMILIES
 from logitless.finetune.decoding import read_text
 from logitless.finetune.errors import InputError, brief, suggestion
-from logitless.finetune.fields import checked_fields
+from logitless.finetune.fields import checked_fields, checked_value
 from logitless.finetune.guard.history import Limits
 
 REQUIRED = {"model": "a hub name or a folder", "data": "a file of rows, a folder of source files or a hub name"}
@@ -92,8 +92,8 @@ class Config(Settings):
 
     @property
     def data_seed(self) -> int:
-        seed = self.training.get("data_seed")
-        return int(self.training.get("seed", TRAINERS_SEED) if seed is None else seed)
+        key = "seed" if self.training.get("data_seed") is None else "data_seed"
+        return checked_value(self.training.get(key, TRAINERS_SEED), int, f"{self.file}: training: {key}")
 
     @functools.cached_property
     def renames(self) -> dict[str, str]:

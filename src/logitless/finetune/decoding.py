@@ -20,7 +20,7 @@ ENCODINGS = {
     "utf-16-le": re.compile(rb"([\t-~]\0){4}"),
     "utf-16-be": re.compile(rb"(\0[\t-~]){4}"),
 }
-NOT_TEXT = "this is not UTF-8 text. Save the file as UTF-8."
+NOT_TEXT = "this is not UTF-8 text, or it holds a NUL character. Save the file as UTF-8."
 
 
 class NotTextError(InputError):

@@ -6,12 +6,14 @@ The names and types come from the installed transformers and peft, so there is n
 import dataclasses
 import enum
 import math
+import re
 import types
 import typing
 from typing import Any, Literal
 
 from logitless.finetune.errors import InputError, brief, suggestion
 
+NUMBER = re.compile(r"[-+]?(\d{1,20}(_\d{1,20})*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 TYPE_NAMES = {
     bool: "true or false",
     int: "a whole number",
@@ -60,7 +62,9 @@ def readings(value: Any) -> list[Any]:
         return [value, "no"]
     if isinstance(value, float) and value.is_integer():
         return [value, int(value)]
-    return [value]
+    if isinstance(value, str) and NUMBER.fullmatch(value):  # People quote `1e-5`, which other readers take for text.
+        return [value, *readings(int(value) if value.isdecimal() else float(value))]
+    return [value, value.lower()] if isinstance(value, str) else [value]
 
 
 def fits(value: Any, hint: Any) -> bool:

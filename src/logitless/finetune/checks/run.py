@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from logitless.finetune.arguments import checked_training
 from logitless.finetune.checks.embeddings import EmbeddingCheck, check_positions
 from logitless.finetune.checks.report import PREVIEWS, CheckReport, Preview
 from logitless.finetune.checks.tables import empty_model, stored_embeddings
@@ -37,7 +38,7 @@ def check_config(config: Config, *, read_rows: bool = True, deepspeed_version: s
     findings, source = Findings(), pretrained(config, "model")
     if settings := deepspeed_settings(config):
         place_of = functools.partial(deepspeed_place, config)
-        check_deepspeed(settings, config.training, deepspeed_version, place_of, findings)
+        check_deepspeed(settings, checked_training(config), deepspeed_version, place_of, findings)
     model = empty_model(source)
     embeddings = stored_embeddings(model, source)
     model = with_empty_lora(model, config)

@@ -69,8 +69,11 @@ def unknown_fields(keys: Iterable[str]) -> str:
     found = list(keys)
     wanted = "; ".join(", ".join(needed) for needed, _ in FORMATS.values())
     hint = next(filter(None, (suggestion(key, KNOWN_FIELDS) for key in found if key not in KNOWN_FIELDS)), "")
+    begun = (needed for needed, _ in FORMATS.values() if not set(needed).isdisjoint(found))
+    missing = [key for key in next(begun, ()) if key not in found]
+    lack = f" It lacks {' and '.join(map(repr, missing))}." if missing else ""
     return (
-        f"the fields with a value are {brief(found)}, but a row needs one of these sets: {wanted}.{hint} "
+        f"the fields with a value are {brief(found)}, but a row needs one of these sets: {wanted}.{lack}{hint} "
         "`columns: {yours: ours}` in the config renames a field."
     )
 

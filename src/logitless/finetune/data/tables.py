@@ -25,7 +25,11 @@ def read_csv(path: Path, renames: Mapping[str, str], findings: Findings) -> Iter
     for number, line in enumerate(itertools.islice(lines, skipped), start=1):
         if number < skipped and line.strip(DELIMITERS + " \n"):
             findings.note("skipped above the header", "line", Place(str(path), number))
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    if is_spaced := len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
+        message = f"the header has a space after each {delimiter!r}, so every cell loses the spaces that it opens with."
+        findings.warn("spaced-table", Place(str(path), skipped), message, "Quote any cell whose indentation matters.")
+        header = [name.lstrip(" ") for name in header]
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     while True:
         place = Place(str(path), skipped + reader.line_num + 1)
         try:

@@ -45,8 +45,10 @@ def has(fields: Mapping[str, Any], key: str) -> bool:
 def integers(fields: Mapping[str, Any], key: str) -> np.ndarray:
     values = list_field(fields, key)
     if not set(map(type, values)) <= ({int, bool} if key == "attention_mask" else {int}):
-        wrong = next(value for value in values if type(value) is not int)
-        raise RowError(f"{key!r} must hold whole numbers, not {brief(wrong)}.")
+        # A table library writes a column of integers as 5.0 once one of its values has been missing.
+        values = [int(value) if type(value) is float and value.is_integer() else value for value in values]
+        if wrong := [value for value in values if type(value) is not int]:
+            raise RowError(f"{key!r} must hold whole numbers, not {brief(wrong[0])}.")
     try:
         return np.array(values, np.int64)
     except OverflowError as error:

@@ -58,12 +58,15 @@ class Vocabulary:
         """A text from its beginning, without the start token."""
         if with_controls:
             return encode(self.with_controls, [text])[0]
-        first, *rest = blocks(text)
-        return np.concatenate(encode(self.opening, [first]) + [self.pieces([block])[0] for block in rest])
+        first = blocks(text)[0]
+        rest = self.pieces([text[len(first) :]]) if len(first) < len(text) else []
+        return np.concatenate(encode(self.opening, [first]) + rest)
 
     def pieces(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Texts that follow a marker, and so must not gain the leading space that some tokenizers give."""
-        return encode(self.continuing, texts)
+        if max(map(len, texts)) <= BLOCK_CHARACTERS:
+            return encode(self.continuing, texts)
+        return [joined(*(encode(self.continuing, [block])[0] for block in blocks(text))) for text in texts]
 
     def started(self, ids: np.ndarray) -> np.ndarray:
         return ids if ids[: len(self.start)].tolist() == self.start else joined(self.start, ids)
