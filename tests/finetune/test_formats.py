@@ -76,6 +76,17 @@ def test_marker_text_in_content_stays_text(build, coder, marker, row_with):
     assert [(finding.code, finding.token) for finding in spelt.findings] == [("marker-in-content", marker)]
 
 
+def test_marker_text_in_tools_and_their_calls_stays_text(build, coder):
+    tokenizer = copy.deepcopy(coder)
+    tokenizer.chat_template = "{{ tools | tojson }}" + coder.chat_template.replace(
+        "{{ m.content }}", "{{ m.content }}{{ m.get('tool_calls', []) | tojson }}"
+    )
+    call = {"role": "assistant", "tool_calls": [{"arguments": {"code": MID}}]}
+    built = build([{"messages": [USER, call], "tools": [{"description": PRE}]}], tokenizer)
+    assert PRE in built.texts[0] and built.trained == ['[{"arguments": {"code": "' + MID + '"}}]</turn>']
+    assert max(built.ids[0]) < 500 and built.codes == ["marker-in-content"]
+
+
 def test_the_config_decides_whether_rows_spell_tokens(build):
     assert 1 in build([{"text": "a <turn> b"}], special_tokens="tokens").ids[0]
     assert 500 not in build([{"text": INFILL}], special_tokens="text").ids[0]
@@ -174,7 +185,8 @@ def test_a_row_with_nothing_to_learn_is_named(build, row):
         ({"messages": [USER, {"role": "assistant"}]}, "message 2 must have text"),
         ({"messages": [ANSWER, USER]}, "speaks first"),
         ({"instruction": "a", "output": "b", "history": ["c"]}, "pairs"),
-        ({"input_ids": [1, 2.5]}, "whole numbers, not 2.5"),
+        ({"prefix": None, "middle": "a", "suffix": ""}, "It lacks 'prefix'"),
+        ({"input_ids": [1.0, 2.5]}, "whole numbers, not 2.5"),
         ({"input_ids": [1, 10**30]}, "no token"),
         ({"input_ids": [1, 2], "labels": [1]}, "2 input_ids but 1 in 'labels'"),
     ],

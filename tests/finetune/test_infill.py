@@ -34,6 +34,16 @@ def test_the_samples_of_a_file_add_up_to_it(build, folder, spm_rate, max_length)
         assert built.trained == [f"{middle}<end>" for _, _, middle in parts]
 
 
+def test_a_stretch_is_named_by_its_first_line(build, tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src" / "a.py").write_text("".join(f"x = {line}\n" for line in range(1, 60)))
+    built = build(tmp_path / "src", max_length=48)
+    lines = [int(each.source.rpartition("a.py, line ")[2]) for each in built.data.first_samples("train", 99)]
+    whole = [(line, text) for line, text in zip(lines, built.texts, strict=True) if MID not in text]
+    assert lines[0] == 1 and lines == sorted(set(lines)) and len(whole) > 1
+    assert all(text.startswith(f"x = {line}\n") for line, text in whole)
+
+
 def test_the_rates_are_kept_and_the_seed_decides_the_spans(build):
     def texts(seed, **fim):
         return build(LIBRARY / "json", fim=fim, max_length=64, training={"seed": seed}).texts

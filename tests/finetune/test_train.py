@@ -22,6 +22,7 @@ from tests.finetune.tiny import (
     save_random_model,
     succeed,
     tiny_llama,
+    with_rows_changed,
     write_rows,
 )
 
@@ -111,6 +112,15 @@ def test_a_diverged_run_fails(configure, capsys):
         training = {"learning_rate": 1e30, "weight_decay": 1.0, "output_dir": name}
         status, printed = run_train(configure(training, guard=guard), capsys)
         assert status == 1 and "diverged" in printed and ("The guard stopped" in printed) == guard
+
+
+def test_the_guard_names_the_sample_within_a_packed_row(configure, tmp_path, coder_folder, capsys):
+    model = with_rows_changed(coder_folder, tmp_path / "m", lambda weight: weight[503].zero_())
+    write_rows(tmp_path / "rows.jsonl", [*infill_rows(2), {"input_ids": [5, 503, 6, 0]}])
+    settings = {"model": model, "data": "rows.jsonl", "eval_fraction": 0, "max_length": 100, "packing": True}
+    status, printed = run_train(configure(guard={"ceiling": 1e-3, "patience": 1}, **settings), capsys, "--skip-check")
+    start, at = re.search(r"line 3 \(packed from position (\d+)\): worst at position (\d+)", printed).groups()
+    assert status == 1 and int(at) == int(start) + 1 > 1 and "line 1" not in printed
 
 
 def test_names_are_printed_as_text(configure, tmp_path, capsys):

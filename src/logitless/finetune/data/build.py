@@ -113,9 +113,9 @@ class Builder:
         documents = 0
         with writing(file) as writer:
             for encoded in encode_all(source.documents(self.findings), self.config, self.vocabulary, self.findings):
-                for sample in encoded.samples:
-                    self.usage.add(sample, encoded.place)
-                    writer.add([Stored(sample, printable(str(encoded.place)), documents)])
+                for sample, place in zip(encoded.samples, encoded.places, strict=True):
+                    self.usage.add(sample, place)
+                    writer.add([Stored(sample, printable(str(place)), documents)])
                 documents += bool(encoded.samples)
                 self.has_markers |= encoded.has_markers
         if not documents:

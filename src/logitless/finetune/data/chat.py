@@ -69,7 +69,9 @@ def chat_sample(messages: list[Message], tools: Any, vocabulary: Vocabulary, wit
     turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if not any(messages[index]["content"] or messages[index].get("tool_calls") for index in turns):
         return None
-    messages, originals = (messages, {}) if with_controls else disguised(messages, vocabulary)
+    originals: dict[int, str] = {}
+    if not with_controls:
+        (messages, tools), originals = disguised([messages, tools], vocabulary)
     conversation = Conversation(messages, tools, vocabulary)
     text = conversation.render(len(messages))
     ids, stops = encode_disguised(text, originals, vocabulary) if originals else encode(vocabulary.with_controls, text)
@@ -80,18 +82,28 @@ def chat_sample(messages: list[Message], tools: Any, vocabulary: Vocabulary, wit
     return Sample.of(ids, is_target)
 
 
-def disguised(messages: list[Message], vocabulary: Vocabulary) -> tuple[list[Message], dict[int, str]]:
-    """The messages with no control token in them, and the table that brings them back."""
-    contents = "\n".join(message["content"] for message in messages)
+def texts_in(value: Any) -> list[str]:
+    """Tool calls, tools and reasoning reach the template too, however deep they lie."""
+    if isinstance(value, dict | list):
+        return [text for each in (value.values() if isinstance(value, dict) else value) for text in texts_in(each)]
+    return [value] if isinstance(value, str) else []
+
+
+def disguised(value: Any, vocabulary: Vocabulary) -> tuple[Any, dict[int, str]]:
+    """`value` with no control token in its texts, and the table that brings them back."""
+    contents = "\n".join(texts_in(value))
     firsts = sorted({token[0] for token in vocabulary.control_pattern.findall(contents)})
     unused = (chr(code) for code in PRIVATE_CHARACTERS if chr(code) not in contents)
     stand_ins = dict(zip(firsts, unused, strict=False))
 
-    def hide(content: str) -> str:
-        return vocabulary.control_pattern.sub(lambda found: stand_ins[found[0][0]] + found[0][1:], content)
+    def hide(part: Any) -> Any:
+        if isinstance(part, str):
+            return vocabulary.control_pattern.sub(lambda found: stand_ins[found[0][0]] + found[0][1:], part)
+        if isinstance(part, dict):
+            return {key: hide(each) for key, each in part.items()}
+        return [hide(each) for each in part] if isinstance(part, list) else part
 
-    hidden = [message | {"content": hide(message["content"])} for message in messages] if firsts else messages
-    return hidden, {ord(stand_in): first for first, stand_in in stand_ins.items()}
+    return hide(value) if firsts else value, {ord(stand_in): first for first, stand_in in stand_ins.items()}
 
 
 def encode(backend: Any, text: str) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from logitless.finetune.config import Config
 from logitless.finetune.data import spelling
-from logitless.finetune.data.chat import chat_sample
+from logitless.finetune.data.chat import chat_sample, texts_in
 from logitless.finetune.data.documents import FORMATS, Document, format_of, normalised, text_field
 from logitless.finetune.data.infill import Parts, Repository, choose_middle, chunks, infill_sample
 from logitless.finetune.data.json_rows import list_field
@@ -32,8 +32,8 @@ Fields = Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Encoded:
-    place: Place
     samples: list[Sample]
+    places: list[Place]  # One for each sample.
     has_markers: bool  # That were put in here, so that the tokenizer must have them.
 
 
@@ -44,6 +44,7 @@ class Encoder:
         self.document, self.place = document, document.place
         self.config, self.vocabulary, self.findings = config, vocabulary, findings
         self.has_markers = False
+        self.places: list[Place] = []  # Only where they differ, as those of a source file's stretches do.
 
     def encode(self) -> Encoded:
         try:
@@ -58,7 +59,7 @@ class Encoder:
             samples = []
         if self.config.loss_on == "all":
             samples = [Sample.trained_from(sample.input_ids, 1) for sample in samples]
-        return Encoded(self.place, samples, self.has_markers)
+        return Encoded(samples, self.places or [self.place] * len(samples), self.has_markers)
 
     def note_unused(self, fields: Fields, name: str) -> None:
         needed, optional = FORMATS[name]
@@ -94,7 +95,7 @@ class Encoder:
         return self.completion({"prompt": alpaca_prompt(messages), "completion": messages[-1]["content"]})
 
     def conversation(self, messages: list[Message], tools: list[Any] | None = None) -> list[Sample]:
-        with_controls = self.reads_controls([message["content"] for message in messages], may_be_formatted=False)
+        with_controls = self.reads_controls(texts_in([messages, tools]), may_be_formatted=False)
         sample = chat_sample(messages, tools, self.vocabulary, with_controls)
         if sample is not None:
             check_ending(sample, self.place, self.vocabulary, self.findings)
@@ -144,8 +145,10 @@ class Encoder:
         in_repository = fim.level == "repo" and self.document.file is not None
         repository = Repository(self.document, vocabulary, max_length) if in_repository else None
         stretches = list(chunks(text, vocabulary, fim, max_length))
-        samples = []
+        samples, line = [], 1
         for number, chunk in enumerate(stretches, start=1):
+            if self.document.file:
+                self.place, line = Place(self.place.file, line), line + chunk.count("\n")
             if dice.random() < fim.rate:
                 self.has_markers = True
                 sample = infill_sample(choose_middle(chunk, fim, dice), vocabulary, dice.random() < fim.spm_rate)
@@ -153,6 +156,7 @@ class Encoder:
             else:
                 ids = vocabulary.started(vocabulary.text(chunk))
                 samples += self.windows(self.ended(ids) if number == len(stretches) else ids)
+            self.places += [self.place] * (len(samples) - len(self.places))
         return samples
 
     def dice(self, *texts: str) -> random.Random:

@@ -1,5 +1,6 @@
 """Put names to a bad step: its samples, its parameters and the checkpoint to go back to."""
 
+import bisect
 import itertools
 import time
 from collections.abc import Iterator, Mapping
@@ -103,16 +104,28 @@ def find(suspects: list[Suspect], dataset: Any) -> list[str | None]:
             # The batch's row may be padded, or be the first shard of a longer sample.
             shared = min(len(ids), len(each.ids))
             if shared > best[number][0] and ids[:shared] == each.ids[:shared]:
-                source = row.get("source")
-                best[number] = shared, source if isinstance(source, str) else f"sample {index} of the training set"
+                best[number] = shared, source_of(row, each.position) or f"sample {index} of the training set"
     return [name for _, name in best]
+
+
+def source_of(row: Mapping[str, Any], position: int | None) -> str | None:
+    """A row that `logitless train` has packed lists the sources and the lengths of its samples."""
+    source, lengths = row.get("source"), row.get("lengths", ())
+    if not isinstance(source, str):
+        return None
+    sources = source.split("; ")
+    if position is None or not hasattr(lengths, "__len__") or not 1 < len(sources) == len(lengths):
+        return source
+    starts = [0, *itertools.accumulate(lengths[:-1])]
+    number = bisect.bisect_right(starts, position) - 1
+    return f"{sources[number]} (packed from position {starts[number]})"
 
 
 def rows_of(dataset: Any) -> Iterator[Mapping[str, Any]]:
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
         return iter(())  # A stream cannot be read again.
     if "input_ids" in getattr(dataset, "column_names", ()):
-        wanted = [name for name in ("input_ids", "source") if name in dataset.column_names]
+        wanted = [name for name in ("input_ids", "source", "lengths") if name in dataset.column_names]
         return iter(dataset.select_columns(wanted).with_format("numpy"))
     rows = (dataset[index] for index in range(len(dataset)))
     return itertools.takewhile(lambda row: isinstance(row, Mapping) and "input_ids" in row, rows)
