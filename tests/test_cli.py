@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 from logitless.cli import main
 from logitless.ops.routes import choose_route
 
+ROOT = Path(__file__).parents[1]
 OPTIONAL = "transformers accelerate datasets peft yaml rich matplotlib triton numpy pyarrow"
 
 
@@ -29,6 +32,16 @@ def test_a_missing_extra_is_named(arguments, module, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, module, None)
     assert main(arguments) == 1
     assert f"pip install '.[{arguments[0]}]'" in capsys.readouterr().err
+
+
+def test_the_train_extra_lists_what_fine_tuning_imports():
+    extra = re.search(r"(?ms)^train = \[.*?^\]", (ROOT / "pyproject.toml").read_text())[0]
+    listed = {name.removeprefix("py") for name in re.findall(r'(?m)^ +"(\w+)', extra)}
+    source = "".join(path.read_text() for path in (ROOT / "src" / "logitless" / "finetune").rglob("*.py"))
+    imported = set(re.findall(r"(?m)^ *(?:from|import) (\w+)(?:[\w.]* import |[\w.]*(?: as \w+)?$)", source))
+    needed = {name.removeprefix("py") for name in imported - sys.stdlib_module_names}
+    # The package and its `hf` extra bring the first two, and a run that needs the third says so.
+    assert needed - listed == {"torch", "transformers", "deepspeed"}
 
 
 def test_env_gives_versions_and_routes_with_their_reasons(capsys):

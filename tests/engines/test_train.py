@@ -1,6 +1,8 @@
 """`logitless train` on two CPU ranks under each engine, against one unpatched process."""
 
+import copy
 import json
+import math
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -16,8 +18,9 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 from logitless.cli import main
+from logitless.finetune.config import parse_yaml
 from tests.engines import test_train_ranks
-from tests.engines.launch import HANG_SECONDS, environment
+from tests.engines.launch import HANG_SECONDS, ROOT, environment
 from tests.finetune.tiny import LIBRARY, curve, save_random_model, tiny_llama, train_tokenizer, write_config, write_rows
 
 # By default ZeRO-3 keeps weights this small gathered.
@@ -83,15 +86,8 @@ def settings(tmp_path_factory):
 
 def alone(folder, settings, **training):
     folder.mkdir()
-    assert (
-        main(
-            [
-                "train",
-                str(write_config(folder, **settings, patch=False, training=TRAINING | {"use_cpu": True} | training)),
-            ]
-        )
-        == 0
-    )
+    config = write_config(folder, **settings, patch=False, training=TRAINING | {"use_cpu": True} | training)
+    assert main(["train", str(config)]) == 0
     return folder / "out"
 
 
@@ -125,9 +121,8 @@ def on_two_ranks(folder, settings, engine, *flags, mishap=None, **training):
         return None, logs[0]
     assert [each.exitcode for each in ranks] == [0, 0], "\n".join(log[-3000:] for log in logs)
     seen = [json.loads((folder / f"seen-{rank}").read_text()) for rank in range(2)]
-    assert [(each.get("engine"), each["status"]) for each in seen] == [(engaged, int(mishap == "nan"))] * 2, logs[0][
-        -3000:
-    ]
+    outcomes = [(each.get("engine"), each["status"]) for each in seen]
+    assert outcomes == [(engaged, int(mishap == "nan"))] * 2, logs[0][-3000:]
     return seen, logs[0]
 
 
@@ -135,14 +130,12 @@ def weights(output, loader=AutoModelForCausalLM):
     return loader.from_pretrained(str(output)).state_dict()
 
 
-def assert_same_run(got, want, printed, loader=AutoModelForCausalLM):
+def assert_same_run(got, want, printed, loader=AutoModelForCausalLM, keys=("loss", "grad_norm", "eval_loss")):
     assert int(re.search(r"(\d+) fused, 0 fell back", printed)[1]) >= 8
-    for key in ("loss", "grad_norm", "eval_loss"):
+    for key in keys:
         assert curve(got, key) == pytest.approx(curve(want, key), abs=1e-3), key
-        print(
-            key,
-            max((abs(one - other) for one, other in zip(curve(got, key), curve(want, key), strict=True)), default=None),
-        )
+        differences = [abs(one - other) for one, other in zip(curve(got, key), curve(want, key), strict=True)]
+        print(f"{key}: off by at most {max(differences, default=0):.1e}")
     torch.testing.assert_close(weights(got, loader), weights(want, loader), atol=1e-3, rtol=0)
     assert (got / "completions.json").read_text() == (want / "completions.json").read_text()
 
@@ -164,6 +157,36 @@ def test_an_engine_trains_as_one_process_and_resumes_after_a_kill(tmp_path, sett
     _, printed = on_two_ranks(tmp_path / "killed", settings, engine, "--resume", **size)
     assert re.search(r"Resuming from .*checkpoint-4", printed)
     torch.testing.assert_close(*(weights(tmp_path / name / "out") for name in ("killed", "whole")), atol=0, rtol=0)
+
+
+def test_the_settings_of_the_example_for_qwen(tmp_path, settings):
+    example = parse_yaml(ROOT / "examples" / "qwen2.5-coder.yaml")
+    settings = settings | {key: example[key] for key in ("fim", "packing")}
+    settings |= {"data": LIBRARY / "json", "eval_data": None, "eval_fraction": 0.02}
+    training = {key: example["training"][key] for key in ("gradient_checkpointing", "lr_scheduler_type")}
+    training |= {"eval_strategy": "no", "per_device_eval_batch_size": 1, "dataloader_drop_last": True}
+    want = alone(tmp_path / "alone", settings, per_device_train_batch_size=2, **training)
+    _, printed = on_two_ranks(tmp_path / "two", settings, example["engine"], per_device_train_batch_size=1, **training)
+    assert "<|repo_name|>" in printed and "packed into" in printed
+    assert_same_run(tmp_path / "two" / "out", want, printed, keys=("loss", "grad_norm"))
+
+
+@pytest.mark.parametrize("engine", ["zero2", "zero3"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "offload"])
+def test_the_guard_reads_deepspeeds_gradients(tmp_path, settings, engine, precision):
+    """fp16 starts at a loss scale that overflows, and the guard must let it find a lower one."""
+    deepspeed = copy.deepcopy(ENGINES[engine][1]["deepspeed"])
+    if precision == "offload":
+        deepspeed["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
+        deepspeed["zero_force_ds_cpu_optimizer"] = False  # DeepSpeed's own has to be compiled.
+    if precision == "fp16":
+        deepspeed["fp16"] = {"enabled": True, "initial_scale_power": 20, "hysteresis": 1}
+    training = {"deepspeed": deepspeed, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 1}
+    training |= {"bf16": precision == "bf16", "fp16": precision == "fp16", "save_strategy": "no"}
+    seen, _ = on_two_ranks(tmp_path, settings, engine, **training)
+    norms, logged = seen[0]["guard_norms"], curve(tmp_path / "out", "grad_norm")
+    assert len(norms) == 8 and math.isfinite(norms[0]) == (precision != "fp16")
+    assert norms[-2:] == pytest.approx(logged[-2:], rel=1e-2)
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero2"])

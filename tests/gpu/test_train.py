@@ -87,28 +87,31 @@ def test_bf16_training_takes_the_tuned_route_and_tracks_stock(model_folder, tmp_
     assert fused == pytest.approx(stock, abs=TOLERANCE)
 
 
+def small_model(folder, markers=(), **changes):
+    """One shape for the tests below, so that they share their compiled kernels. Its last rows are spare."""
+    tokenizer = train_tokenizer(LIBRARY / "asyncio", vocab_size=2000)
+    tokenizer.add_tokens(list(markers))
+    shape = {"vocab_size": 2048, "hidden_size": 256, "intermediate_size": 512, "tie_word_embeddings": True}
+    return save_random_model(folder, tiny_llama(**shape, **changes), tokenizer)
+
+
 @pytest.mark.parametrize(
-    ("settings", "precision"),
-    [({"packing": True}, "bf16"), ({"lora": {"r": 8}}, "bf16"), ({}, "fp16")],
-    ids=["packed", "lora", "fp16"],
+    ("settings", "precision"), [({"packing": True, "lora": {"r": 8}}, "bf16"), ({}, "fp16")], ids=["lora", "fp16"]
 )
 def test_infill_trains_with_new_markers_under_the_guard(tmp_path, capsys, monkeypatch, settings, precision):
     reports = record_reports(monkeypatch)
-    architecture = tiny_llama(vocab_size=2000, hidden_size=256, intermediate_size=512, tie_word_embeddings=True)
-    model = save_random_model(tmp_path / "m", architecture, train_tokenizer(LIBRARY / "asyncio", vocab_size=2000))
-    data = {"data": LIBRARY / "asyncio", "fim": {"rate": 1}, "max_length": 256, "cache_dir": "cache"}
+    data = {"data": LIBRARY / "asyncio", "fim": {"rate": 1}, "max_length": 256, "cache_dir": "cache", "completions": 1}
     training = TRAINING | {"learning_rate": 3e-3, precision: True}
-    printed = succeed(write_config(tmp_path, model=model, **data, **settings, training=training), capsys)
+    config = write_config(tmp_path, model=small_model(tmp_path / "m"), **data, **settings, training=training)
+    printed = succeed(config, capsys)
     before, after = curve(tmp_path / "out", "eval_loss")
     assert "added to the tokenizer" in printed and f"{precision} autocast, on cuda" in printed
-    assert reports[0].fused_calls > STEPS and after < before - 0.05 and printed.count("Completion for") == 3
+    assert reports[0].fused_calls > STEPS and after < before - 0.05 and "Completion for" in printed
 
 
 def test_the_guard_stops_an_explosion(tmp_path, capsys):
-    tokenizer = train_tokenizer(LIBRARY / "json", vocab_size=500)
-    tokenizer.add_tokens([PRE, SUF, MID])
-    healthy = save_random_model(tmp_path / "healthy", tiny_llama(rms_norm_eps=1e-20), tokenizer)
-    model = with_rows_changed(healthy, tmp_path / "m", lambda weight: weight[500].mul_(1e-8))
+    healthy = small_model(tmp_path / "healthy", [PRE, SUF, MID], rms_norm_eps=1e-20)
+    model = with_rows_changed(healthy, tmp_path / "m", lambda weight: weight[2000].mul_(1e-8))
     write_rows(tmp_path / "rows.jsonl", infill_rows(16))
     config = write_config(
         tmp_path, model=model, data="rows.jsonl", cache_dir="cache", training=TRAINING | {"learning_rate": 0}
