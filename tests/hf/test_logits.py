@@ -71,3 +71,35 @@ def test_token_accuracy(skip_logits):
     rebuilt = torch.utils._pytree.tree_map(lambda value: value, output)
     assert rebuilt.token_accuracy is output["token_accuracy"] and isinstance(rebuilt, type(stock(**inputs)))
     assert "token_accuracy" not in patched(**inputs)
+
+
+@pytest.mark.parametrize("skip_logits", [True, False])
+def test_predicted_tokens(skip_logits):
+    stock, patched, _ = tiny.twins()
+    inputs = tiny.batch()
+    want = stock(**inputs).logits.argmax(-1).masked_fill(tiny.shifted(inputs["labels"]) == -100, -1)
+    output = patched(**inputs, return_predicted_tokens=True, skip_logits=skip_logits)
+    assert tiny.is_fused(output) == skip_logits and "token_accuracy" not in output
+    assert torch.equal(output.predicted_tokens, want.flatten())
+
+
+@pytest.mark.parametrize("count", [None, 50, torch.tensor(50)])
+@pytest.mark.parametrize("skip_logits", [True, False])
+def test_token_scaling(skip_logits, count):
+    stock, patched, _ = tiny.twins("gemma2", final_logit_softcapping=2.0)
+
+    def scaled(logits, labels, vocab_size, **keywords):
+        aligned = tiny.shifted(labels)
+        log_probs = logits.log_softmax(-1)[aligned != -100].gather(-1, aligned[aligned != -100][:, None])
+        return -(log_probs.exp().detach() * log_probs).sum() / (count or len(log_probs))
+
+    stock.loss_function = scaled
+    inputs = {**tiny.batch(), "use_token_scaling": True, "skip_logits": skip_logits, "num_items_in_batch": count}
+    tiny.assert_same_step(stock, patched, inputs, stock_inputs=tiny.batch(), fused=skip_logits)
+
+
+def test_token_scaling_that_cannot_reach_the_loss_is_an_error():
+    patched = tiny.twins()[1]
+    patched.loss_function = lambda logits, **keywords: logits.sum()
+    with pytest.raises(RuntimeError, match="use_token_scaling=True cannot reach"):
+        patched(**tiny.batch(), use_token_scaling=True, skip_logits=False)

@@ -1,7 +1,7 @@
 """The state of one forward in progress, which the model's wrapper, the head and the loss function share."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ class Request:
     options: LossOptions
     divisor: torch.Tensor | float | None = None
     outputs: tuple[str, ...] = ()
+    token_scaling: bool = field(default=False, kw_only=True)
+    """Whether the loss weights each token by its probability. The head then gives each token's cross-entropy."""
 
     def answer(self, head: Head, targets: Targets, link: torch.Tensor) -> Result:
         divisor = self.divisor.to(link.device).reshape(()) if torch.is_tensor(self.divisor) else self.divisor

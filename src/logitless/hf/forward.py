@@ -38,6 +38,10 @@ class State:
     """Set on nn.DataParallel's replicas, whose threads cannot see the caller's wish."""
     logits_were_asked_for: bool = False
     """Whether any call has passed `skip_logits=False`."""
+    logits_in_eval: bool = False
+    """Whether `skip_logits` defaults to False in evaluation mode, as it does in Liger."""
+    scales_in_training: bool = False
+    """Whether `use_token_scaling` defaults to True in training mode."""
 
     def shifts_labels(self) -> bool:
         """False for a model whose loss takes its labels as aligned, as an encoder-decoder's does."""
@@ -68,6 +72,8 @@ class _Options:
     skip_logits: bool | None = None
     return_token_accuracy: bool = False
     trainer_smoothing: Smoothing | None = None
+    return_predicted_tokens: bool = False
+    use_token_scaling: bool = False
 
 
 def positional_names(model: Any) -> tuple[str, ...]:
@@ -109,6 +115,8 @@ def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
         kwargs.pop("skip_logits", None),
         kwargs.pop("return_token_accuracy", False),
         kwargs.pop("trainer_smoothing", None),
+        kwargs.pop("return_predicted_tokens", False),
+        kwargs.pop("use_token_scaling", state.scales_in_training and model.training),
     )
     if options.skip_logits is not None and not isinstance(options.skip_logits, bool):
         raise TypeError(f"skip_logits must be True, False or None, not {options.skip_logits!r}")
@@ -124,6 +132,8 @@ def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
         return _run(model, None, args, kwargs)  # An argument too many or given twice: let the forward say so.
     call = _prepare(model, state, options, inputs)
     if call is None:
+        if options.use_token_scaling:
+            raise UnsupportedModelError(f"use_token_scaling=True cannot reach the loss of this {state.report.model}")
         return _run(model, None, args, kwargs)
     as_tuple = _asks_for_tuple(model, inputs)
     output = _finish(_run(model, call, (), inputs), call, options)
@@ -161,7 +171,8 @@ def _asks_for_tuple(model: Any, inputs: dict[str, Any]) -> bool:
 
 def _prepare(model: Any, state: State, options: _Options, inputs: dict[str, Any]) -> Call | None:
     """Plan the call, and edit `inputs` for it. None leaves the whole call to the stock model."""
-    keep = (local.keep_logits or state.keep_logits) if options.skip_logits is None else not options.skip_logits
+    keep = local.keep_logits or state.keep_logits or (state.logits_in_eval and not model.training)
+    keep = keep if options.skip_logits is None else not options.skip_logits
     switched: list[torch.nn.Module] = []
     ours = model.loss_function is loss_function and not inputs.get("fused_lm_head")
     try:
@@ -199,10 +210,17 @@ def _describe(report: Report, tail: Tail, options: _Options, inputs: dict[str, A
     preshifted = aligned is not None
     if aligned is None:
         aligned = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if tail.shifts else labels
+    return Call(report, tail, _request(options, count), labels, aligned, preshifted, ignore_index, count, switched)
+
+
+def _request(options: _Options, count: Any) -> Request:
     smoothing = options.trainer_smoothing or Smoothing(0.0, count)
-    outputs = ("is_top1",) if options.return_token_accuracy else ()
-    request = Request(LossOptions(label_smoothing=smoothing.epsilon), smoothing.divisor, outputs)
-    return Call(report, tail, request, labels, aligned, preshifted, ignore_index, count, switched)
+    outputs = ("predicted",) if options.return_token_accuracy or options.return_predicted_tokens else ()
+    if not options.use_token_scaling:
+        return Request(LossOptions(label_smoothing=smoothing.epsilon), smoothing.divisor, outputs)
+    if smoothing.epsilon:
+        raise ValueError(f"use_token_scaling=True cannot be combined with label_smoothing_factor={smoothing.epsilon}")
+    return Request(LossOptions("none"), count, outputs, token_scaling=True)
 
 
 def _finish(output: Any, call: Call, options: _Options) -> Any:
@@ -216,15 +234,17 @@ def _finish(output: Any, call: Call, options: _Options) -> Any:
         call.decline("the forward did not call its head")
     if options.trainer_smoothing is not None and call.loss is not None:
         fields["loss"], options.trainer_smoothing.applied = call.loss, True
-    if options.return_token_accuracy:
-        fields["token_accuracy"] = _token_accuracy(call, output)
+    if call.request.outputs:
+        fields |= _predictions(call, output, options)
     return with_fields(output, **fields) if fields else output
 
 
-def _token_accuracy(call: Call, output: Any) -> torch.Tensor:
-    if call.result is not None:
-        hits = call.result.outputs["is_top1"]
-    else:
-        hits = output.logits.argmax(-1).view(call.aligned.shape) == call.aligned.to(output.logits.device)
-    counted = (call.aligned != call.ignore_index).to(hits.device)
-    return (hits.bool() & counted).sum() / counted.sum().clamp(min=1)
+def _predictions(call: Call, output: Any, options: _Options) -> dict[str, torch.Tensor]:
+    predicted = (output.logits.argmax(-1) if call.result is None else call.result.outputs["predicted"]).flatten()
+    aligned = call.aligned.flatten().to(predicted.device)
+    counted, fields = aligned != call.ignore_index, {}
+    if options.return_token_accuracy:
+        fields["token_accuracy"] = ((predicted == aligned) & counted).sum() / counted.sum().clamp(min=1)
+    if options.return_predicted_tokens:
+        fields["predicted_tokens"] = torch.where(counted, predicted, -1)
+    return fields

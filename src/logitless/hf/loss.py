@@ -15,6 +15,7 @@ from logitless.hf.call import Call, local, version
 from logitless.hf.graph import has_other_inputs
 from logitless.hf.probe import same_values
 from logitless.hf.tail import WAY_OUT, tie
+from logitless.losses import dft
 
 
 def loss_function(
@@ -39,6 +40,10 @@ def loss_function(
         call.loss = _fused_loss(call, sharding.whole(logits))
     elif smoothed:
         call.loss = _smoothed_loss(call, logits)
+    elif call.request.token_scaling:
+        aligned = call.aligned.flatten().to(logits.device)
+        losses = F.cross_entropy(logits.float().flatten(0, -2), aligned, ignore_index=ignore_index, reduction="none")
+        call.loss = _scaled_mean(call, losses)
     else:
         aligned = call.aligned.contiguous() if foreseen or call.preshifted else shift_labels
         call.loss = ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, aligned, **kwargs)
@@ -63,9 +68,19 @@ def _same_count(count: Any, expected: Any) -> bool:
 
 def _fused_loss(call: Call, seen: torch.Tensor) -> torch.Tensor:
     assert call.result is not None
-    loss = tied(call, call.result.value, seen)
+    value = call.result.value
+    loss = tied(call, _scaled_mean(call, value) if call.request.token_scaling else value, seen)
     divisor = call.request.divisor
     return (loss.reshape(divisor.shape) if torch.is_tensor(divisor) and divisor.ndim else loss).to(seen.device)
+
+
+def _scaled_mean(call: Call, losses: torch.Tensor) -> torch.Tensor:
+    """The mean of the tokens' cross-entropies, each times its target's probability."""
+    counted = (call.aligned != call.ignore_index).to(losses.device)
+    divisor = call.request.divisor
+    return dft(
+        -losses.view(1, -1), counted.reshape(1, -1), divisor=None if divisor is None else torch.as_tensor(divisor)
+    )
 
 
 def tied(call: Call, value: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
