@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 from logitless import losses
 from logitless.ops.cross_entropy import cross_entropy, linear_cross_entropy
 from logitless.ops.divergence import linear_divergence
+from logitless.ops.gated import geglu, swiglu
 from logitless.ops.log_probs import Scores, linear_log_probs
+from logitless.ops.rms_norm import rms_norm
+from logitless.ops.rope import rope
 
 if TYPE_CHECKING:
     from logitless.hf import Report, TokenScores, UnsupportedModelError, patch, token_scores, unpatch
@@ -17,11 +20,15 @@ __all__ = [
     "TokenScores",
     "UnsupportedModelError",
     "cross_entropy",
+    "geglu",
     "linear_cross_entropy",
     "linear_divergence",
     "linear_log_probs",
     "losses",
     "patch",
+    "rms_norm",
+    "rope",
+    "swiglu",
     "token_scores",
     "unpatch",
 ]

@@ -177,7 +177,7 @@ def test_on_a_gpu_that_is_not_the_current_one(setup):
 
 SMALL_RUN = """
 import torch
-from tests.ops import test_divergence, test_log_probs
+from tests.ops import test_divergence, test_layers, test_log_probs
 from tests.ops.setups import DEVICE, GENERAL, HOPPER
 from logitless.kernels import hardware
 for setup in [HOPPER] * hardware.is_hopper(DEVICE) + GENERAL[1:]:
@@ -188,6 +188,11 @@ for setup in [HOPPER] * hardware.is_hopper(DEVICE) + GENERAL[1:]:
         test_log_probs.check(setup, setup.inputs(5, 8, 150), score_ids=ids, outputs=("entropy", "predicted"))
 with GENERAL[1].active() as setup:
     test_divergence.check(setup, test_divergence.inputs(setup, 5, 4099)[0], kind="jsd")
+    test_layers.test_rms_norm(setup, (3, 50, 96), 0.0)
+    test_layers.test_rms_norm_with_a_residual(setup)
+    test_layers.test_gated(setup, "swiglu", packed=True)
+    test_layers.test_rope(setup, {"turned": 10})
+    test_layers.test_low_rank(setup, 40)
 print("checked")
 """
 

@@ -16,8 +16,10 @@ from triton.runtime.jit import JITFunction
 
 import logitless
 from logitless.kernels import hardware
+from logitless.kernels.tiles import WIDEST_NORM
 from logitless.ops.checks import NAMED_OUTPUTS
 from logitless.ops.head import Head
+from logitless.ops.low_rank import add_low_rank
 from logitless.ops.objective import LossOptions
 from logitless.ops.projection import project
 from logitless.ops.routes import force_route
@@ -104,8 +106,31 @@ def call_divergence():
         ).sum().backward()
 
 
+def call_layers():
+    """At a 7B model's sizes, and with the options that need the most registers."""
+
+    def leaves(*shapes, dtype=torch.bfloat16):
+        return [torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+    wide, weight = leaves((2, WIDEST_NORM), WIDEST_NORM, dtype=torch.float32)
+    with force_route("general"):
+        results = [
+            logitless.rms_norm(*leaves((2, 3584), 3584)),
+            logitless.rms_norm(*leaves((2, 128), 128)),
+            *logitless.rms_norm(wide, weight, residual=wide),
+            logitless.swiglu(*leaves((2, 32))),
+            logitless.geglu(*leaves((2, 32))),
+            *logitless.rope(*leaves((1, 28, 2, 128), (1, 4, 2, 128)), *torch.zeros(2, 1, 2, 128)),
+            *logitless.rope(*leaves((1, 8, 2, 80), (1, 8, 2, 80)), *torch.zeros(2, 1, 2, 32), interleaved=True),
+        ]
+        for dtype in (torch.bfloat16, torch.float32):
+            results.append(add_low_rank(lambda: leaves((2, 32))[0], *leaves((2, 16), (16, 32), dtype=dtype)))
+        sum(each.sum() for each in results).backward()
+
+
 def main(name):
     kernels = record_launches(name)
+    call_layers()
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         call_engine("general", dtype, 16, rich=False)
     call_engine("general", torch.bfloat16, 16, rich=True)

@@ -47,3 +47,32 @@ def pair_tile(columns: int) -> RowTile:
     """For two rows at once. Few fit in memory together, so each gets more threads."""
     tile = row_tile(columns)
     return RowTile(tile.columns, 2 * tile.warps)
+
+
+class NormTile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int  # rows that the backward has on their way from memory
+    per_multiprocessor: int
+
+
+WIDEST_NORM = 8192
+"""A row is held whole, and the backward of a wider one would spill registers."""
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def norm_tile(width: int) -> NormTile:
+    columns = _power_of_two(width)
+    rows = max(4096 // columns, 1)
+    warps = rows * columns // (1024 if hardware.is_amd() else 512)
+    return NormTile(rows, columns, warps, 3 if columns <= 4096 and not hardware.is_amd() else 1, 2)
+
+
+def rope_tile(heads: int, width: int, turned: int) -> tuple[int, int, int]:
+    """How many pairs of channels, unturned channels and heads to take at once."""
+    group = min(_power_of_two(heads), max(2048 // _power_of_two(width), 1))
+    return _power_of_two(turned // 2), _power_of_two(width - turned), group

@@ -17,9 +17,7 @@ NAMED_OUTPUTS = tuple(name for name in OUTPUTS if name != "picked")
 
 def check_head(head: Head, labels: Tensor) -> None:
     hidden, name = head.hidden, "logits" if head.weight is None else "hidden"
-    _check_floats(name, hidden)
-    if hidden.dim() == 0 or hidden.shape[-1] == 0:
-        raise ValueError(f"{name} needs a last dimension that is not empty, got shape {list(hidden.shape)}")
+    check_channels(name, hidden)
     if labels.shape != hidden.shape[:-1]:
         raise ValueError(
             f"target has shape {list(labels.shape)}, but {name} of shape {list(hidden.shape)} "
@@ -44,11 +42,11 @@ def _check_projection(head: Head, weight: Tensor) -> None:
         )
     _check_device("weight", weight, hidden)
     if head.bias is not None:
-        _check_companion("bias", head.bias, (len(weight),), hidden)
+        check_companion("bias", head.bias, (len(weight),), hidden)
     if head.low_rank is not None:
         down, up = head.low_rank
-        _check_companion("the low-rank input", down, (*hidden.shape[:-1], down.shape[-1]), hidden)
-        _check_companion("the low-rank weight", up, (len(weight), down.shape[-1]), hidden)
+        check_companion("the low-rank input", down, (*hidden.shape[:-1], down.shape[-1]), hidden)
+        check_companion("the low-rank weight", up, (len(weight), down.shape[-1]), hidden)
     rows = len(weight) if head.shard is None else head.shard.vocab
     if head.width is not None and not 0 < head.width <= rows:
         raise ValueError(f"width must be in [1, {rows}], got {head.width}")
@@ -95,7 +93,7 @@ def check_beside(hidden: Tensor, target: Tensor | None) -> None:
 def check_mask(mask: Tensor | None, hidden: Tensor) -> None:
     _check_floats("hidden", hidden)
     if mask is not None:
-        _check_companion("mask", mask, hidden.shape[:-1], hidden, floats=False)
+        check_companion("mask", mask, hidden.shape[:-1], hidden, floats=False)
         if mask.is_floating_point():
             raise TypeError(f"mask must hold booleans or integers, got {mask.dtype}; weights go in token_weight")
 
@@ -163,14 +161,14 @@ def _check_device(name: str, tensor: Tensor, hidden: Tensor) -> None:
 def _check_weights(name: str, weights: Tensor | None, shape: Sequence[int], hidden: Tensor) -> None:
     if weights is None:
         return
-    _check_companion(name, weights, shape, hidden, floats=False)
+    check_companion(name, weights, shape, hidden, floats=False)
     if weights.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             f"{name} requires a gradient, which it would not get: detach it, or use reduction='none' and multiply"
         )
 
 
-def _check_companion(name: str, tensor: Tensor, shape: Sequence[int], hidden: Tensor, floats: bool = True) -> None:
+def check_companion(name: str, tensor: Tensor, shape: Sequence[int], hidden: Tensor, floats: bool = True) -> None:
     (_check_floats if floats else _check_tensor)(name, tensor)
     if tuple(tensor.shape) != tuple(shape):
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
@@ -197,3 +195,20 @@ def check_number(name: str, value: object, positive: bool = False) -> None:
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not (0 if positive else -math.inf) < value < math.inf:
         raise ValueError(f"{name} must be {'positive and ' if positive else ''}finite, got {value}")
+
+
+def check_channels(name: str, tensor: Tensor) -> None:
+    _check_floats(name, tensor)
+    if tensor.dim() == 0 or tensor.shape[-1] == 0:
+        raise ValueError(f"{name} needs a last dimension that is not empty, got shape {list(tensor.shape)}")
+
+
+def check_twin(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    check_companion(name, tensor, other.shape, other)
+    if tensor.dtype != other.dtype:
+        raise TypeError(f"{name} is {tensor.dtype}, but {other_name} is {other.dtype}")
+
+
+def check_dtype(dtype: object) -> None:
+    if dtype is not None and dtype not in FLOATS:
+        raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {dtype!r}")

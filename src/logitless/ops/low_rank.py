@@ -1,0 +1,59 @@
+"""`base + down @ up * scale`, LoRA's update, in one pass over base and none over its gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logitless.ops.layer_route import has_kernels
+
+
+def add_low_rank(compute_base: Callable[[], Tensor], down: Tensor, up: Tensor, scale: float = 1.0) -> Tensor:
+    """`down` is `[..., rank]` and `up` is `[rank, width]`, of one dtype. The sum has the base's dtype.
+
+    The factors are saved before the base is computed. Checkpointing stops recomputing at the last tensor saved, so
+    it can skip the base product of a block's last projection, as it does without LoRA.
+    """
+    link = _Factors.apply(down, up, scale)
+    base = compute_base()
+    if type(base) is not Tensor or base.shape != link.shape or base.device != link.device:
+        return (base + down @ up * scale).to(base.dtype)
+    return _Add.apply(base, link, down.detach(), up.detach(), scale)
+
+
+class _Factors(torch.autograd.Function):
+    """Stands for the update in the graph, without computing it."""
+
+    @staticmethod
+    def forward(ctx: Any, down: Tensor, up: Tensor, scale: float) -> Tensor:
+        ctx.scale = scale
+        ctx.save_for_backward(down, up)
+        return down.new_empty_strided((*down.shape[:-1], up.shape[1]), (0,) * down.dim())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        down, up = ctx.saved_tensors
+        rows = gradient.reshape(-1, up.shape[1])
+        ddown = _scaled_product(rows, up.T, ctx.scale).view(down.shape) if ctx.needs_input_grad[0] else None
+        dup = _scaled_product(down.reshape(-1, len(up)).T, rows, ctx.scale) if ctx.needs_input_grad[1] else None
+        return ddown, dup, None
+
+
+def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    """Scaled before it is rounded, so that a small scale cannot come too late for fp16."""
+    return torch.addmm(left.new_empty(()), left, right, beta=0, alpha=scale)
+
+
+class _Add(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, base: Tensor, link: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+        if not has_kernels(base, down):
+            return (base + down @ up * scale).to(base.dtype)
+        from logitless.kernels import low_rank as kernel
+
+        return kernel.add(base, down, up, scale)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return gradient, gradient, None, None, None
