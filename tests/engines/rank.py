@@ -42,6 +42,8 @@ def train(loop, case, variant):
     (report,) = reports
     if variant == "patched":
         result |= {"fused_calls": report.fused_calls, "route": report.route}
+        result |= {"layers": set(report.fused_layers), "layer_calls": report.layer_calls}
+        result |= {"layer_route": report.layer_route, "layer_fallbacks": report.layer_fallbacks}
     return result
 
 

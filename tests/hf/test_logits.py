@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import logitless
 from tests.hf import tiny
 
 
@@ -26,8 +27,8 @@ def test_without_labels_the_logits_are_real():
 
 
 def test_skip_logits_false_gives_the_stock_call():
-    stock, patched, report = tiny.twins("gemma2")
-    inputs = tiny.batch()
+    stock, patched = tiny.model("gemma2"), tiny.model("gemma2")
+    report, inputs = logitless.patch(patched, layers=False), tiny.batch()
     output, _ = tiny.assert_same_step(
         stock, patched, {**inputs, "skip_logits": False}, stock_inputs=inputs, fused=False, tolerance=1e-30
     )

@@ -18,7 +18,7 @@ def test_the_report_before_and_after_a_call():
         "logitless: Gemma2ForCausalLM",
         f"  head     fused: linear 32 x {tiny.VOCAB}, soft-cap 2",
         f"  route    torch ({report.route_reason})",
-        "  layers   stock: this version has no layer kernels",
+        "  layers   fused: 9 rms_norm, 2 rope, 2 geglu (torch, as the tensors are on cpu)",
         "  calls    1 fused, 0 fell back",
     ]
     assert "layers=False" in str(logitless.patch(patched, layers=False))

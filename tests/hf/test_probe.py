@@ -87,7 +87,7 @@ def assert_left_stock(stock, model, words):
     with pytest.raises(logitless.UnsupportedModelError, match=words):
         logitless.patch(model, strict=True)
     with pytest.warns(FallbackWarning, match=words) as caught:
-        report = logitless.patch(model)
+        report = logitless.patch(model, layers=False)
     assert len(caught) == 1 and not report.fused and words in str(report)
     assert {name: set(vars(module)) for name, module in model.named_modules()} == before
     tiny.assert_same_step(stock, model, fused=False, tolerance=1e-30)

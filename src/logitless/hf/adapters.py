@@ -10,7 +10,7 @@ from logitless.hf.linear import fuse
 
 
 def lora_obstacle(layer: Any) -> str | None:
-    for name in _active(layer, layer.lora_A):
+    for name in active(layer, layer.lora_A):
         if name in layer.lora_variant:
             return f"the head's LoRA is a variant ({type(layer.lora_variant[name]).__name__})"
         if layer.lora_bias.get(name):
@@ -20,7 +20,7 @@ def lora_obstacle(layer: Any) -> str | None:
 
 def lora_forward(layer: Any, call: Call, hidden: torch.Tensor) -> torch.Tensor | None:
     """LoRA as a low-rank term of the fused op. Each factor comes from its own module's call."""
-    names = _active(layer, layer.lora_A)
+    names = active(layer, layer.lora_A)
     if not names:
         return None
     downs, ups = [], []
@@ -40,14 +40,14 @@ def lora_forward(layer: Any, call: Call, hidden: torch.Tensor) -> torch.Tensor |
 
 def trainable_tokens_forward(layer: Any, call: Call, hidden: torch.Tensor) -> torch.Tensor | None:
     """This layer never calls the linear inside it: it builds a weight with the trained rows, and projects."""
-    names = _active(layer, layer.trainable_tokens_delta)
+    names = active(layer, layer.trainable_tokens_delta)
     if not names:
         return None
     layer._check_overlapping_tokens(names)
     return fuse(call, layer.base_layer, hidden, layer.get_merged_weights(names))
 
 
-def _active(layer: Any, adapters: Any) -> list[str]:
+def active(layer: Any, adapters: Any) -> list[str]:
     """With no adapter at work PEFT's own forward calls the linear inside, after any unmerging that is due."""
     if layer.disable_adapters or layer.merged:
         return []

@@ -89,6 +89,31 @@ def bind(module: nn.Module, handler: Handler) -> None:
     state[_REPLICATE] = functools.partial(_replicate, module, handler)
 
 
+def bind_as_method(module: nn.Module, handler: Handler) -> None:
+    """`bind` for one of many like modules. torch.compile shares a graph among them only if the forward is a method."""
+    bind(module, handler)
+    state, slot = vars(module), _slot(module)
+    if isinstance(state[slot], Bound):
+        state[slot] = _method(handler, module)
+        state["__getstate__"] = functools.partial(_state_that_pickles, module, handler)
+
+
+def _method(handler: Handler, module: nn.Module) -> types.MethodType:
+    return types.MethodType(_with_signature(handler, type(module)), module)
+
+
+class _PickledMethod(Bound):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _method, (self.handler, self.module)
+
+
+def _state_that_pickles(module: Any, handler: Handler) -> dict[str, Any]:
+    cls: Any = type(module)
+    state = cls.__getstate__(module)
+    ours = [name for name, value in state.items() if isinstance(value, types.MethodType) and _is_ours(value)]
+    return {**state, **dict.fromkeys(ours, _PickledMethod(handler, module))}
+
+
 def unbind(module: nn.Module) -> None:
     """Undo `bind`. A handler that another library has wrapped since cannot be taken out, and must stay idle."""
     state, slot = vars(module), _slot(module)
@@ -96,6 +121,7 @@ def unbind(module: nn.Module) -> None:
         return
     inner = state.pop(_INNER)
     del state[_REPLICATE], state[slot]
+    state.pop("__getstate__", None)
     if inner is not None:
         state[slot] = inner
     elif slot != "forward":
@@ -159,3 +185,12 @@ def foreign_forward(module: nn.Module, known: tuple[str, ...], *, outer: bool) -
                 return origin(forward)
             forward = getattr(forward, "__wrapped__", None)
     return None
+
+
+def onlooker(module: nn.Module, known: tuple[str, ...]) -> str | None:
+    """Where the code comes from that sees this module's calls, unless all of it is from `known` packages."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks, module._backward_pre_hooks):
+        for hook in hooks.values():
+            if not origin(hook).startswith(known):
+                return origin(hook)
+    return foreign_forward(module, known, outer=True) if "forward" in module.__dict__ else None

@@ -10,6 +10,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from logitless.hf import binding, head
 from logitless.hf.call import Call, Request, local
+from logitless.hf.layers.swapping import adapters_of, swap_layers
 from logitless.hf.loss import loss_function, require_one_reader
 from logitless.hf.outputs import SkippedLogits, with_fields
 from logitless.hf.probe import probe, settings
@@ -36,6 +37,9 @@ class State:
     had_loss_function: bool = False
     keep_logits: bool = False
     """Set on nn.DataParallel's replicas, whose threads cannot see the caller's wish."""
+    layer_kinds: frozenset[str] = frozenset()
+    adapters: tuple[int, ...] = ()
+    """Those that the model had when its layers were swapped."""
     logits_were_asked_for: bool = False
     """Whether any call has passed `skip_logits=False`."""
     logits_in_eval: bool = False
@@ -109,6 +113,8 @@ def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     state: State | None = model.__dict__.get(STATE)
     if state is None:
         return binding.call_inner(model, *args, **kwargs)
+    if not torch.compiler.is_compiling():
+        _follow_adapters(model, state)
     if (scoring := kwargs.pop("scoring", None)) is not None:
         return scoring.run(model, state, args, kwargs)  # See scores.py.
     options = _Options(
@@ -138,6 +144,12 @@ def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     as_tuple = _asks_for_tuple(model, inputs)
     output = _finish(_run(model, call, (), inputs), call, options)
     return output.to_tuple() if as_tuple else output
+
+
+def _follow_adapters(model: Any, state: State) -> None:
+    if state.layer_kinds and adapters_of(model) != state.adapters and not model.__dict__.get("_is_replica"):
+        state.adapters = adapters_of(model)
+        swap_layers(model, state.layer_kinds, state.report)
 
 
 def _on_replica(replica: Any) -> None:

@@ -1,6 +1,7 @@
 """`patch` and `unpatch`."""
 
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,43 +12,58 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from logitless.hf import binding, trainer
 from logitless.hf import head as heads
 from logitless.hf.forward import STATE, State, examine, forward, positional_names
+from logitless.hf.layers import swapping
 from logitless.hf.loss import loss_function
 from logitless.hf.report import FallbackWarning, Report, UnsupportedModelError
 from logitless.ops.routes import choose_route
 
 
-def patch(model: nn.Module, *, head: bool = True, layers: bool = True, strict: bool = False) -> Report:
-    """Make this one model compute its loss without logits, in place, and report what was fused.
+def patch(
+    model: nn.Module, *, head: bool = True, layers: bool | Collection[str] = True, strict: bool = False
+) -> Report:
+    """Make this one model compute its loss without logits and run faster layers, in place, and report what was fused.
 
-    `model` is a transformers model with an LM head, or a PEFT, DDP, FSDP, DeepSpeed or compiled wrapper of one. What
-    cannot be fused stays stock, with one warning; with `strict` it raises UnsupportedModelError, now or on the call.
+    `model` is a transformers model with an LM head, or a PEFT, DDP, FSDP, DeepSpeed or compiled wrapper of one. A head
+    that cannot be fused stays stock, with one warning; with `strict` it raises UnsupportedModelError, now or on the
+    call. `layers` may list some of "rms_norm", "rope", "swiglu", "geglu" and "lora".
     Patching again brings the same report up to date.
     """
-    for name, value in (("head", head), ("layers", layers), ("strict", strict)):
+    for name, value in (("head", head), ("strict", strict)):
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
-    target = _find(model)
-    state = vars(target).get(STATE) or State(Report(type(target).__name__), positional_names(target))
+    kinds, target = swapping.chosen_kinds(layers), _find(model)
+    report = swapping.report_of(target) or Report(type(target).__name__)
+    state = vars(target).get(STATE) or State(report, positional_names(target))
+    if head:
+        _patch_head(model, target, state, strict)
+    else:
+        _leave_stock(target, state.report, "head=False")
+    swapping.swap_layers(target, kinds, state.report)
+    state.layer_kinds, state.adapters = kinds, swapping.adapters_of(target)
+    return state.report
+
+
+def _patch_head(model: nn.Module, target: Any, state: State, strict: bool) -> None:
     try:
-        if not head:
-            return _leave_stock(target, state.report, "head=False", layers)
         _require_plain_wrappers(model)
         state.probed_with = None
         parts, _ = examine(target, state)
     except UnsupportedModelError as error:
         if strict:
             raise UnsupportedModelError(f"{state.report.model} cannot be fused: {error}") from error
-        warnings.warn(f"logitless: {state.report.model} stays stock, as {error}", FallbackWarning, stacklevel=2)
-        return _leave_stock(target, state.report, str(error), layers)
+        message = f"logitless: the head of {state.report.model} stays stock, as {error}"
+        warnings.warn(message, FallbackWarning, stacklevel=3)
+        _leave_stock(target, state.report, str(error))
+        return
     _install(target, state, parts)
     _foresee_route(state.report, parts)
-    state.report.fused, state.report.layers, state.report.strict = True, _layers(layers), strict
-    return state.report
+    state.report.fused, state.report.strict = True, strict
 
 
 def unpatch(model: nn.Module) -> None:
     """Return the model to stock. Does nothing to one that is not patched."""
     target = _find(model)
+    swapping.restore_layers(target)
     state = vars(target).pop(STATE, None)
     if state is None:
         return
@@ -95,14 +111,9 @@ def _install(model: Any, state: State, parts: heads.Parts) -> None:
     trainer.install()
 
 
-def _leave_stock(model: Any, report: Report, reason: str, layers: bool) -> Report:
+def _leave_stock(model: Any, report: Report, reason: str) -> None:
     unpatch(model)
-    report.head, report.layers = reason, _layers(layers)
-    return report
-
-
-def _layers(asked: bool) -> str:
-    return "stock: this version has no layer kernels" if asked else "stock: layers=False"
+    report.head = reason
 
 
 def _foresee_route(report: Report, parts: heads.Parts) -> None:

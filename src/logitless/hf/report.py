@@ -45,6 +45,15 @@ class Report:
     """How many calls built the logits unasked, for each reason."""
     notes: list[str] = field(default_factory=list)
     """Where the patched model knowingly differs from the stock one."""
+    fused_layers: dict[str, int] = field(default_factory=dict)
+    """How many layers of each kind are swapped."""
+    stock_layers: dict[str, int] = field(default_factory=dict)
+    """How many were looked at and left, for each class and reason."""
+    layer_route: str | None = None
+    """Whether the swapped layers run Triton kernels, or why not. None before their first call."""
+    layer_calls: dict[str, int] = field(default_factory=dict)
+    layer_fallbacks: dict[str, int] = field(default_factory=dict)
+    """How many calls of swapped layers went to the stock forward, for each reason."""
 
     def __post_init__(self) -> None:
         self._key = next(_KEYS)
@@ -60,7 +69,9 @@ class Report:
             rows.append(("route", f"{self.route} ({self.route_reason})"))
         elif self.expected_route is not None:
             rows.append(("route", f"{self.expected_route} if the head stays as it is now ({self.route_reason})"))
-        rows.append(("layers", self.layers))
+        rows.append(("layers", f"{self.layers} ({self.layer_route})" if self.layer_route else self.layers))
+        rows += [("", f"stock: {count} x {reason}") for reason, count in self.stock_layers.items()]
+        rows += [("", f"fell back: {count} x {reason}") for reason, count in self.layer_fallbacks.items()]
         if self.fused_calls or self.fallbacks:
             rows.append(("calls", f"{self.fused_calls} fused, {sum(self.fallbacks.values())} fell back"))
         rows += [("fallback", f"{count} x {reason}") for reason, count in self.fallbacks.items()]
@@ -85,6 +96,15 @@ class Report:
             count = self.fallbacks[reason] = self.fallbacks.get(reason, 0) + 1
         if count == 1:
             warnings.warn(f"logitless: a call of {self.model} is not fused, as {reason}", FallbackWarning, stacklevel=1)
+
+    def count_layer_call(self, kind: str) -> None:
+        with _LOCK:
+            self.layer_calls[kind] = self.layer_calls.get(kind, 0) + 1
+
+    def count_layer_fallback(self, reason: str) -> None:
+        """No warning: the call is the stock one, and needs no more memory than the model always did."""
+        with _LOCK:
+            self.layer_fallbacks[reason] = self.layer_fallbacks.get(reason, 0) + 1
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -53,16 +53,10 @@ def shell(module: nn.Module, head: nn.Module, hidden: torch.Tensor, logits: Call
     if module is head:
         return _Hollow(module, hidden, logits)
     descendants = list(module.modules())
-    if head not in descendants and any(map(_has_weights, descendants)):
+    if head not in descendants and any(map(has_weights, descendants)):
         return _Hollow(module, hidden)
-    copy = object.__new__(type(module))
+    copy = bare_copy(module)
     state = vars(copy)
-    for name, value in vars(module).items():
-        # Hooks and instance forwards belong to engines, which must not see the probe.
-        if "hooks" in name and isinstance(value, dict):
-            state[name] = type(value)()
-        elif name not in ("forward", "_compiled_call_impl"):
-            state[name] = value.copy() if type(value) is dict else value
     state["training"] = training
     state["_modules"] = {
         name: None if child is None else shell(child, head, hidden, logits, training)
@@ -71,6 +65,17 @@ def shell(module: nn.Module, head: nn.Module, hidden: torch.Tensor, logits: Call
     return copy
 
 
-def _has_weights(module: nn.Module) -> bool:
+def bare_copy(module: nn.Module) -> Any:
+    """A shallow copy without hooks and instance forwards. Those belong to engines, which must not see a probe."""
+    copy = object.__new__(type(module))
+    for name, value in vars(module).items():
+        if "hooks" in name and isinstance(value, dict):
+            vars(copy)[name] = type(value)()
+        elif name not in ("forward", "_compiled_call_impl"):
+            vars(copy)[name] = value.copy() if type(value) is dict else value
+    return copy
+
+
+def has_weights(module: nn.Module) -> bool:
     # FSDP1 turns parameters into plain attributes.
     return bool(module._parameters) or "weight" in vars(module)

@@ -73,7 +73,8 @@ def _connect_models(trainer: Any) -> None:
         if plain_sft and (trainer.label_smoother is not None or trainer.compute_loss_func is not None):
             report.fall_back("SFTTrainer's label smoothing or compute_loss_func reads the logits")
         if isinstance(reference, nn.Module) and _patched(reference) is None:
-            patch(reference, layers=False, strict=report.strict)
+            # With the policy's layers it rounds as the policy does, so that equal weights give a log-ratio of 0.
+            patch(reference, layers=vars(policy)[STATE].layer_kinds, strict=report.strict)
     reference = _patched(reference)
     if reference is not None and (kinds & _SCORING or outermost_head(reference) is not None):
         connect(reference)

@@ -1,0 +1,109 @@
+"""PEFT's linear LoRA layers, without the casts, scalings and additions over whole activations.
+
+Each factor comes from its own module's call: `lora_B` is called on an identity matrix, which gives its weight.
+"""
+
+import functools
+import types
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from logitless.hf import adapters, binding
+from logitless.hf.layers import trial
+from logitless.hf.layers.swap import NOT_ONE_TENSOR, at_work, only_input
+from logitless.hf.shell import bare_copy
+from logitless.ops.low_rank import add_low_rank
+
+# These only move, gather or cast a weight. Tensor parallelism also acts on the input's gradient, which would be lost.
+_ENGINES = ("accelerate.hooks", "deepspeed.", "torch.distributed.fsdp.")
+
+
+def is_candidate(module: nn.Module) -> bool:
+    return "lora_A" in module._modules and "base_layer" in module._modules
+
+
+def recognise(layer: Any) -> str:
+    if not layer.lora_A or not all(map(_is_linear, [*layer.lora_A.values(), *layer.lora_B.values()])):
+        raise trial.Unrecognised("its factors are not linear layers")
+    _probe(layer)
+    return "lora"
+
+
+def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    # Switched off or merged, PEFT's own forward only calls the base layer.
+    if (swap := at_work(layer)) is not None and (names := adapters.active(layer, layer.lora_A)):
+        x = only_input(args, kwargs)
+        if reason := NOT_ONE_TENSOR if x is None else _obstacle(layer, names):
+            swap.decline(reason)
+        elif x is not None and swap.form(layer, x, (), lambda: _probe(layer)):
+            swap.count()
+            return _run(layer, names, x)
+    return binding.call_inner(layer, *args, **kwargs)
+
+
+def _is_linear(module: Any) -> bool:
+    return type(getattr(module, "_fsdp_wrapped_module", module)).forward is nn.Linear.forward
+
+
+def _obstacle(layer: Any, names: list[str]) -> str | None:
+    for name in names:
+        if name in layer.lora_variant or layer.lora_bias.get(name):
+            return "it is a variant, such as DoRA, or has a bias"
+        if not isinstance(layer.scaling[name], int | float):
+            return "its scaling is not a number"
+        factors = layer.lora_A[name], layer.lora_B[name]
+        if not all(map(_is_linear, factors)):
+            return "its factors are not linear layers"
+        if source := binding.onlooker(factors[0], _ENGINES) or binding.onlooker(factors[1], _ENGINES):
+            return f"code from {source} watches its factors"
+    return None
+
+
+def _run(layer: Any, names: list[str], x: Tensor) -> Tensor:
+    # Autocast would only round PEFT's wide copy of the input back again.
+    is_cast = torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) == x.dtype
+    compute = functools.partial(layer.base_layer, x)
+    for name in names:
+        first = layer.lora_A[name]
+        down = first(layer.lora_dropout[name](x if is_cast else layer._cast_input_dtype(x, first.weight.dtype)))
+        up = layer.lora_B[name](_identity(down.shape[-1], down.dtype, down.device))
+        compute = functools.partial(add_low_rank, compute, down, up, float(layer.scaling[name]))
+    return compute()
+
+
+@functools.cache
+def _identity(rank: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    # Made outside any checkpoint and inference mode, since later calls will share it.
+    return trial.apart(lambda: torch.eye(rank, dtype=dtype).to(device))
+
+
+class _Linear:
+    def __init__(self, inputs: int, outputs: int, seed: int) -> None:
+        self.weight = trial.made_up((outputs, inputs), seed)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (x.unsqueeze(-2) * self.weight).sum(-1)  # Not a product, which autocast and TF32 would round.
+
+
+def _probe(layer: Any) -> bool:
+    """The layer's own forward, around two made-up adapters, must be the base plus their scaled products."""
+    x, base, names = trial.made_up((2, 3, 8), 0), _Linear(8, 6, 1), ("one", "two")
+    parts = types.SimpleNamespace(
+        lora_A={name: _Linear(8, 4, 2 + seed) for seed, name in enumerate(names)},
+        lora_B={name: _Linear(4, 6, 4 + seed) for seed, name in enumerate(names)},
+        lora_dropout={"one": torch.sin, "two": torch.cos},
+        scaling={"one": 2.0, "two": 0.25},
+    )
+    stand_in = bare_copy(layer)
+    switches = {"_active_adapter": list(names), "_disable_adapters": False, "merged_adapters": [], "lora_variant": {}}
+    vars(stand_in).update(vars(parts), base_layer=base, **switches)
+    want = base(x) + sum(
+        parts.lora_B[name](parts.lora_A[name](parts.lora_dropout[name](x))) * parts.scaling[name] for name in names
+    )
+    weights = [each.weight for each in (base, *parts.lora_A.values(), *parts.lora_B.values())]
+    got = type(layer).forward(stand_in, x)
+    if not trial.is_same_function(got, want.to(getattr(got, "dtype", want.dtype)), [x, *weights]):
+        raise trial.Unrecognised("it does more than add its scaled low-rank products")
+    return True

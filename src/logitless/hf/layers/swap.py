@@ -1,0 +1,71 @@
+"""What is kept on a swapped layer, and the choice on each call between our op and the stock forward."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from logitless.hf.call import local
+from logitless.hf.layers.trial import apart, attempt
+from logitless.hf.report import Report
+from logitless.ops.layer_route import is_traced
+from logitless.ops.routes import choose_route
+
+SWAP = "_logitless_swap"
+Form = TypeVar("Form")
+
+
+class Swap:
+    def __init__(self, kind: str, report: Report) -> None:
+        self.kind, self.report = kind, report
+        self.forms: dict[Hashable, Any] = {}
+        """What each probe found, or its reason for refusing."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "forms": {}}  # The keys hold functions, and probing again is quick.
+
+    def form(self, module: nn.Module, x: Tensor, key: Hashable, probe: Callable[[], Form]) -> Form | None:
+        """What `probe` finds for a call like this one. None means that the call is left to the stock forward."""
+        autocast = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
+        key = key, x.device, x.dtype, autocast, settings(module)
+        if key not in self.forms:
+            self.forms[key] = apart(lambda: attempt(probe), x.device, autocast)
+            route = choose_route(x.device, x.dtype, None)
+            self.report.layer_route = f"torch, as {route.reason}" if route.name == "torch" else "triton"
+        form = self.forms[key]
+        return self.decline(form) if isinstance(form, str) else form
+
+    def count(self) -> None:
+        self.report.count_layer_call(self.kind)
+
+    def decline(self, reason: str) -> Any:
+        self.report.count_layer_fallback(f"{self.kind}: {reason}")
+
+
+def settings(module: nn.Module) -> tuple[Any, ...]:
+    """What a probe's result can depend on. Not the integers: engines count every call in those."""
+    return type(module).forward, *[value for value in module.__dict__.values() if type(value) in (float, bool)]
+
+
+def at_work(module: nn.Module) -> Swap | None:
+    """The module's swap, unless this call is none of our business.
+
+    torch.compile does better with the stock formulas, and inference, `generate` with it, keeps its exact results.
+    A checkpointed layer runs again in another thread, and must get the same answer: there gradients are on.
+    """
+    if is_traced() or not (module.training or torch.is_grad_enabled() or local.call is not None):
+        return None
+    return module.__dict__.get(SWAP)
+
+
+def is_plain(tensor: Any) -> bool:
+    """A subclass, such as DTensor, has arithmetic of its own."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_floating_point() and not tensor.is_meta
+
+
+def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    return args[0] if len(args) == 1 and not kwargs and is_plain(args[0]) and args[0].dim() else None
+
+
+NOT_ONE_TENSOR = "it is not called with one plain tensor"

@@ -1,0 +1,103 @@
+"""The layer kernels where only a GPU can show it: real sizes, 64-bit offsets, repeatability and a run of training."""
+
+import argparse
+import inspect
+
+import pytest
+import torch
+
+import logitless
+from logitless.ops.low_rank import add_low_rank
+from tests.hf import tiny
+from tests.ops import test_layers as ops
+from tests.ops.setups import Setup
+
+pytestmark = pytest.mark.gpu
+
+BF16 = Setup("general", torch.bfloat16)
+
+
+def low_rank(base, down, up):
+    return add_low_rank(lambda: base, down, up)
+
+
+def heads_first(rope):
+    return lambda q, k, cos, sin: rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+
+
+# Each takes a number of rows of 64 tokens, and gives a 7B model's shapes. The last inputs of rope take no gradient.
+OPS = {
+    "rms_norm": (logitless.rms_norm, ops.eager_norm, lambda rows: [(rows, 64, 3584), (3584,)]),
+    "swiglu": (*ops.GATED["swiglu"], lambda rows: [(rows, 64, 18944)] * 2),
+    "rope": (
+        heads_first(logitless.rope),
+        heads_first(ops.eager_rope),
+        lambda rows: [(rows, 64, 28, 128), (rows, 64, 4, 128), (rows, 64, 128), (rows, 64, 128)],
+    ),
+    "lora": (
+        low_rank,
+        lambda base, down, up: base + down @ up,
+        lambda rows: [(rows, 64, 3584), (rows, 64, 16), (16, 3584)],
+    ),
+}
+
+
+def inputs(name, rows):
+    torch.manual_seed(0)
+    tensors = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in OPS[name][2](rows)]
+    return [each.requires_grad_(name != "rope" or index < 2) for index, each in enumerate(tensors)]
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_accurate_and_repeatable_at_a_7b_model_s_sizes(name):
+    ours, eager, _ = OPS[name]
+    tensors = inputs(name, 16)
+    ops.check(BF16, ours, eager, *tensors)
+    assert all(map(torch.equal, *(ops.run(ours, tensors, torch.bfloat16) for _ in range(2))))
+
+
+def first_output_and_gradient(name, tensors):
+    output = OPS[name][0](*tensors)
+    output = output[0] if isinstance(output, tuple) else output
+    (gradient,) = torch.autograd.grad(output, tensors[0], output.detach())
+    return output[-1].clone(), gradient[-1].clone()
+
+
+def test_offsets_past_32_bits():
+    for name in OPS:
+        rows = 2**31 // torch.Size(OPS[name][2](1)[0]).numel() + 2
+        tensors = inputs(name, rows)
+        last = [
+            each[-1:].detach().clone().requires_grad_(each.requires_grad) if len(each) == rows else each
+            for each in tensors
+        ]
+        assert all(map(torch.equal, first_output_and_gradient(name, tensors), first_output_and_gradient(name, last))), (
+            name
+        )
+        del tensors
+        torch.cuda.empty_cache()
+
+
+def curve(model, text):
+    optimiser, losses = torch.optim.AdamW(model.parameters(), lr=3e-4), []
+    for ids in text:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(input_ids=ids, labels=ids).loss
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        losses.append(loss.detach())
+    return torch.stack(losses).view(-1, 10).mean(1)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma2", "mistral"])
+def test_200_bf16_steps_on_real_text_track_the_stock_curve(family):
+    source = torch.tensor(list(inspect.getsource(argparse).encode("ascii", "ignore")), device="cuda")
+    starts = torch.randint(len(source) - 128, (200, 8, 1), generator=torch.Generator().manual_seed(0))
+    text = source[starts.cuda() + torch.arange(128, device="cuda")]
+    *models, report = tiny.twins(family, hidden_size=128, intermediate_size=256, head_dim=32)
+    want, got = (curve(model.cuda(), text) for model in models)
+    assert (report.fused_calls, report.layer_route, report.layer_fallbacks) == (200, "triton", {})
+    assert report.layer_calls == {kind: 200 * count for kind, count in report.fused_layers.items()}
+    assert len(report.layer_calls) == 3 and want[-1] < 0.7 * want[0]
+    torch.testing.assert_close(got, want, rtol=5e-3, atol=0)
