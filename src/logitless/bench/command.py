@@ -3,10 +3,11 @@
 import argparse
 import sys
 import time
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-from logitless.bench import results
+from logitless.bench import jobs, results, step
 from logitless.bench.table import markdown, print_tables
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -16,6 +17,9 @@ PLOT_HELP = "draw time against memory, as .png, .svg or .pdf"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(dest="benchmark", required=True)
     _add_head(commands.add_parser("head", help="time, memory and error of the fused loss, beside its peers"))
+    _add_step(commands.add_parser("step", help="tokens a second and peak memory of whole training steps"))
+    layers = commands.add_parser("layers", help="each layer kernel against a plain copy and Liger's; needs a GPU")
+    layers.add_argument("--json", type=Path, metavar="FILE", help="save every figure")
     show = commands.add_parser("show", help="print a saved run as Markdown tables, and redraw its plot")
     show.add_argument("file", type=Path, help="written by --json")
     show.add_argument("--plot", type=Path, metavar="FILE", help=PLOT_HELP)
@@ -24,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Exit with 2 for a bad argument, and with 1 if logitless itself failed. A peer's failure is only reported."""
     try:
-        return {"head": _head, "show": _show}[args.benchmark](args)
+        return {"head": _head, "step": _step, "layers": _layers, "show": _show}[args.benchmark](args)
     except (ValueError, OSError) as error:
         print(f"logitless bench: {error}", file=sys.stderr)
         return 2
@@ -48,39 +52,100 @@ def _add_head(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE", help=PLOT_HELP)
 
 
+def _add_step(parser: argparse.ArgumentParser) -> None:
+    lists = {
+        "--jobs": f"{', '.join(jobs.JOBS)} (default: tiny on a CPU, the others on a GPU)",
+        "--contenders": f"{', '.join(jobs.CONTENDERS)} (default: all; on a CPU the first two)",
+    }
+    for flag, text in lists.items():
+        parser.add_argument(flag, nargs="+", default=[], metavar="NAME", help=text)
+    parser.add_argument("--device", choices=("cuda", "cpu"), help="default: the GPU if there is one")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps of each contender (default: 5)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save every figure, rewritten after each job")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw tokens a second, as .png, .svg or .pdf")
+
+
 def _head(args: argparse.Namespace) -> int:
     from logitless.bench import head
 
     device = head.choose_device(args.device)
     names = {flag: _split(getattr(args, flag)) for flag in ("cases", "shapes", "contenders")}
-    jobs = head.plan(device, dtype=args.dtype, rounds=args.rounds, **names)
+    planned = head.plan(device, dtype=args.dtype, rounds=args.rounds, **names)
     _require_package("rich")
     _check_output(args.json)
     _check_plot(args.plot)
-    report, began = head.empty_report(device), time.monotonic()
-    for count, result in enumerate(head.run_jobs(jobs, device), start=1):
-        report.results.append(result)
-        if args.json:
-            results.save(report, args.json)
-        print(f"[{count}/{len(jobs)}] {result.case} {result.shape}, {time.monotonic() - began:.0f} s", file=sys.stderr)
+    report = _collect(head.run_jobs(planned, device), len(planned), head.empty_report(device), args.json)
     print_tables(report)
     _plot(report, args.plot)
+    return _status(report)
+
+
+def _step(args: argparse.Namespace) -> int:
+    from logitless.bench import head
+
+    device = head.choose_device(args.device)
+    gpu = device.type == "cuda"
+    names = _split(args.jobs) or list(jobs.GPU_JOBS if gpu else jobs.CPU_JOBS)
+    contenders = _split(args.contenders) or list(jobs.CONTENDERS if gpu else jobs.CONTENDERS[:2])
+    head.require_known("job", names, jobs.JOBS)
+    head.require_known("contender", contenders, jobs.CONTENDERS)
+    if args.steps < 1:
+        raise ValueError(f"steps must be at least 1, not {args.steps}")
+    _require_package("peft")
+    _check_output(args.json)
+    _check_plot(args.plot)
+    report = head.empty_report(device, ("transformers", "peft"))
+    _collect(step.run_jobs(names, contenders, device, args.steps), len(names), report, args.json)
+    print(_markdown(report))
+    _plot(report, args.plot)
+    return _status(report)
+
+
+def _layers(args: argparse.Namespace) -> int:
+    from logitless.bench import head, layers
+
+    device = head.choose_device("cuda")
+    _check_output(args.json)
+    report = _collect(layers.run(device), len(layers.KERNELS), head.empty_report(device, ()), args.json)
+    print(_markdown(report))
+    return _status(report)
+
+
+def _collect(found: Iterator[results.Result], total: int, report: results.Report, path: Path | None) -> results.Report:
+    began = time.monotonic()
+    for count, result in enumerate(found, start=1):
+        report.results.append(result)
+        if path:
+            results.save(report, path)
+        print(f"[{count}/{total}] {result.case} {result.shape}, {time.monotonic() - began:.0f} s", file=sys.stderr)
+    return report
+
+
+def _status(report: results.Report) -> int:
     return int(any(row.problem for result in report.results for row in result.rows if row.contender == results.OURS))
 
 
 def _show(args: argparse.Namespace) -> int:
     _check_plot(args.plot)
     report = results.load(args.file)
-    print(markdown(report))
+    print(_markdown(report))
     _plot(report, args.plot)
     return 0
+
+
+def _markdown(report: results.Report) -> str:
+    if "layers" in report.by_case():
+        from logitless.bench import layers
+
+        return layers.markdown(report)
+    return (step.markdown if step.CASE in report.by_case() else markdown)(report)
 
 
 def _plot(report: results.Report, path: Path | None) -> None:
     if path is not None:
         from logitless.bench.plot import save_plot
 
-        save_plot(report, path)
+        (step.save_plot if step.CASE in report.by_case() else save_plot)(report, path)
 
 
 def _split(values: list[str]) -> list[str]:

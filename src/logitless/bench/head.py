@@ -44,8 +44,8 @@ def plan(
 ) -> list[Job]:
     """The jobs in running order. Whatever is left out takes the device's default."""
     gpu = device.type == "cuda"
-    _require_known("case", cases, CASES)
-    _require_known("contender", contenders, dict.fromkeys(name for case in CASES.values() for name in case.contenders))
+    require_known("case", cases, CASES)
+    require_known("contender", contenders, dict.fromkeys(name for case in CASES.values() for name in case.contenders))
     if rounds is not None and rounds < 1:
         raise ValueError(f"rounds must be at least 1, not {rounds}")
     sizes = list(dict.fromkeys(map(parse_shape, shapes))) or (list(NAMED.values()) if gpu else [CPU_SHAPE])
@@ -80,9 +80,9 @@ def run_jobs(jobs: Sequence[Job], device: torch.device) -> Iterator[Result]:
         yield Result(case.name, case.title, job.shape.name, dtype, rows)
 
 
-def empty_report(device: torch.device) -> Report:
+def empty_report(device: torch.device, packages: Sequence[str] = ("trl", "cut-cross-entropy")) -> Report:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("triton", OURS, "liger-kernel", "trl", "cut-cross-entropy"):
+    for package in ("triton", OURS, "liger-kernel", *packages):
         if found := next(iter(metadata.distributions(name=package)), None):
             versions[package] = found.version
     if device.type == "cuda":
@@ -96,7 +96,7 @@ def _contenders(case: Case, asked: Sequence[str], gpu: bool) -> tuple[str, ...]:
     return tuple(name for name in case.default_contenders if gpu or name not in SLOW_ON_CPU)
 
 
-def _require_known(kind: str, names: Sequence[str], known: Collection[str]) -> None:
+def require_known(kind: str, names: Sequence[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
             raise ValueError(f"unknown {kind} {name!r}: choose from {', '.join(known)}")

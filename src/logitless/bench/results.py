@@ -21,6 +21,9 @@ class Row:
     errors: dict[str, float] = field(default_factory=dict)
     samples_ms: list[float] = field(default_factory=list)
     problem: str | None = None
+    loss: float | None = None
+    """Of a training job's first step."""
+    host_ms: float | None = None
 
 
 @dataclass
