@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -326,3 +327,12 @@ def test_compiled_layers_share_one_graph_of_stock_formulas():
         layer.self_attn.layer_idx = 0
     tiny.assert_same_step(stock, patched)
     assert len(graphs) == 1 and report.layer_calls == {"rms_norm": 1}
+
+
+def test_a_loaded_model_keeps_its_swaps_through_changes_of_mode(tmp_path):
+    tiny.model().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    report = logitless.patch(model)
+    for _ in range(2):
+        tiny.assert_same_step(tiny.model(), model.eval().train())
+    assert report.layer_calls == {"rms_norm": 10, "rope": 4, "swiglu": 4}
