@@ -1,6 +1,13 @@
 import pytest
 
+from logitless.ops.targets import Targets
 from tests.ops import setups
+
+
+@pytest.fixture(autouse=True)
+def labels_have_arrived(monkeypatch):
+    """On a GPU, timing decides whether a call starts on a guess. The tests of the guess decide for themselves."""
+    monkeypatch.setattr(Targets, "is_under_way", lambda self: False)
 
 
 @pytest.fixture(params=setups.ALL, ids=str)

@@ -101,7 +101,9 @@ def test_no_work_for_ignored_tokens_or_unwanted_gradients(hidden_trains, weight_
 @REDUCTIONS
 # Triton's interpreter keeps its arguments in reference cycles, so the kernels take this test only on a GPU.
 @pytest.mark.parametrize("setup", ONE_EACH if DEVICE.type == "cuda" else TORCH[1:2], ids=str, indirect=True)
-def test_nothing_large_waits_for_the_garbage_collector(setup, reduction):
+@pytest.mark.parametrize("guess", [False, True])
+def test_nothing_large_waits_for_the_garbage_collector(setup, reduction, guess, monkeypatch):
+    monkeypatch.setattr("logitless.ops.targets.Targets.is_under_way", lambda self: guess)
     hidden, weight, target, _ = setup.inputs()
 
     def gradient_storages():

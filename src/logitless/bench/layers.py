@@ -85,7 +85,7 @@ def _measure(name: str, kernel: Kernel, device: torch.device) -> Result:
                 rows[-1].host_ms = _host_ms(step)
     for index in range(ROUNDS):
         for row, replay in round_order(entries, index):
-            row.samples_ms.append(time_calls(replay, CALLS, device))
+            row.samples_ms.append(time_calls(replay, CALLS, device, lead_in=True))
     for row, _ in entries:
         row.ms = statistics.median(row.samples_ms)
         row.floor_ratio = row.ms / (rows[0].ms or row.ms)

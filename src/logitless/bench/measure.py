@@ -14,7 +14,7 @@ from logitless.bench.inputs import Inputs
 from logitless.bench.memory import with_peak_bytes
 from logitless.bench.reference import PER_TOKEN, Outputs, largest_error, relative_error
 from logitless.bench.results import FLOOR, Row
-from logitless.bench.timing import calls_per_sample, round_order, time_calls
+from logitless.bench.timing import SETTLED_MS, calls_per_sample, round_order, time_calls
 
 # Rounding the logits to bf16 costs about 1e-2. Ten times that is a different function.
 MAX_ERROR = 0.1
@@ -25,7 +25,7 @@ MIB = 2**20
 class Entry:
     row: Row
     step: Step
-    calls: int = 1
+    call_ms: float = 0.0
 
 
 def measure(case: Case, inputs: Inputs, reference: Outputs, names: Sequence[str], rounds: int) -> list[Row]:
@@ -91,11 +91,12 @@ def check(entry: Entry, reference: Outputs, case: Case, device: torch.device) ->
 def time_in_rounds(entries: Sequence[Entry], rounds: int, device: torch.device) -> None:
     for entry in _standing(entries):
         with failure_noted(entry.row):
-            entry.calls = calls_per_sample(time_calls(entry.step, 1, device))
+            entry.call_ms = time_calls(entry.step, 1, device)
     for index in range(rounds):
         for entry in round_order(_standing(entries), index):
             with failure_noted(entry.row):
-                entry.row.samples_ms.append(time_calls(entry.step, entry.calls, device))
+                calls, lead_in = calls_per_sample(entry.call_ms), entry.call_ms < SETTLED_MS
+                entry.row.samples_ms.append(time_calls(entry.step, calls, device, lead_in))
 
 
 @contextmanager

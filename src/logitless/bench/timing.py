@@ -1,7 +1,8 @@
 """Interleaved timing.
 
 A busy GPU slows to stay within its power limit, so a contender's time depends on when it runs and on what ran just
-before. Each round therefore takes one short sample of everyone, and the order changes from round to round.
+before: after a contender that draws little power, 100 ms of products run up to a tenth faster. Each round therefore
+takes one short sample of everyone, in a changing order, and each sample follows an untimed one of its own.
 """
 
 import math
@@ -15,6 +16,8 @@ T = TypeVar("T")
 
 SAMPLE_MS = 100.0
 MAX_CALLS = 20
+# A call this long is mostly past what came before it.
+SETTLED_MS = 250.0
 
 
 def round_order(items: Sequence[T], index: int) -> list[T]:
@@ -28,14 +31,16 @@ def calls_per_sample(call_ms: float) -> int:
     return min(MAX_CALLS, math.ceil(SAMPLE_MS / max(call_ms, 1e-3)))
 
 
-def time_calls(step: Callable[[], object], calls: int, device: torch.device) -> float:
-    """Milliseconds a call, over calls made back to back."""
+def time_calls(step: Callable[[], object], calls: int, device: torch.device, lead_in: bool = False) -> float:
+    """Milliseconds a call, over calls made back to back. On a GPU, `lead_in` puts as many untimed ones first."""
     if device.type != "cuda":
         began = time.perf_counter()
         for _ in range(calls):
             step()
         return (time.perf_counter() - began) * 1e3 / calls
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    for _ in range(calls * lead_in):
+        step()
     start.record()
     for _ in range(calls):
         step()

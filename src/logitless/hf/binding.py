@@ -166,9 +166,13 @@ def origin(function: Any) -> str:
     """The module whose code `function` runs. `__module__` will not do, since functools.wraps overwrites it."""
     while isinstance(function, functools.partial | types.MethodType):
         function = function.func if isinstance(function, functools.partial) else function.__func__
-    if isinstance(function, types.FunctionType):
-        return str(function.__globals__.get("__name__"))
-    return type(function).__module__
+    if not isinstance(function, types.FunctionType):
+        return type(function).__module__
+    name = str(function.__globals__.get("__name__"))
+    # torch.compiler.disable adds nothing of its own.
+    return (
+        origin(function.__wrapped__) if name.startswith("torch._dynamo.") and hasattr(function, "__wrapped__") else name
+    )
 
 
 def foreign_forward(module: nn.Module, known: tuple[str, ...], *, outer: bool) -> str | None:
