@@ -41,6 +41,8 @@ MEANINGS = {
 class Finding(NamedTuple):
     status: str
     detail: str = ""
+    layers: tuple[str, ...] = ()
+    """The kinds of swapped layers that ran."""
 
 
 def step(model: Any) -> tuple[float, dict[str, torch.Tensor]]:
@@ -98,7 +100,9 @@ def examine(auto: Any, model_type: str) -> Finding:
     errors = torch.stack([(got[name] - each).norm() / max(each.norm(), floor) for name, each in want.items()])
     if not (abs(loss / want_loss - 1) < LOSS_TOLERANCE and errors.max() < GRADIENT_TOLERANCE):
         return Finding("wrong", f"loss {loss} against {want_loss}, gradients off by {errors.max():.1e}")
-    return Finding("fused") if report.fused_calls == 1 else Finding("stock", next(iter(report.fallbacks), report.head))
+    if report.fused_calls == 1:
+        return Finding("fused", layers=tuple(report.layer_calls))
+    return Finding("stock", next(iter(report.fallbacks), report.head), tuple(report.layer_calls))
 
 
 def in_own_process(auto: Any, model_type: str) -> Finding:
@@ -138,6 +142,11 @@ def page(findings: dict[tuple[str, str], Finding]) -> str:
         "|---|---|---|",
         *(f"| {text} | {counts['causal', status]} | {counts['vision', status]} |" for status, text in MEANINGS.items()),
     ]
+    ran = collections.Counter((kind, layer) for (kind, _), finding in findings.items() for layer in finding.layers)
+    lines += ["", "| Compared with [swapped layers](layers.md) at work | Causal LMs | Vision-language models |"]
+    lines += ["|---|---|---|"]
+    for layer in sorted({layer for _, layer in ran}):
+        lines.append(f"| `{layer}` | {ran['causal', layer]} | {ran['vision', layer]} |")
     for status, title in [("stock", "Stock"), ("wrong", "Wrong"), ("crashed", "Crashed")]:
         groups = collections.defaultdict(list)
         for (kind, name), finding in findings.items():
