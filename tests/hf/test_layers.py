@@ -118,7 +118,8 @@ def test_dora_is_left_to_peft():
     stock, patched = (with_lora(tiny.model(), use_dora=True) for _ in range(2))
     report = logitless.patch(patched)
     tiny.assert_same_step(stock, patched)
-    assert report.layer_fallbacks == {"lora: it is a variant, such as DoRA, or has a bias": 14}
+    assert report.stock_layers["Linear: it is a variant, such as DoRA, or has a bias"] == 14
+    assert report.layer_calls == report.fused_layers == LLAMA
 
 
 class Products(TorchDispatchMode):
@@ -143,19 +144,19 @@ def test_checkpointing_does_not_repeat_the_last_base_product_under_lora():
     assert down_projections.count == 2
 
 
-def test_the_mlp_s_product_is_not_kept_for_the_backward_pass():
+def test_the_mlp_s_product_is_not_kept_for_the_backward_pass(monkeypatch):
     stock, patched, _ = tiny.twins()
-    kept = []
-    for model in (stock, patched):
-        seen = []
-        model.model.layers[0].mlp.down_proj.register_forward_pre_hook(
-            lambda _, args, seen=seen: seen.append(
-                torch.multiprocessing.reductions.StorageWeakRef(args[0].untyped_storage())
-            )
-        )
-        loss = model(**tiny.batch()).loss
-        kept.append(loss.requires_grad and not seen[0].expired())
-    assert kept == [True, False]
+    products, linear = [], F.linear
+
+    def watched(x, *rest):
+        if x.shape[-1] == stock.config.intermediate_size:
+            products.append(torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage()))
+        return linear(x, *rest)
+
+    monkeypatch.setattr(F, "linear", watched)
+    losses = [model(**tiny.batch()).loss for model in (stock, patched)]
+    assert all(loss.requires_grad for loss in losses)
+    assert [product.expired() for product in products] == [False, False, True, True]
 
 
 def subclass(module, forward):

@@ -210,6 +210,19 @@ def test_a_second_backward_gives_the_same(route):
     assert all(map(torch.equal, first, second))
 
 
+def test_a_gradient_without_memory_of_its_own_never_reaches_a_kernel(route):
+    x, weight, cos, sin = block_inputs(route)
+    output = block(x, weight, cos, sin)
+    upstream = normal(2, *output.shape).to(DEVICE)
+    (got,) = torch.autograd.grad(output, x, upstream, retain_graph=True, is_grads_batched=True)
+    torch.testing.assert_close(got[1], torch.autograd.grad(output, x, upstream[1])[0], rtol=1e-4, atol=1e-4)
+
+
+def test_rope_keeps_a_contiguous_input_s_layout(route):
+    q, table = route.leaf(normal(2, 4, 3, 8)), normal(1, 3, 8).to(DEVICE)
+    assert all(each.is_contiguous() for each in logitless.rope(q, q, table, table))
+
+
 def test_no_tokens(route):
     x, weight, cos, sin = block_inputs(route)
     block(x[:, :, :0], weight, cos[:, :0], sin[:, :0]).sum().backward()

@@ -159,7 +159,7 @@ def _is_ours(forward: Any) -> bool:
 
 
 def _is_class_forward(module: nn.Module, forward: Any) -> bool:
-    return forward is None or getattr(forward, "__func__", None) is type(module).forward
+    return forward is None or getattr(forward, "__func__", None) is getattr(type(module), "forward", ...)
 
 
 def origin(function: Any) -> str:
@@ -183,7 +183,7 @@ def foreign_forward(module: nn.Module, known: tuple[str, ...], *, outer: bool) -
     names = ("forward", "_old_forward", _INNER) if outer or not is_bound(module) else (_INNER,)
     for forward in map(vars(module).get, names):
         while not (isinstance(forward, Bound) or _is_class_forward(module, forward)):
-            if forward is type(module).forward or origin(forward) == __name__:
+            if forward is getattr(type(module), "forward", None) or origin(forward) == __name__:
                 break
             if not origin(forward).startswith(known):
                 return origin(forward)
@@ -193,6 +193,10 @@ def foreign_forward(module: nn.Module, known: tuple[str, ...], *, outer: bool) -
 
 def onlooker(module: nn.Module, known: tuple[str, ...]) -> str | None:
     """Where the code comes from that sees this module's calls, unless all of it is from `known` packages."""
+    everywhere = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+    for hook in (hook for hooks in everywhere for hook in hooks.values()):
+        if not origin(hook).startswith("torch."):  # Its own only count and name the calls.
+            return origin(hook)
     for hooks in (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks, module._backward_pre_hooks):
         for hook in hooks.values():
             if not origin(hook).startswith(known):

@@ -147,7 +147,9 @@ def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _follow_adapters(model: Any, state: State) -> None:
-    if state.layer_kinds and adapters_of(model) != state.adapters and not model.__dict__.get("_is_replica"):
+    # Not during a reference pass, which may come between a checkpointed forward and its recomputation.
+    may_change = torch.is_grad_enabled() and not model.__dict__.get("_is_replica")
+    if may_change and state.layer_kinds and adapters_of(model) != state.adapters:
         state.adapters = adapters_of(model)
         swap_layers(model, state.layer_kinds, state.report)
 

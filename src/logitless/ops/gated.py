@@ -82,7 +82,7 @@ class _Gated(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
         ctx.activation = activation
         ctx.save_for_backward(gate, up)
-        if not has_kernels(gate):
+        if not has_kernels(gate, up):
             return formula(gate, up, activation)
         from logitless.kernels import gated as kernel
 
@@ -94,7 +94,7 @@ class _Gated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> Any:
         gate, up = ctx.saved_tensors
-        if not has_kernels(gate):
+        if not has_kernels(gate, up, dout):
             return *_gradients(gate, up, dout, ctx.activation), None
         from logitless.kernels import gated as kernel
 

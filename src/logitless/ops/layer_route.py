@@ -13,9 +13,15 @@ def is_traced() -> bool:
 
 def has_kernels(x: Tensor, *others: Tensor | None) -> bool:
     """Asked inside a Function. Gradients are on there only in a backward pass that will itself be differentiated."""
-    if torch.is_grad_enabled() or not x.numel() or choose_route(x.device, x.dtype, None).name == "torch":
+    if torch.is_grad_enabled() or choose_route(x.device, x.dtype, None).name == "torch":
         return False
-    return all(each is None or (each.numel() and each.dtype != torch.float64) for each in others)
+    return all(each is None or _is_readable(each) for each in (x, *others))
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    """A gradient can arrive as a subclass without memory of its own, such as the result of a pending collective."""
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
+    return is_plain and tensor.numel() > 0 and tensor.dtype != torch.float64
 
 
 def wide(x: Tensor) -> Tensor:

@@ -7,15 +7,19 @@ import torch
 from torch import Tensor
 
 from logitless.ops.layer_route import has_kernels
+from logitless.ops.witness import Witness
 
 
-def add_low_rank(compute_base: Callable[[], Tensor], down: Tensor, up: Tensor, scale: float = 1.0) -> Tensor:
+def add_low_rank(
+    compute_base: Callable[[], Tensor], down: Tensor, up: Tensor, scale: float = 1.0, witness: Witness | None = None
+) -> Tensor:
     """`down` is `[..., rank]` and `up` is `[rank, width]`, of one dtype. The sum has the base's dtype.
 
     The factors are saved before the base is computed. Checkpointing stops recomputing at the last tensor saved, so
-    it can skip the base product of a block's last projection, as it does without LoRA.
+    it can skip the base product of a block's last projection, as it does without LoRA. A `witness` is checked before
+    the factors get their gradients.
     """
-    link = _Factors.apply(down, up, scale)
+    link = _Factors.apply(down, up, scale, witness)
     base = compute_base()
     if type(base) is not Tensor or base.shape != link.shape or base.device != link.device:
         return (base + down @ up * scale).to(base.dtype)
@@ -26,18 +30,20 @@ class _Factors(torch.autograd.Function):
     """Stands for the update in the graph, without computing it."""
 
     @staticmethod
-    def forward(ctx: Any, down: Tensor, up: Tensor, scale: float) -> Tensor:
-        ctx.scale = scale
+    def forward(ctx: Any, down: Tensor, up: Tensor, scale: float, witness: Witness | None) -> Tensor:
+        ctx.scale, ctx.witness = scale, witness
         ctx.save_for_backward(down, up)
         return down.new_empty_strided((*down.shape[:-1], up.shape[1]), (0,) * down.dim())
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
+        if ctx.witness is not None:
+            ctx.witness.check()
         down, up = ctx.saved_tensors
         rows = gradient.reshape(-1, up.shape[1])
         ddown = _scaled_product(rows, up.T, ctx.scale).view(down.shape) if ctx.needs_input_grad[0] else None
         dup = _scaled_product(down.reshape(-1, len(up)).T, rows, ctx.scale) if ctx.needs_input_grad[1] else None
-        return ddown, dup, None
+        return ddown, dup, None, None
 
 
 def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
@@ -48,7 +54,7 @@ def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
 class _Add(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, base: Tensor, link: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-        if not has_kernels(base, down):
+        if not has_kernels(base, down, up):
             return (base + down @ up * scale).to(base.dtype)
         from logitless.kernels import low_rank as kernel
 

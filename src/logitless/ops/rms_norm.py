@@ -8,6 +8,7 @@ from torch import Tensor
 from logitless.kernels.tiles import WIDEST_NORM
 from logitless.ops import checks
 from logitless.ops.layer_route import has_kernels, is_traced, wide
+from logitless.ops.witness import Witness
 
 
 class Norm(NamedTuple):
@@ -96,21 +97,22 @@ def _laid_out_as(x: Tensor, other: Any) -> Any:
 class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, norm: Norm, residual: Tensor | None) -> Any:
-        if x.shape[-1] <= WIDEST_NORM and norm.dtype != torch.float64 and has_kernels(x, weight):
+        if x.shape[-1] <= WIDEST_NORM and norm.dtype != torch.float64 and has_kernels(x, weight, residual):
             from logitless.kernels import rms_norm as kernel
 
             scale = None if weight is None else weight.contiguous()
             y, total = kernel.forward(x, scale, _laid_out_as(x, residual), *norm)
         else:
             y, total = formula(x, weight, norm, residual)
-        ctx.norm = norm
+        ctx.norm, ctx.witness = norm, Witness(x if total is None else total, "rms_norm")
         ctx.save_for_backward(x if total is None else total, weight)
         return y, total
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, dtotal: Tensor | None) -> Any:
+        ctx.witness.check()
         (x, weight), norm, trains = ctx.saved_tensors, ctx.norm, ctx.needs_input_grad[1]
-        if x.shape[-1] <= WIDEST_NORM and has_kernels(x, weight, dy):
+        if x.shape[-1] <= WIDEST_NORM and has_kernels(x, weight, dy, dtotal):
             from logitless.kernels import rms_norm as kernel
 
             # Offloading hooks may hand a saved tensor back in another layout.

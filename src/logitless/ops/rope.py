@@ -75,7 +75,7 @@ def formula(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation, 
     cos, sin = (wide(table).unsqueeze(1 if rotation.heads_first else 2) for table in (cos, sin))
     results = []
     for x, dtype in zip((wide(q), wide(k)), rotation.dtypes, strict=True):
-        x, rest = x[..., :turned], x[..., turned:]
+        x, rest = x.split([turned, x.shape[-1] - turned], -1)
         crossed = -_quarter_turn(x * sin, rotation) if backward else _quarter_turn(x, rotation) * sin
         y = (x * cos).to(dtype) + crossed.to(dtype) if rotation.stepwise else x * cos + crossed
         results.append((torch.cat([y, rest], -1) if rest.shape[-1] else y).to(dtype))
@@ -103,6 +103,8 @@ class _Turn(torch.autograd.Function):
         ctx.back = rotation._replace(dtypes=(q.dtype, k.dtype), stepwise=False)
         ctx.save_for_backward(cos, sin)
         results = _either_way(q, k, cos, sin, rotation, backward=False)
+        # Eager torch gives a contiguous result for a contiguous input, and callers may view it as such.
+        results = tuple(y.contiguous() if x.is_contiguous() else y for x, y in zip((q, k), results, strict=True))
         # Or attention would compute a gradient for a frozen projection.
         ctx.mark_non_differentiable(*(each for each, x in zip(results, (q, k), strict=True) if not x.requires_grad))
         return results

@@ -15,9 +15,11 @@ from logitless.hf.layers import trial
 from logitless.hf.layers.swap import NOT_ONE_TENSOR, at_work, only_input
 from logitless.hf.shell import bare_copy
 from logitless.ops.low_rank import add_low_rank
+from logitless.ops.witness import Witness
 
 # These only move, gather or cast a weight. Tensor parallelism also acts on the input's gradient, which would be lost.
 _ENGINES = ("accelerate.hooks", "deepspeed.", "torch.distributed.fsdp.")
+_VARIANT = "it is a variant, such as DoRA, or has a bias"
 
 
 def is_candidate(module: nn.Module) -> bool:
@@ -27,6 +29,8 @@ def is_candidate(module: nn.Module) -> bool:
 def recognise(layer: Any) -> str:
     if not layer.lora_A or not all(map(_is_linear, [*layer.lora_A.values(), *layer.lora_B.values()])):
         raise trial.Unrecognised("its factors are not linear layers")
+    if all(_is_variant(layer, name) for name in layer.lora_A):
+        raise trial.Unrecognised(_VARIANT)
     _probe(layer)
     return "lora"
 
@@ -47,10 +51,14 @@ def _is_linear(module: Any) -> bool:
     return type(getattr(module, "_fsdp_wrapped_module", module)).forward is nn.Linear.forward
 
 
+def _is_variant(layer: Any, name: str) -> bool:
+    return name in layer.lora_variant or bool(layer.lora_bias.get(name))
+
+
 def _obstacle(layer: Any, names: list[str]) -> str | None:
     for name in names:
-        if name in layer.lora_variant or layer.lora_bias.get(name):
-            return "it is a variant, such as DoRA, or has a bias"
+        if _is_variant(layer, name):
+            return _VARIANT
         if not isinstance(layer.scaling[name], int | float):
             return "its scaling is not a number"
         factors = layer.lora_A[name], layer.lora_B[name]
@@ -64,19 +72,19 @@ def _obstacle(layer: Any, names: list[str]) -> str | None:
 def _run(layer: Any, names: list[str], x: Tensor) -> Tensor:
     # Autocast would only round PEFT's wide copy of the input back again.
     is_cast = torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) == x.dtype
-    compute = functools.partial(layer.base_layer, x)
+    compute, witness = functools.partial(layer.base_layer, x), Witness(x, "lora") if is_cast else None
     for name in names:
         first = layer.lora_A[name]
         down = first(layer.lora_dropout[name](x if is_cast else layer._cast_input_dtype(x, first.weight.dtype)))
         up = layer.lora_B[name](_identity(down.shape[-1], down.dtype, down.device))
-        compute = functools.partial(add_low_rank, compute, down, up, float(layer.scaling[name]))
+        compute = functools.partial(add_low_rank, compute, down, up, float(layer.scaling[name]), witness)
     return compute()
 
 
 @functools.cache
 def _identity(rank: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     # Made outside any checkpoint and inference mode, since later calls will share it.
-    return trial.apart(lambda: torch.eye(rank, dtype=dtype).to(device))
+    return trial.in_new_thread(lambda: torch.eye(rank, dtype=dtype).to(device))
 
 
 class _Linear:

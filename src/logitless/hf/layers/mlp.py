@@ -19,6 +19,7 @@ from logitless.ops.recompute import recomputing
 
 # These hook every module, to move or gather weights that an activation does not have.
 _ENGINES = ("accelerate.hooks", "deepspeed.")
+_READERS = (*_ENGINES, "torch.", "peft.", "bitsandbytes.")
 
 
 class Gating(NamedTuple):
@@ -43,35 +44,44 @@ def is_candidate(module: nn.Module) -> bool:
 
 
 def recognise(module: nn.Module) -> str:
-    return _kind(_probe(module, 3))
-
-
-def _kind(gating: Gating) -> str:
-    return "swiglu" if gating.activation == "silu" else "geglu"
+    return "swiglu" if _fit(module, 3).activation == "silu" else "geglu"
 
 
 def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     if (swap := at_work(module)) is not None:
-        x, children = only_input(args, kwargs), module._modules
-        inside = [settings(child) for child in children.values() if child is not None]
-        if x is None:
+        if (x := only_input(args, kwargs)) is None:
             swap.decline(NOT_ONE_TENSOR)
-        elif gating := swap.form(module, x, (x.dim(), *inside), lambda: _probe(module, x.dim())):
-            if not any(binding.onlooker(children[name], _ENGINES) for name in gating.skipped):
+        elif gating := swap.form(module, x, (x.dim(), *_inside(module)), lambda: _probe(module, x)):
+            skipped = (each for name in gating.skipped for each in module._modules[name].modules())
+            if not any(binding.onlooker(each, _ENGINES) for each in skipped):
                 swap.count()
-                return _run(children, gating, x)
+                return _run(module._modules, gating, x)
             swap.decline("other code watches its activation")
     return binding.call_inner(module, *args, **kwargs)
 
 
+def _inside(module: nn.Module) -> Iterator[Any]:
+    """The settings of all that the probe runs. It has stand-ins for the projections."""
+    for child in module.children():
+        yield from [None] if hasattr(child, "out_features") else map(settings, child.modules())
+
+
 def _run(children: Any, gating: Gating, x: Tensor) -> Any:
+    down = children[gating.down]
     gate, up = _gate_and_up([children[name](x) for name in gating.inputs], gating.gate_first)
     if not is_plain(gate) or not (up is None or (is_plain(up) and (up.shape, up.dtype) == (gate.shape, gate.dtype))):
-        return children[gating.down](formula(gate, up, gating.activation))  # Such as a tensor-parallel DTensor.
+        return down(formula(gate, up, gating.activation))  # Such as a tensor-parallel DTensor.
     compute = functools.partial(gated, gate, up, gating.activation)
     product = compute()
+    if not all(map(_only_reads, down.modules())):
+        return down(product)
     with recomputing(product, compute):
-        return children[gating.down](product)
+        return down(product)
+
+
+def _only_reads(module: nn.Module) -> bool:
+    """Unknown code may edit its input through `.data`, which leaves no trace and which recomputing would undo."""
+    return type(module).__module__.startswith(_READERS) and binding.onlooker(module, _READERS) is None
 
 
 def _gate_and_up(outputs: list[Tensor], gate_first: bool) -> tuple[Tensor, Tensor | None]:
@@ -81,41 +91,70 @@ def _gate_and_up(outputs: list[Tensor], gate_first: bool) -> tuple[Tensor, Tenso
 
 
 class _Projection:
-    """Records its call and makes up a result. In float64, any cast on the way shows as another tensor."""
+    """Records its call and makes up a result, in rows of sizes from 1 to 10,000."""
 
-    def __init__(self, name: str, width: int, calls: list["_Projection"]) -> None:
-        self.name, self.width, self.calls = name, width, calls
+    def __init__(self, name: str, width: int, dtype: torch.dtype, calls: list["_Projection"]) -> None:
+        self.name, self.width, self.dtype, self.calls = name, width, dtype, calls
 
     def __call__(self, x: Tensor) -> Tensor:
-        self.input = x
+        self.input, self.modes = x, _modes(x)
         self.leaf = trial.made_up((*x.shape[:-1], self.width), len(self.calls), torch.float64)
-        self.output = self.leaf * torch.logspace(0, 4, x[..., 0].numel(), dtype=torch.float64).view(*x.shape[:-1], 1)
+        sizes = torch.logspace(0, 4, x[..., 0].numel(), dtype=torch.float64).view(*x.shape[:-1], 1)
+        self.output = (self.leaf * sizes).to(x.device, self.dtype)
         self.calls.append(self)
         return self.output
 
 
-def _probe(module: nn.Module, dimensions: int) -> Gating:
-    if any(each is not None for each in (*module._parameters.values(), *module._buffers.values())):
-        raise trial.Unrecognised("it has tensors of its own")
+def _modes(x: Tensor) -> tuple[Any, ...]:
+    return torch.is_grad_enabled(), torch.is_autocast_enabled(x.device.type), torch.get_autocast_dtype(x.device.type)
+
+
+def _trace(module: Any, dimensions: int, like: Tensor, projected: torch.dtype) -> list[_Projection]:
+    """Run the module's forward on an input `like` this one. The last call that is returned is the down projection."""
     projections, calls = _projections(module), list[_Projection]()
     stand_in = bare_copy(module)
     stand_in._modules = {
-        name: _Projection(name, projections[name].out_features, calls) if name in projections else _weightless(child)
+        name: _Projection(name, child.out_features, projected, calls) if name in projections else _weightless(child)
         for name, child in module._modules.items()
+        if child is not None
     }
     width = next(iter(projections.values())).in_features
-    x = trial.made_up((*[1] * (dimensions - 2), 5, width), 9, torch.float64)
+    x = trial.made_up((*[1] * (dimensions - 2), 5, width), 9).to(like.device, like.dtype)
     output = type(module).forward(stand_in, x)
     if sorted(each.name for each in calls) != sorted(projections):
         raise trial.Unrecognised("it does not call each projection once")
     *inputs, down = calls
-    untouched = all(each.input is x for each in inputs) and output is down.output
-    if not untouched or any(each._version for each in (x, output)) or down.input.dtype != torch.float64:
+    untouched = (
+        all(each.input is x for each in inputs) and output is down.output and not (x._version or output._version)
+    )
+    if not untouched or down.input.dtype != projected or any(each.modes != _modes(x) for each in calls):
         raise trial.Unrecognised("it does more than project, gate and project back")
-    skipped = tuple(name for name, child in module._modules.items() if name not in projections and child is not None)
+    return calls
+
+
+def _fit(module: nn.Module, dimensions: int) -> Gating:
+    """In float64 the comparison is sharp, and any cast on the way shows."""
+    if any(each is not None for each in (*module._parameters.values(), *module._buffers.values())):
+        raise trial.Unrecognised("it has tensors of its own")
+    *inputs, down = _trace(module, dimensions, torch.empty(0, dtype=torch.float64), torch.float64)
+    names = tuple(each.name for each in inputs)
+    skipped = tuple(name for name, _ in module.named_children() if name not in (*names, down.name))
     for gate_first, activation in _matches(inputs, down.input):
-        return Gating(tuple(each.name for each in inputs), gate_first, activation, down.name, skipped)
+        return Gating(names, gate_first, activation, down.name, skipped)
     raise trial.Unrecognised("it is not a SwiGLU or GeGLU")
+
+
+def _probe(module: nn.Module, like: Tensor) -> Gating:
+    """The forward may go another way in the call's own dtype or under autocast, as one that guards fp16 does."""
+    gating, (_, is_cast, cast) = _fit(module, like.dim()), _modes(like)
+    *inputs, down = _trace(module, like.dim(), like, cast if is_cast and like.dtype != torch.float64 else like.dtype)
+    outputs = [each.output for each in inputs]
+    want = formula(*_gate_and_up(outputs, gating.gate_first), gating.activation)
+    first, second = torch.cat(outputs, -1).float().chunk(2, -1)
+    allowed = max(8 * torch.finfo(want.dtype).eps, 1e-5) * (first * second).abs() + torch.finfo(want.dtype).tiny
+    if not ((down.input == want) | ((down.input - want).abs() <= allowed)).all():
+        raise trial.Unrecognised(f"it computes something else in {want.dtype}")
+    return gating
 
 
 def _matches(inputs: list[_Projection], product: Tensor) -> Iterator[tuple[bool, str]]:
@@ -129,9 +168,7 @@ def _matches(inputs: list[_Projection], product: Tensor) -> Iterator[tuple[bool,
                 yield gate_first, activation
 
 
-def _weightless(module: nn.Module | None) -> Any:
-    if module is None:
-        return None
+def _weightless(module: nn.Module) -> Any:
     copy = bare_copy(module)
-    copy._modules = {name: _weightless(child) for name, child in module._modules.items()}
+    copy._modules = {name: _weightless(child) for name, child in module._modules.items() if child is not None}
     return copy

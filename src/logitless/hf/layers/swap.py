@@ -25,6 +25,12 @@ class Swap:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "forms": {}}  # The keys hold functions, and probing again is quick.
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from logitless.hf.layers import swapping  # It imports this module.
+
+        vars(self).update(state)
+        swapping.outlast_hub_kernels()  # A model that is unpickled in a new process has not been through `patch` there.
+
     def form(self, module: nn.Module, x: Tensor, key: Hashable, probe: Callable[[], Form]) -> Form | None:
         """What `probe` finds for a call like this one. None means that the call is left to the stock forward."""
         autocast = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
@@ -45,7 +51,8 @@ class Swap:
 
 def settings(module: nn.Module) -> tuple[Any, ...]:
     """What a probe's result can depend on. Not the integers: engines count every call in those."""
-    return type(module).forward, *[value for value in module.__dict__.values() if type(value) in (float, bool)]
+    forward = getattr(type(module), "forward", None)  # A scripted module's class has none to show.
+    return forward, *[value for value in module.__dict__.values() if type(value) in (float, bool)]
 
 
 def at_work(module: nn.Module) -> Swap | None:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -32,7 +33,7 @@ def chosen_kinds(layers: Any) -> frozenset[str]:
 def swap_layers(model: Any, kinds: frozenset[str], report: Report) -> None:
     """Afterwards exactly the recognised layers of these kinds are swapped, whichever were before."""
     restore_layers(model)
-    _outlast_hub_kernels()
+    outlast_hub_kernels()
     found = list(_candidates(model, kinds))
     verdicts = trial.apart(lambda: [_verdict(module, family) for module, family in found])
     fused, stock = Counter[str](), Counter[str]()
@@ -48,7 +49,7 @@ def swap_layers(model: Any, kinds: frozenset[str], report: Report) -> None:
     report.layers = f"fused: {counts}" if fused else f"stock: {'none was recognised' if kinds else 'layers=False'}"
 
 
-def _outlast_hub_kernels() -> None:
+def outlast_hub_kernels() -> None:
     """With `kernels` installed, a loaded model resets its norms' forwards at each `train()` and `eval()`."""
     original = getattr(PreTrainedModel, "set_use_kernels", None)
     if original is None or hasattr(original, "keeps_swaps"):
@@ -88,7 +89,8 @@ def _candidates(model: Any, kinds: frozenset[str]) -> Iterator[tuple[nn.Module, 
     # The head has its own handlers. A wrapper that passes attributes through is not the layer inside it.
     taken = set(head.modules()) if isinstance(head, nn.Module) else set()
     for module in model.modules():
-        if module is not model and module not in taken and "_fsdp_wrapped_module" not in module._modules:
+        is_opaque = isinstance(module, torch.jit.ScriptModule) or "_fsdp_wrapped_module" in module._modules
+        if kinds and module is not model and module not in taken and not is_opaque:
             family = next((family for family in _FAMILIES if family.is_candidate(module)), None)
             if family is not None and _FAMILIES[family] & kinds:
                 yield module, family

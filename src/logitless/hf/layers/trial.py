@@ -1,8 +1,9 @@
 """Running a layer's own code on made-up tensors, and comparing it with one of our formulas."""
 
 import inspect
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch
@@ -28,15 +29,31 @@ def attempt(probe: Callable[[], Form]) -> Form | str:
 
 
 def apart(probe: Callable[[], Form], device: torch.device | None = None, autocast: Any = None) -> Form:
-    """Run in a new thread, and so under none of the caller's modes. Checkpointing must not see a probe's tensors."""
+    """Run under this autocast alone, and put back any random numbers that the layer's code draws."""
 
     def run() -> Form:
         kind = "cpu" if device is None or autocast is None else device.type
         with torch.random.fork_rng(devices=[]), torch.autocast(kind, autocast, enabled=autocast is not None):
             return probe()
 
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(run).result()
+    return in_new_thread(run)
+
+
+def in_new_thread(work: Callable[[], Form]) -> Form:
+    """A new thread has none of the caller's modes. Checkpointing above all must not see a probe's tensors."""
+    outcome: Future[Form] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # Not an executor, which refuses work once the main thread has ended.
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
+    return outcome.result()
 
 
 def made_up(shape: Sequence[int], seed: int, dtype: torch.dtype = torch.float32, spread: int = 0) -> Tensor:
@@ -72,5 +89,5 @@ def is_same_function(got: Any, want: Tensor, inputs: Sequence[Tensor]) -> bool:
 
 def takes_one_input(module: nn.Module) -> bool:
     parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
-    required = [each for each in parameters if each.default is each.empty and each.kind < each.VAR_POSITIONAL]
-    return len(required) == 1
+    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    return sum(each.default is each.empty for each in named) == 1
