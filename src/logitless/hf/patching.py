@@ -31,7 +31,7 @@ def patch(
     for name, value in (("head", head), ("strict", strict)):
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
-    kinds, target = swapping.chosen_kinds(layers), _find(model)
+    kinds, target = swapping.chosen_kinds(layers), find_model(model)
     report = swapping.report_of(target) or Report(type(target).__name__)
     state = vars(target).get(STATE) or State(report, positional_names(target))
     if head:
@@ -62,7 +62,7 @@ def _patch_head(model: nn.Module, target: Any, state: State, strict: bool) -> No
 
 def unpatch(model: nn.Module) -> None:
     """Return the model to stock. Does nothing to one that is not patched."""
-    target = _find(model)
+    target = find_model(model)
     swapping.restore_layers(target)
     state = vars(target).pop(STATE, None)
     if state is None:
@@ -77,7 +77,7 @@ def unpatch(model: nn.Module) -> None:
     state.report.fused, state.report.head, state.report.expected_route = False, "unpatched", None
 
 
-def _find(model: nn.Module) -> Any:
+def find_model(model: nn.Module) -> Any:
     """The outermost transformers model inside any wrappers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")

@@ -1,1 +1,1 @@
-"""Trainers that go around a patched forward, and what it takes to bring them back."""
+"""Other libraries' trainers, and what it takes to run each on the fused head."""

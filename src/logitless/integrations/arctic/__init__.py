@@ -1,0 +1,42 @@
+"""ArcticTraining: a recipe with `model.type: liger` gets logitless when its `code:` calls `install`.
+
+The type has to stay `liger`. For any other, the trainer's sequence-parallel loss goes around the model's forward.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from logitless.integrations import seams
+
+
+def install() -> None:
+    liger = seams.require("arctic_training.model.liger_factory", "LigerModelFactory").LigerModelFactory
+    plain = seams.require("arctic_training.model.hf_factory", "HFModelFactory").HFModelFactory
+    base = seams.require("arctic_training.model.factory", "ModelFactory").ModelFactory
+    if "create_model" not in vars(liger) or "__call__" not in vars(base):
+        raise seams.moved("arctic_training", "its factories no longer make a model through create_model")
+    if getattr(base.__call__, "patches_with_logitless", False):
+        return
+    liger.create_model = plain.create_model
+    base.__call__ = _patching(base.__call__, liger)
+
+
+def _patching(make: Callable[[Any], Any], liger: type) -> Callable[[Any], Any]:
+    from logitless.integrations.switches import (
+        switch_on,
+    )  # Printing the recipe's line should not wait for transformers.
+
+    @functools.wraps(make)
+    def make_and_patch(factory: Any) -> Any:
+        config = factory.trainer.config
+        if config.model.type != "liger":
+            raise ValueError(f"logitless takes the place of model.type: liger, and the recipe has {config.model.type}")
+        model = make(factory)
+        if isinstance(factory, liger):
+            # The tiled MLP has a forward of its own.
+            switch_on(model, dict.fromkeys(("swiglu", "geglu"), not config.tiled_mlp_compute))
+        return model
+
+    make_and_patch.patches_with_logitless = True  # type: ignore[attr-defined]
+    return make_and_patch

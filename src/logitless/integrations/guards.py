@@ -1,0 +1,65 @@
+"""Two hooks on a model's backbone, for what a trainer could otherwise get wrong in silence.
+
+The backbone is the one module that every trainer calls, even one that goes around the model's forward and its head.
+"""
+
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from logitless.hf import Report
+
+# Liger's forward hands these to its loss. Any other forward hands them to the backbone, which drops them.
+_LOSS_KEYWORDS = ("use_token_scaling", "label_smoothing", "lse_square_scale", "ce_weight")
+
+
+def _backbone(model: Any) -> Any:
+    """Not `base_model` alone: some forwards call the decoder inside it directly."""
+    backbone = model.base_model
+    return backbone._modules.get("decoder", backbone)
+
+
+def refuse_stray_keywords(model: Any) -> None:
+    backbone = _backbone(model)
+    if _refuse not in backbone._forward_pre_hooks.values():
+        backbone.register_forward_pre_hook(_refuse, with_kwargs=True)
+
+
+def _refuse(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    for name in _LOSS_KEYWORDS:
+        value = kwargs.get(name)
+        if value is not None and (torch.is_tensor(value) or value):
+            needs = "the fused head" if name == "use_token_scaling" else "LigerFusedLinearCrossEntropyLoss"
+            raise ValueError(f"logitless: this model's loss would ignore {name}={value!r}, which needs {needs}")
+
+
+def watch_first_step(model: Any, report: Report) -> None:
+    """Report a fallback if the first gradient to reach the backbone did not come through the fused head."""
+    backbone = _backbone(model)
+    if not any(isinstance(hook, _FirstStep) and hook.report is report for hook in backbone._forward_hooks.values()):
+        backbone.register_forward_hook(_FirstStep(report))
+
+
+class _FirstStep:
+    """An object and not a closure, so that the model can still be copied and pickled."""
+
+    def __init__(self, report: Report) -> None:
+        self.report, self.done = report, False
+
+    def __call__(self, module: Any, args: Any, output: Any) -> None:
+        if torch.compiler.is_compiling() or self.done:
+            return
+        hidden = next((leaf for leaf in pytree.tree_leaves(output) if torch.is_tensor(leaf)), None)
+        if hidden is not None and hidden.requires_grad:
+            fused = self.report.fused_calls
+            hidden.register_hook(lambda gradient: self._judge(fused))
+
+    def _judge(self, fused_before: int) -> None:
+        done, self.done = self.done, True
+        # A fallback that was reported has had its warning, with a better reason.
+        if not done and self.report.fused and self.report.fused_calls == fused_before and not self.report.fallbacks:
+            self.report.fall_back(
+                "the first training step bypassed the fused head: it gave the model no labels, asked for logits, "
+                "left the model in evaluation mode, or went around its forward"
+            )
