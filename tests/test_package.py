@@ -20,6 +20,7 @@ LAYERS = {
     "finetune": 3,
     "bench": 3,
     "env": 3,
+    "liger": 4,
     "cli": 4,
 }
 SOURCES = [path for path in sorted(ROOT.rglob("*.py")) if path.relative_to(ROOT).parts[0].removesuffix(".py") in LAYERS]

@@ -1,0 +1,190 @@
+"""Liger's cross-entropy losses, with and without the logits."""
+
+import contextlib
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logitless.liger.base import Loss, require_choice
+from logitless.ops import checks
+from logitless.ops.head import Head
+from logitless.ops.objective import LossOptions
+from logitless.ops.projection import project
+from logitless.ops.targets import Targets
+
+
+@dataclass
+class CrossEntropyOutput:
+    """Returned in place of the loss if anything else was asked for. Only `loss` has a gradient."""
+
+    loss: Tensor
+    z_loss: Tensor | None = None
+    token_accuracy: Tensor | None = None
+    predicted_tokens: Tensor | None = None
+
+
+@dataclass(eq=False)
+class LigerFusedLinearCrossEntropyLoss(Loss):
+    """`linear_cross_entropy`, with the weight first."""
+
+    ce_weight: Tensor | None = None
+    ignore_index: int = -100
+    lse_square_scale: float = 0.0
+    label_smoothing: float = 0.0
+    reduction: str = "mean"
+    softcap: float | None = None
+    return_z_loss: bool = False
+    accum_dtype: torch.dtype | None = None
+    use_token_scaling: bool = False
+    return_token_accuracy: bool = False
+    return_predicted_tokens: bool = False
+
+    def check(self) -> None:
+        require_choice("accum_dtype", self.accum_dtype, (None, torch.float32))
+
+    def forward(
+        self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
+    ) -> Tensor | CrossEntropyOutput:
+        checks.check_direct_call(_input, lin_weight, target)
+        context: Any = contextlib.nullcontext()
+        if self.accum_dtype is not None and _gets_narrow_gradient(lin_weight):
+            # The engine adds a gradient up in its tensor's dtype at least. Autocast keeps the products narrow.
+            if not torch.is_autocast_enabled(_input.device.type):
+                context = torch.autocast(_input.device.type, lin_weight.dtype, cache_enabled=False)
+            lin_weight = lin_weight.float()
+        with context:
+            head = Head(_input, lin_weight, bias, softcap=self.softcap)
+            return _plain_if_alone(_evaluate(self, head, target, self.ce_weight, self.use_token_scaling))
+
+
+class LigerFusedLinearCrossEntropyFunction:
+    """Only `apply` is offered: the autograd node is the engine's."""
+
+    @staticmethod
+    def apply(
+        _input: Tensor,
+        weight: Tensor,
+        target: Tensor,
+        bias: Tensor | None = None,
+        ce_weight: Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        accum_dtype: torch.dtype | None = None,
+        use_token_scaling: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+        ce_impl: None = None,
+        ce_mode: None = None,
+        chunk_mem_const: int = 1,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """The fields of `CrossEntropyOutput`, in order."""
+        require_choice("ce_impl", ce_impl, (None,))
+        require_choice("ce_mode", ce_mode, (None,))
+        loss = LigerFusedLinearCrossEntropyLoss(
+            ce_weight,
+            ignore_index,
+            lse_square_scale,
+            label_smoothing,
+            reduction,
+            softcap,
+            return_z_loss,
+            accum_dtype,
+            use_token_scaling,
+            return_token_accuracy,
+            return_predicted_tokens,
+        )
+        found = loss(weight, _input, target, bias)
+        found = CrossEntropyOutput(found) if isinstance(found, Tensor) else found
+        return found.loss, found.z_loss, found.token_accuracy, found.predicted_tokens
+
+
+@dataclass(eq=False)
+class LigerCrossEntropyLoss(Loss):
+    """`cross_entropy`. The loss has the logits' dtype unless `loss_dtype` is float32."""
+
+    weight: Tensor | None = None
+    ignore_index: int = -100
+    lse_square_scale: float = 0.0
+    label_smoothing: float = 0.0
+    reduction: str = "mean"
+    softcap: float | None = None
+    return_z_loss: bool = False
+    return_token_accuracy: bool = False
+    return_predicted_tokens: bool = False
+    loss_dtype: torch.dtype | None = None
+    in_place: bool = False
+
+    def check(self) -> None:
+        require_choice("loss_dtype", self.loss_dtype, (None, torch.float32))
+
+    def forward(self, _input: Tensor, target: Tensor) -> Tensor | CrossEntropyOutput:
+        checks.check_beside(_input, target)
+        found = _evaluate(self, Head(_input, None, softcap=self.softcap), target, self.weight, scaled=False)
+        dtype = self.loss_dtype or _input.dtype
+        z_loss = None if found.z_loss is None else found.z_loss.to(dtype)
+        return _plain_if_alone(dataclasses.replace(found, loss=found.loss.to(dtype), z_loss=z_loss))
+
+
+_Settings = LigerFusedLinearCrossEntropyLoss | LigerCrossEntropyLoss
+
+
+def _evaluate(
+    settings: _Settings, head: Head, target: Tensor, class_weight: Tensor | None, scaled: bool
+) -> CrossEntropyOutput:
+    targets = Targets(target, settings.ignore_index)
+    options = LossOptions(settings.reduction, settings.label_smoothing, settings.lse_square_scale, class_weight)
+    if scaled:
+        with torch.no_grad():
+            probability = project(head, targets, LossOptions("none")).value.neg().exp()
+        options = dataclasses.replace(options, token_weight=probability)
+    wanted = {
+        "logsumexp": settings.return_z_loss,
+        "predicted": settings.return_token_accuracy or settings.return_predicted_tokens,
+    }
+    outputs = [name for name, asked in wanted.items() if asked]
+    result = project(head, targets, _z_loss_by_count(options, head, targets), outputs=outputs)
+    found = CrossEntropyOutput(result.value)
+    if outputs:
+        _add_statistics(found, settings, result.outputs, target.to(result.value.device), options.token_weight)
+    return found
+
+
+def _z_loss_by_count(options: LossOptions, head: Head, targets: Targets) -> LossOptions:
+    """Our mean divides the z-loss too by the targets' class weights. Liger's divides it by their number."""
+    if options.class_weight is None or not options.z_loss or options.reduction != "mean":
+        return options
+    checks.check_options(head, options, (), None)
+    weights = options.class_weight[targets.keep(head.vocab, options.class_weight.device).labels]
+    mean = weights.double().sum().item() / max(len(weights), 1)
+    return dataclasses.replace(options, z_loss=options.z_loss * mean)
+
+
+def _add_statistics(
+    found: CrossEntropyOutput, settings: _Settings, outputs: dict[str, Tensor], target: Tensor, scale: Tensor | None
+) -> None:
+    counted = target != settings.ignore_index
+    count = counted.sum().clamp(min=1)
+    if settings.return_z_loss:
+        terms = settings.lse_square_scale * outputs["logsumexp"].detach().square() * (1 if scale is None else scale)
+        found.z_loss = {"none": terms, "sum": terms.sum(), "mean": terms.sum() / count}[settings.reduction]
+    if settings.return_token_accuracy:
+        hits = ((outputs["predicted"] == target) & counted).float()
+        found.token_accuracy = hits if settings.reduction == "none" else hits.sum() / count
+    if settings.return_predicted_tokens:
+        found.predicted_tokens = torch.where(counted, outputs["predicted"], -1)
+
+
+def _plain_if_alone(found: CrossEntropyOutput) -> Tensor | CrossEntropyOutput:
+    alone = found.z_loss is None and found.token_accuracy is None and found.predicted_tokens is None
+    return found.loss if alone else found
+
+
+def _gets_narrow_gradient(weight: Tensor) -> bool:
+    return weight.dtype in (torch.bfloat16, torch.float16) and weight.requires_grad and torch.is_grad_enabled()

@@ -1,0 +1,96 @@
+"""Patching every model of a family, for callers who name the family before they have the model.
+
+Liger swaps the family's classes. Here each model is patched once it is whole: its constructor may run on the meta
+device or under ZeRO-3, and its loader may still replace modules.
+"""
+
+import contextlib
+import functools
+import gc
+import importlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from transformers import CONFIG_MAPPING, PreTrainedModel
+
+Action = Callable[[Any], object]
+
+_actions: dict[str, Action] = {}
+"""For the name of each family's modeling module."""
+
+
+class _Building(threading.local):
+    def __init__(self) -> None:
+        self.depth = 0
+        self.models: list[Any] = []
+
+
+_building = _Building()
+
+
+def for_every_model(model_type: str, action: Action) -> None:
+    """Run `action` on each outermost model of this type's family: those that exist, and those still to be made."""
+    module = importlib.import_module(CONFIG_MAPPING[model_type].__module__.replace(".configuration_", ".modeling_"))
+    _actions[module.__name__] = action
+    for cls in vars(module).values():
+        if isinstance(cls, type) and cls.__module__ == module.__name__ and issubclass(cls, PreTrainedModel):
+            _wrap(cls, "__init__")
+    _wrap(PreTrainedModel, "from_pretrained")
+    _wrap(PreTrainedModel, "_from_config")
+    # Liger's head and RoPE reach models that already exist, and scripts rely on that.
+    gc.collect()
+    existing = [each for each in gc.get_objects() if issubclass(type(each), PreTrainedModel)]
+    _act([model for model in existing if _action_for(model) is action and "config" in vars(model)])
+
+
+def _action_for(model: Any) -> Action | None:
+    return next((_actions[cls.__module__] for cls in type(model).__mro__ if cls.__module__ in _actions), None)
+
+
+def _wrap(cls: Any, name: str) -> None:
+    method = vars(cls).get(name)
+    function = getattr(method, "__func__", method)
+    if function is None or getattr(function, "builds_for_logitless", False):
+        return
+
+    @functools.wraps(function)
+    def build(first: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _building.depth += 1
+        try:
+            result = function(first, *args, **kwargs)
+            if name == "__init__":
+                _building.models.append(first)
+        finally:
+            _building.depth -= 1
+            finished = []
+            if not _building.depth:
+                finished, _building.models = _building.models, []
+        _act(finished)
+        return result
+
+    build.builds_for_logitless = True  # type: ignore[attr-defined]
+    setattr(cls, name, classmethod(build) if isinstance(method, classmethod) else build)
+
+
+def _act(models: list[Any]) -> None:
+    inner = {module for model in models for module in model.modules() if module is not model}
+    for model in dict.fromkeys(models):
+        if model not in inner and (action := _action_for(model)) is not None:
+            with _outside_zero_init():
+                action(model)
+
+
+@contextlib.contextmanager
+def _outside_zero_init() -> Iterator[None]:
+    """Within `deepspeed.zero.Init`, torch would make the probes' tensors on the GPU and in 16 bits."""
+    zero: Any = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
+    if zero is None:
+        yield
+        return
+    zero.shutdown_init_context()
+    try:
+        yield
+    finally:
+        zero.restore_init_context()

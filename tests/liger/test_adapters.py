@@ -1,0 +1,112 @@
+"""The losses and layers against their formulas. `tests/gpu/test_liger.py` makes the same calls on Liger itself."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from logitless import liger
+from logitless.ops import projection
+from tests.liger import cases, formulas
+
+
+@pytest.mark.parametrize("case", cases.CASES)
+def test_outputs_and_gradients(case):
+    got, want = cases.results(case, liger), cases.results(case, formulas, torch.float64)
+    assert got.keys() == want.keys() and any(name.startswith("gradient") for name in want)
+    for name in want:
+        assert cases.error(name, got[name], want[name]) < 2e-5, name
+
+
+def test_only_the_loss_has_a_gradient():
+    x = cases.inputs()
+    for call in (cases.dpo, cases.kto, cases.grpo):
+        loss, metrics = call(liger, x)
+        assert loss.requires_grad and not any(each.requires_grad for each in metrics)
+    assert not cases.linear_ce(liger, x, **cases.EXTRAS).z_loss.requires_grad
+
+
+def test_dtypes_of_the_losses():
+    x = cases.inputs(torch.bfloat16)
+    assert cases.plain_ce(liger, x).dtype == torch.bfloat16
+    assert cases.plain_ce(liger, x, loss_dtype=torch.float32).dtype == cases.linear_ce(liger, x).dtype == torch.float32
+
+
+def test_accum_dtype_widens_the_gradient_and_not_the_products(monkeypatch):
+    seen, apply = [], projection.Projection.apply
+
+    def record(job, *rest):
+        seen.append((job.dtype, rest[-4].dtype))
+        return apply(job, *rest)
+
+    monkeypatch.setattr(projection.Projection, "apply", record)
+    x = cases.inputs(torch.bfloat16)
+    cases.linear_ce(liger, x, accum_dtype=torch.float32).backward()
+    assert seen == [(torch.bfloat16, torch.float32)] and x.weight.grad.dtype == torch.bfloat16
+
+
+def test_grpo_never_reads_what_is_masked():
+    want, x = cases.grpo(liger, cases.inputs(), sampled=True)[0], cases.inputs()
+    for values in (x.old, x.ref_log_probs, x.sampler):
+        values[x.mask == 0] = torch.nan
+    x.ids[x.mask == 0] = -7
+    got = cases.grpo(liger, x, sampled=True)[0]
+    got.backward()
+    assert got == want and x.weight.grad.isfinite().all()
+
+
+def test_grpo_counts_the_tokens_of_all_ranks(monkeypatch):
+    x = cases.inputs()
+    alone, counted, own = cases.grpo(liger, x)[0], cases.grpo(liger, x, count=70)[0], x.mask.sum()
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda total: total.add_(15))
+    torch.testing.assert_close(cases.grpo(liger, x)[0], alone * own / ((own + 15) / 2))
+    torch.testing.assert_close(cases.grpo(liger, x, count=70)[0], 2 * counted)
+
+
+def bad_id(x):
+    x.ids[0, 0] = -100
+    return cases.grpo(liger, x)
+
+
+def kto_with_unused_reference(x):
+    return liger.LigerFusedLinearKTOLoss()(x.hidden, x.weight, x.target, None, x.desirable, x.ref_hidden, x.ref_weight)
+
+
+REFUSED = {
+    "ref_input, ref_weight would be ignored": kto_with_unused_reference,
+    "needs ref_input and ref_weight": lambda x: liger.LigerFusedLinearDPOLoss()(x.weight, x.hidden, x.target),
+    "not 'ipo'": lambda x: cases.dpo(liger, x, loss_type="ipo"),
+    "would ignore label_smoothing=0.1": lambda x: cases.dpo(liger, x, label_smoothing=0.1),
+    "discopop_tau must be one of 0.05, not 0.1": lambda x: cases.dpo(liger, x, loss_type="discopop", discopop_tau=0.1),
+    "nll_target would be ignored": lambda x: cases.paired(liger, x, "ORPO", True, compute_nll_loss=False),
+    "not 5 rows": lambda x: liger.LigerFusedLinearCPOLoss()(x.weight, x.hidden[:5], x.target[:5]),
+    "ref_per_token_logps would be ignored": lambda x: cases.grpo(liger, x, use_ref_model=False),
+    "delta would be ignored": lambda x: cases.grpo(liger, x, loss_type="cispo", delta=2.0),
+    "would train on padding": lambda x: cases.grpo(liger, x, loss_type="luspo"),
+    "needs a max_completion_length": lambda x: cases.grpo(liger, x, loss_type="dr_grpo"),
+    "not 'sequence'": lambda x: cases.grpo(liger, x, loss_type="sapo", **cases.SEQUENCE),
+    "label -100 at position": bad_id,
+    "not torch.float16": lambda x: cases.linear_ce(liger, x, accum_dtype=torch.float16),
+    "'average'": lambda x: cases.linear_ce(liger, x, reduction="average"),
+    "not 'cutedsl'": lambda x: liger.LigerFusedLinearCrossEntropyFunction.apply(
+        x.hidden, x.weight, x.target, ce_impl="cutedsl"
+    ),
+    "not 'gelu'": lambda x: liger.LigerSwiGLUMLP(SimpleNamespace(hidden_act="gelu")),
+    "mlp_bias=True": lambda x: liger.LigerGEGLUMLP(SimpleNamespace(intermediate_size=8, mlp_bias=True)),
+    "cannot rotate 34 entries": lambda x: cases.rope(liger, x, rotary_dim=34),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_is_not_supported_is_refused(message):
+    with pytest.raises(ValueError, match=message):
+        REFUSED[message](cases.inputs())
+
+
+def test_the_losses_need_only_torch():
+    program = "import sys; sys.modules['transformers'] = None; from logitless.liger import *; print(LigerRMSNorm(4))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).startswith("LigerRMSNorm((4,)")

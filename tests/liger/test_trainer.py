@@ -1,0 +1,83 @@
+"""`use_liger_kernel=True` after `replace_liger()`, and the guard on every trainer's seams."""
+
+import pytest
+import transformers
+
+from logitless.hf.forward import STATE
+from logitless.hf.layers.swapping import report_of
+from logitless.integrations import seams
+from logitless.integrations.trainer import replace_liger
+from tests.hf import tiny
+
+DATA = [{name: each[0] for name, each in tiny.batch(seed).items()} for seed in range(4)]
+
+
+def trainer(folder, model_init=None, metrics=None, **settings):
+    sizes = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 4, "max_steps": 2, "learning_rate": 0.1}
+    quiet = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    args = transformers.TrainingArguments(str(folder), optim="sgd", **sizes, **quiet, **settings)
+    model = None if model_init else tiny.model()
+    return transformers.Trainer(
+        model, args, train_dataset=DATA, eval_dataset=DATA, model_init=model_init, compute_metrics=metrics
+    )
+
+
+def losses(trainer):
+    return [trainer.evaluate()["eval_loss"], trainer.train().training_loss, trainer.evaluate()["eval_loss"]]
+
+
+def test_training_and_evaluation_are_fused(tmp_path, capsys):
+    replace_liger()
+    replace_liger()
+    stock, patched = trainer(tmp_path), trainer(tmp_path, use_liger_kernel=True)
+    assert losses(patched) == pytest.approx(losses(stock), rel=1e-5)
+    assert vars(patched.model)[STATE].report.fused_calls == 4 and STATE not in vars(stock.model)
+    assert patched.args.use_liger_kernel and capsys.readouterr().err.count("logitless: ") == 1
+
+
+def test_a_model_that_train_makes_anew_is_patched(tmp_path):
+    replace_liger()
+    patched = trainer(tmp_path, model_init=lambda: tiny.model(), use_liger_kernel=True)
+    patched.train()
+    assert vars(patched.model)[STATE].report.fused_calls == 2
+
+
+def test_metrics_get_logits(tmp_path):
+    replace_liger()
+    patched = trainer(tmp_path, metrics=lambda found: {"width": found.predictions.shape[-1]}, use_liger_kernel=True)
+    assert patched.evaluate()["eval_width"] == tiny.VOCAB
+
+
+def test_the_config_is_honoured(tmp_path):
+    replace_liger()
+    config = {"fused_linear_cross_entropy": False, "rope": False}
+    patched = trainer(tmp_path, use_liger_kernel=True, liger_kernel_config=config)
+    assert losses(patched) == pytest.approx(losses(trainer(tmp_path)), rel=1e-5)
+    assert not tiny.is_fused(patched.model.train()(**tiny.batch()))
+    assert report_of(patched.model).layer_calls.keys() == {"rms_norm", "swiglu"}
+    with pytest.raises(TypeError, match="rmsnorm=True is not supported"):
+        trainer(tmp_path, use_liger_kernel=True, liger_kernel_config={"rmsnorm": True})
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_trl_keeps_the_fused_head(tmp_path):
+    trl, datasets = pytest.importorskip("trl", "1.20"), pytest.importorskip("datasets")
+    from tests.integrations import trl_runs
+
+    replace_liger()
+    args = trl.SFTConfig(str(tmp_path), use_liger_kernel=True, max_steps=2, use_cpu=True, bf16=False, report_to="none")
+    rows = datasets.Dataset.from_list([{"input_ids": row["input_ids"].tolist()} for row in DATA])
+    patched = trl.SFTTrainer(tiny.model(), args, train_dataset=rows, processing_class=trl_runs.tokenizer())
+    patched.train()
+    assert vars(patched.model)[STATE].report.fused_calls == 2
+
+
+def test_a_seam_that_has_moved_is_an_error(monkeypatch):
+    for name in ("apply_liger_kernel", "is_liger_kernel_available"):
+        monkeypatch.delattr(f"transformers.trainer.{name}", raising=False)
+    with pytest.raises(RuntimeError, match=f"cannot enter transformers {transformers.__version__}"):
+        replace_liger()
+    with pytest.raises(RuntimeError, match=r"transformers\.trainer has no Coach"):
+        seams.require("transformers.trainer", "Coach")
+    with pytest.raises(RuntimeError, match=r"no module transformers\.coach"):
+        seams.require("transformers.coach")
