@@ -2,13 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: architectures demo test test-engines test-gpu lint
+.PHONY: architectures demo test test-engines test-gpu test-trainers lint
 
 demo: $(VENV)/has-train
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/has-test
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --ignore tests/engines
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --ignore tests/engines --ignore tests/trainers
 
 test-engines: $(VENV)/has-test $(VENV)/has-engines
 	$(BIN)/pytest -q tests/engines --junitxml build/engines.xml
@@ -22,6 +22,24 @@ test-transformers-%: $(VENV)/has-test $(VENV)/has-engines
 	$(if $(filter 4.%,$*),$(INSTALL_BESIDE) --no-deps 'peft==0.18.*')
 	PYTHONPATH=$(BESIDE)/transformers-$* $(BIN)/pytest -q -p no:huggingface_hub tests/hf tests/engines \
 		--junitxml build/engines-$*.xml
+
+# The trainers pin different releases of transformers, so each gets an environment of its own.
+TRAINERS ?= accelerate arctic axolotl llama_factory
+TRAINER_VENVS ?= .venv-trainers
+test-trainers: $(TRAINERS:%=test-trainer-%)
+
+test-trainer-%: $(TRAINER_VENVS)/%/ready
+	$(TRAINER_VENVS)/$*/bin/python -m pytest -q -rP tests/trainers/test_$*.py
+
+# pip takes many minutes to resolve these, and uv seconds. torchaudio is imported, but its CUDA library must not load.
+.PRECIOUS: $(TRAINER_VENVS)/%/ready
+$(TRAINER_VENVS)/%/ready: tests/trainers/requirements/%.txt tests/trainers/requirements/excluded.txt constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --requirement constraints.txt uv
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --constraints constraints.txt \
+		--excludes tests/trainers/requirements/excluded.txt --requirements $< --editable . pytest
+	find $(@D) -path '*/torchaudio/*' -name '*.so' -delete
+	touch $@
 
 architectures: $(VENV)/has-test
 	$(BIN)/python scripts/sweep_architectures.py --write
