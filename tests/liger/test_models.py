@@ -147,6 +147,17 @@ def test_a_first_step_around_the_head_warns_once(loss):
     assert sum(report.fallbacks.values()) == 1
 
 
+def test_a_model_that_misnames_its_backbone_is_watched_all_the_same():
+    good, bypassed = tiny.model(), tiny.model()
+    for model in (good, bypassed):
+        model.base_model_prefix = "language_model"
+        liger._apply_liger_kernel_to_instance(model)
+    good(**tiny.batch(), use_token_scaling=True).loss.backward()
+    with pytest.warns(FallbackWarning, match="bypassed"):
+        bypassed(tiny.batch()["input_ids"]).logits.sum().backward()
+    assert not report_of(good).fallbacks
+
+
 def test_a_keyword_that_only_ligers_loss_knows_is_refused():
     fused, unfused = tiny.model(), tiny.model()
     liger._apply_liger_kernel_to_instance(fused)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
+from transformers import PreTrainedModel
 
 from logitless.hf import Report
 
@@ -15,14 +16,17 @@ _LOSS_KEYWORDS = ("use_token_scaling", "label_smoothing", "lse_square_scale", "c
 
 
 def _backbone(model: Any) -> Any:
-    """Not `base_model` alone: some forwards call the decoder inside it directly."""
+    """The model inside, if there is one. On the model itself our hooks would run on the wrong side of the head."""
     backbone = model.base_model
-    return backbone._modules.get("decoder", backbone)
+    if backbone is model:  # Some classes' `base_model_prefix` names no attribute of theirs.
+        backbone = next((each for each in reversed([*model.children()]) if isinstance(each, PreTrainedModel)), None)
+    # Some forwards call the decoder inside it directly.
+    return None if backbone is None else backbone._modules.get("decoder", backbone)
 
 
 def refuse_stray_keywords(model: Any) -> None:
     backbone = _backbone(model)
-    if _refuse not in backbone._forward_pre_hooks.values():
+    if backbone is not None and _refuse not in backbone._forward_pre_hooks.values():
         backbone.register_forward_pre_hook(_refuse, with_kwargs=True)
 
 
@@ -37,6 +41,8 @@ def _refuse(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
 def watch_first_step(model: Any, report: Report) -> None:
     """Report a fallback if the first gradient to reach the backbone did not come through the fused head."""
     backbone = _backbone(model)
+    if backbone is None:
+        return
     if not any(isinstance(hook, _FirstStep) and hook.report is report for hook in backbone._forward_hooks.values()):
         backbone.register_forward_hook(_FirstStep(report))
 

@@ -15,6 +15,8 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedModel
 
+from logitless.hf.forward import STATE
+
 Action = Callable[[Any], object]
 
 _actions: dict[str, Action] = {}
@@ -42,7 +44,10 @@ def for_every_model(model_type: str, action: Action) -> None:
     # Liger's head and RoPE reach models that already exist, and scripts rely on that.
     gc.collect()
     existing = [each for each in gc.get_objects() if issubclass(type(each), PreTrainedModel)]
-    _act([model for model in existing if _action_for(model) is action and "config" in vars(model)])
+    existing = [model for model in existing if "config" in vars(model)]
+    # The backbone of another family's patched model shares that model's report.
+    taken = {part for model in existing if STATE in vars(model) for part in model.modules() if part is not model}
+    _act([model for model in existing if _action_for(model) is action and model not in taken])
 
 
 def _action_for(model: Any) -> Action | None:
