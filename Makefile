@@ -31,7 +31,7 @@ test-trainers: $(TRAINERS:%=test-trainer-%)
 test-trainer-%: $(TRAINER_VENVS)/%/ready
 	$(TRAINER_VENVS)/$*/bin/python -m pytest -q -rP tests/trainers/test_$*.py
 
-# pip takes many minutes to resolve these, and uv seconds. torchaudio is imported, but its CUDA library must not load.
+# uv can leave a dependency out, which pip cannot. torchaudio is imported, but its CUDA library must not load.
 .PRECIOUS: $(TRAINER_VENVS)/%/ready
 $(TRAINER_VENVS)/%/ready: tests/trainers/requirements/%.txt tests/trainers/requirements/excluded.txt constraints.txt
 	$(PYTHON) -m venv $(@D)
