@@ -79,12 +79,13 @@ def error(name, got, want):
         return 0.0 if torch.equal(got, want) else float("inf")
     size = want.double().norm().item()
     distance = (got.double() - want.double()).norm().nan_to_num(float("inf")).item()
+    assert want.isfinite().all(), f"the reference's {name} is not finite"
     return distance / (size if name.startswith("gradient") else max(size, 1))
 
 
-def linear_ce(library, x, weighted=False, **options):
+def linear_ce(library, x, weighted=False, biased=True, **options):
     loss = library.LigerFusedLinearCrossEntropyLoss(x.class_weight if weighted else None, **options)
-    return loss(x.weight, x.hidden.flatten(0, 1), x.target.flatten(), x.bias)
+    return loss(x.weight, x.hidden.flatten(0, 1), x.target.flatten(), x.bias if biased else None)
 
 
 def linear_ce_function(library, x):
@@ -165,6 +166,7 @@ DPO_TYPES = ("hinge", "nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down
 SEQUENCE = {"importance_sampling_level": "sequence"}
 CASES = {
     "linear_ce": (linear_ce, {}),
+    "linear_ce_without_bias": (linear_ce, {"biased": False}),
     "linear_ce_weighted": (linear_ce, {**EXTRAS, "weighted": True, "label_smoothing": 0.1}),
     "linear_ce_each": (linear_ce, {**EXTRAS, "reduction": "none"}),
     "linear_ce_capped": (linear_ce, {"softcap": 5.0, "accum_dtype": torch.float32}),

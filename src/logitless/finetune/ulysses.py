@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn.functional import pad
+from transformers import Trainer, __version__
 
 from logitless.finetune.config import Config
 from logitless.finetune.data.samples import IGNORE
@@ -25,6 +26,8 @@ def parallelism(config: Config) -> Any:
             f"{config.file}: Ulysses needs groups of at least 2 processes, but {processes} cannot be split into groups "
             f"of {max(size, 2)}. Launch with torchrun, or change sequence_parallel."
         )
+    if not hasattr(Trainer, "get_sp_size"):
+        raise InputError(f"{config.file}: the Trainer of transformers {__version__} cannot run Ulysses. Upgrade it.")
     try:
         from accelerate.utils import DeepSpeedSequenceParallelConfig, ParallelismConfig
 
