@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 
 from tests.engines import rank
 from tests.hf import tiny
@@ -28,6 +29,15 @@ class RankFailedError(AssertionError):
 def environment(device):
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": device}
+
+
+def is_before(version):
+    return Version(metadata.version("transformers")) < Version(version)
+
+
+def skip_deepspeed_with_lora_where_broken(engine):
+    if engine.startswith("zero") and is_before("5"):
+        pytest.skip("stock fails too: DeepSpeed drops this Trainer's empty parameter group, and its scheduler does not")
 
 
 def _context(device):

@@ -18,9 +18,11 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 from logitless.cli import main
+from logitless.finetune import ulysses
 from logitless.finetune.config import parse_yaml
+from logitless.finetune.errors import InputError
 from tests.engines import test_train_ranks
-from tests.engines.launch import HANG_SECONDS, ROOT, environment
+from tests.engines.launch import HANG_SECONDS, ROOT, environment, is_before, skip_deepspeed_with_lora_where_broken
 from tests.finetune.tiny import LIBRARY, curve, save_random_model, tiny_llama, train_tokenizer, write_config, write_rows
 
 # By default ZeRO-3 keeps weights this small gathered.
@@ -99,6 +101,12 @@ def free_port():
 def on_two_ranks(folder, settings, engine, *flags, mishap=None, **training):
     """What each rank saw, and what the first printed."""
     flag, its_training, engaged = ENGINES[engine]
+    if engine == "ulysses" and is_before(ulysses.FIRST_SOUND_TRAINER):
+        pytest.skip("refused on this transformers")
+    if engine == "fsdp" and is_before("5"):
+        pytest.skip("this Trainer starts FSDP1, and syncs its weights in a way that needs a GPU")
+    if "lora" in settings:
+        skip_deepspeed_with_lora_where_broken(engine)
     folder.mkdir(exist_ok=True)
     config = write_config(folder, **settings, training=TRAINING | its_training | training)
     context = multiprocessing.get_context("forkserver")
@@ -206,6 +214,13 @@ def test_a_nan_on_one_rank_stops_both(tmp_path, settings, engine):
     assert "Parameters at fault:\n  model.embed_tokens.weight: its gradient is not finite\nThe last good" in printed
     assert engine == "ulysses" or ("2 of the step's 4" in printed and "train.jsonl, line" in printed)
     assert sorted(os.listdir(tmp_path / "out")) == [".unfinished", "checkpoint-2"]
+
+
+def test_ulysses_is_refused_where_trainer_gets_it_wrong(monkeypatch):
+    monkeypatch.setattr(ulysses, "transformers", mock.Mock(__version__="5.17.0"))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(InputError, match=r"needs transformers 5\.27 or later, not 5\.17\.0"):
+        ulysses.parallelism(mock.Mock(engine="ulysses", sequence_parallel=None))
 
 
 def test_torchrun_starts_an_engine(tmp_path, settings):

@@ -82,6 +82,8 @@ NAMES = {"zero3": "ZeRO-3", "fsdp2": "FSDP2", "ddp": "DDP"}
     ],
 )
 def test_trains_as_stock(request, tmp_path, loop, case):
+    if case.lora is not None:
+        launch.skip_deepspeed_with_lora_where_broken(loop.engine)
     launch.label(request, loop.name, case.name, loop.device)
     stock, patched = launch.run([(loop, case, "stock"), (loop, case, "patched")], tmp_path)
     for want, got in zip(stock, patched, strict=True):

@@ -45,6 +45,9 @@ def training_arguments(config: Config) -> TrainingArguments:
         if hardware.get("use_cpu") and not torch.accelerator.is_available():
             allow_engines_on_cpu("deepspeed" in engine)
             engine |= {"use_cpu": False, "ddp_backend": "gloo", "dataloader_pin_memory": False}
+    if hardware.get("use_cpu") and launched_processes() > 1:
+        # Left alone the device is "cpu:0", onto which earlier versions of Trainer fail to load a checkpoint.
+        os.environ.setdefault("ACCELERATE_TORCH_DEVICE", "cpu")
     if engine.get("fsdp") and Version(transformers.__version__) < Version("5.20"):
         engine["fsdp"] = "full_shard auto_wrap"  # How earlier versions of transformers spell it.
     if config.engine == "ulysses":

@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import transformers
+from packaging.version import Version
 from torch.nn.functional import pad
-from transformers import Trainer, __version__
 
 from logitless.finetune.config import Config
 from logitless.finetune.data.samples import IGNORE
 from logitless.finetune.engines import launched_processes
 from logitless.finetune.errors import InputError
+
+FIRST_SOUND_TRAINER = "5.27"
 
 
 def group_size(config: Config) -> int:
@@ -26,8 +29,11 @@ def parallelism(config: Config) -> Any:
             f"{config.file}: Ulysses needs groups of at least 2 processes, but {processes} cannot be split into groups "
             f"of {max(size, 2)}. Launch with torchrun, or change sequence_parallel."
         )
-    if not hasattr(Trainer, "get_sp_size"):
-        raise InputError(f"{config.file}: the Trainer of transformers {__version__} cannot run Ulysses. Upgrade it.")
+    # The Trainer of 4.57 does not split the batches, and that of 5.17 scales DeepSpeed 0.20's gradients wrongly.
+    if Version(transformers.__version__) < Version(FIRST_SOUND_TRAINER):
+        raise InputError(
+            f"{config.file}: Ulysses needs transformers {FIRST_SOUND_TRAINER} or later, not {transformers.__version__}."
+        )
     try:
         from accelerate.utils import DeepSpeedSequenceParallelConfig, ParallelismConfig
 
@@ -84,9 +90,7 @@ def equally_wide(batch: dict[str, Any]) -> dict[str, Any]:
 
 
 def make_resumable(trainer: Any, size: int) -> None:
-    adapt, resumed = trainer.accelerator.deepspeed_ulysses_dl_adapter, hasattr(trainer, "get_resumed_dataloader")
-    if trainer.args.resume_from_checkpoint and not resumed:
-        raise InputError("this transformers cannot resume under Ulysses. Upgrade it.")
+    adapt = trainer.accelerator.deepspeed_ulysses_dl_adapter
     trainer.accelerator.deepspeed_ulysses_dl_adapter = lambda loader, model: Shards(
         loader, lambda whole: adapt(whole, model), size
     )
