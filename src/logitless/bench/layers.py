@@ -75,7 +75,8 @@ def _measure(name: str, kernel: Kernel, device: torch.device) -> Result:
     source = torch.randn(sum(kernel.moved) // 2, device=device, dtype=torch.bfloat16)
     target = torch.empty_like(source)
     rows, entries = [Row(FLOOR)], []
-    entries.append((rows[0], _recorded(lambda: target.copy_(source))))
+    # Recorded in a graph, a large `copy_` took half as long again as a kernel that moves the same bytes.
+    entries.append((rows[0], _recorded(lambda: torch.neg(source, out=target))))
     for contender, function in ((OURS, kernel.ours), ("liger", kernel.liger)):
         if function is not None:
             rows.append(Row(contender))

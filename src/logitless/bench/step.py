@@ -16,9 +16,7 @@ MAX_LOSS_ERROR = 1e-2
 
 
 def run_jobs(names: Sequence[str], contenders: Sequence[str], device: Any, steps: int) -> Iterator[Result]:
-    # Forked from a server that has done the imports, and has not touched the GPU.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["logitless.bench.training", "transformers.trainer"])
+    context = multiprocessing.get_context("spawn")  # Importing the peers can start CUDA, which does not survive a fork.
     for name in names:
         rows = []
         for contender in contenders:
