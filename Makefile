@@ -20,7 +20,7 @@ INSTALL_BESIDE = $(BIN)/python -m pip install --quiet --upgrade --target $(BESID
 test-transformers-%: $(VENV)/has-test $(VENV)/has-engines
 	$(INSTALL_BESIDE) 'transformers==$*.*' $(if $(filter 4.%,$*),'datasets==4.*')
 	$(if $(filter 4.%,$*),$(INSTALL_BESIDE) --no-deps 'peft==0.18.*')
-	PYTHONPATH=$(BESIDE)/transformers-$* $(BIN)/pytest -q -p no:huggingface_hub tests/hf tests/engines \
+	PYTHONPATH=$(BESIDE)/transformers-$* $(BIN)/pytest -q -p no:huggingface_hub tests/hf tests/liger tests/engines \
 		--junitxml build/engines-$*.xml
 
 # The trainers pin different releases of transformers, so each gets an environment of its own.

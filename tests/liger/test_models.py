@@ -28,7 +28,12 @@ def test_a_family_is_patched_however_its_models_are_made(tmp_path, capsys):
     assert liger.apply_liger_kernel_to_smollm3() is None
 
     class Subclass(transformers.SmolLM3ForCausalLM):
-        pass
+        def __init__(self, config):
+            super().__init__(config)
+            self.extras = {}
+
+        def forward(self, **inputs):
+            return super().forward(**inputs, **self.extras)
 
     made = [
         earlier,
@@ -50,6 +55,12 @@ def test_a_failed_constructor_does_not_stop_the_next_patch():
     liger._apply_liger_kernel(FAMILY)
     with pytest.raises(KeyError):
         tiny.model(FAMILY, hidden_act="none such")
+    assert tiny.is_fused(tiny.model(FAMILY)(**tiny.batch()))
+
+
+def test_a_later_call_for_the_family_undoes_nothing():
+    liger.apply_liger_kernel_to_smollm3()
+    liger.apply_liger_kernel_to_smollm3(fused_linear_cross_entropy=False)
     assert tiny.is_fused(tiny.model(FAMILY)(**tiny.batch()))
 
 
@@ -166,6 +177,10 @@ def test_a_keyword_that_only_ligers_loss_knows_is_refused():
         fused(**tiny.batch(), label_smoothing=0.1)
     with pytest.raises(ValueError, match="would ignore use_token_scaling=True"):
         unfused(**tiny.batch(), use_token_scaling=True)
+    with pytest.raises(ValueError, match=r"would ignore final_logit_softcapping=2\.0"):
+        fused(**tiny.batch(), final_logit_softcapping=2.0)
+    with pytest.warns(FallbackWarning, match="return_token_accuracy=True has no effect"):
+        unfused(**tiny.batch(), return_token_accuracy=True)
     assert unfused(**tiny.batch(), use_token_scaling=False).loss.isfinite()
 
 

@@ -3,16 +3,20 @@
 The backbone is the one module that every trainer calls, even one that goes around the model's forward and its head.
 """
 
+import warnings
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 from transformers import PreTrainedModel
 
-from logitless.hf import Report
+from logitless.hf import FallbackWarning, Report
 
 # Liger's forward hands these to its loss. Any other forward hands them to the backbone, which drops them.
 _LOSS_KEYWORDS = ("use_token_scaling", "label_smoothing", "lse_square_scale", "ce_weight")
+_LOSS_KEYWORDS += ("bias", "final_logit_softcapping", "accum_dtype")
+# A fused model takes these itself, so they reach the backbone only where the head is stock.
+_FIELDS = ("return_token_accuracy", "return_predicted_tokens")
 
 
 def _backbone(model: Any) -> Any:
@@ -36,6 +40,9 @@ def _refuse(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if value is not None and (torch.is_tensor(value) or value):
             needs = "the fused head" if name == "use_token_scaling" else "LigerFusedLinearCrossEntropyLoss"
             raise ValueError(f"logitless: this model's loss would ignore {name}={value!r}, which needs {needs}")
+    for name in filter(kwargs.get, _FIELDS):
+        # Not an error: older TRL asks for the accuracy unbidden, and trains as well without it.
+        warnings.warn(f"logitless: {name}=True has no effect without the fused head", FallbackWarning, stacklevel=1)
 
 
 def watch_first_step(model: Any, report: Report) -> None:

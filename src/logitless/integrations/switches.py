@@ -68,6 +68,8 @@ def switch_on(
     notes = [f"{name} stays stock, as there is no kernel for it" for name in _WITHOUT_KERNEL if on[name]]
     if on["cross_entropy"] and not report.fused:
         notes.append(_use_cross_entropy(target))
+    elif on["cross_entropy"]:
+        notes.append("cross_entropy has no effect, as the head is already fused")
     report.notes += [note for note in notes if note not in report.notes]
     _log_once(target, report)
     return report

@@ -7,7 +7,7 @@ device or under ZeRO-3, and its loader may still replace modules.
 import contextlib
 import functools
 import gc
-import importlib
+import importlib.util
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -19,8 +19,8 @@ from logitless.hf.forward import STATE
 
 Action = Callable[[Any], object]
 
-_actions: dict[str, Action] = {}
-"""For the name of each family's modeling module."""
+_actions: dict[str, list[Action]] = {}
+"""For the name of each family's modeling module. A later call adds to an earlier one, as in Liger."""
 
 
 class _Building(threading.local):
@@ -34,11 +34,14 @@ _building = _Building()
 
 def for_every_model(model_type: str, action: Action) -> None:
     """Run `action` on each outermost model of this type's family: those that exist, and those still to be made."""
-    module = importlib.import_module(CONFIG_MAPPING[model_type].__module__.replace(".configuration_", ".modeling_"))
-    _actions[module.__name__] = action
+    name = CONFIG_MAPPING[model_type].__module__.replace(".configuration_", ".modeling_")
+    if importlib.util.find_spec(name) is None:
+        raise ValueError(f"{model_type!r} has no modeling file of its own in transformers: pass the model as model=")
+    module = importlib.import_module(name)
+    _actions.setdefault(name, []).append(action)
     for cls in vars(module).values():
-        if isinstance(cls, type) and cls.__module__ == module.__name__ and issubclass(cls, PreTrainedModel):
-            _wrap(cls, "__init__")
+        if isinstance(cls, type) and cls.__module__ == name and issubclass(cls, PreTrainedModel):
+            _wrap_constructors(cls)
     _wrap(PreTrainedModel, "from_pretrained")
     _wrap(PreTrainedModel, "_from_config")
     # Liger's head and RoPE reach models that already exist, and scripts rely on that.
@@ -47,11 +50,25 @@ def for_every_model(model_type: str, action: Action) -> None:
     existing = [model for model in existing if "config" in vars(model)]
     # The backbone of another family's patched model shares that model's report.
     taken = {part for model in existing if STATE in vars(model) for part in model.modules() if part is not model}
-    _act([model for model in existing if _action_for(model) is action and model not in taken])
+    _act([model for model in existing if action in _actions_for(model) and model not in taken], only=action)
 
 
-def _action_for(model: Any) -> Action | None:
-    return next((_actions[cls.__module__] for cls in type(model).__mro__ if cls.__module__ in _actions), None)
+def _actions_for(model: Any) -> list[Action]:
+    return next((_actions[cls.__module__] for cls in type(model).__mro__ if cls.__module__ in _actions), [])
+
+
+def _wrap_constructors(cls: Any) -> None:
+    """A subclass's too, now or later: its forward may need what its constructor sets after calling ours."""
+    _wrap(cls, "__init__")
+    for subclass in cls.__subclasses__():
+        _wrap_constructors(subclass)
+    if "__init_subclass__" not in vars(cls):
+
+        def on_subclass(subclass: Any, **options: Any) -> None:
+            super(cls, subclass).__init_subclass__(**options)
+            _wrap(subclass, "__init__")
+
+        cls.__init_subclass__ = classmethod(on_subclass)
 
 
 def _wrap(cls: Any, name: str) -> None:
@@ -79,10 +96,10 @@ def _wrap(cls: Any, name: str) -> None:
     setattr(cls, name, classmethod(build) if isinstance(method, classmethod) else build)
 
 
-def _act(models: list[Any]) -> None:
+def _act(models: list[Any], only: Action | None = None) -> None:
     inner = {module for model in models for module in model.modules() if module is not model}
     for model in dict.fromkeys(models):
-        if model not in inner and (action := _action_for(model)) is not None:
+        for action in [] if model in inner else [only] if only else _actions_for(model):
             with _outside_zero_init():
                 action(model)
 

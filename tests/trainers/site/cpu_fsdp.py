@@ -1,27 +1,23 @@
-"""An Axolotl plugin that lets FSDP run on CPU ranks."""
+"""An Axolotl plugin that lets FSDP run on CPU ranks, in the way that `logitless train` does."""
 
-import axolotl.train
-from accelerate.state import AcceleratorState, PartialState
-from accelerate.utils import DistributedType
+from unittest import mock
+
+import torch.distributed as dist
 from axolotl.integrations.base import BasePlugin
+from torch.distributed.device_mesh import init_device_mesh
+
+from logitless.finetune.cpu_ranks import allow_engines_on_cpu
+
+
+def mesh_on_cpu(device_type, *sizes, **names):
+    return init_device_mesh("cpu", *sizes, **names)
 
 
 class OnCPU(BasePlugin):
-    def __init__(self):
-        super().__init__()
-        construct = AcceleratorState.__init__
-
-        def with_fsdp(state, *args, **kwargs):
-            # Left alone, accelerate runs two unsharded processes.
-            construct(state, *args, **kwargs)
-            if state.distributed_type == DistributedType.MULTI_CPU and kwargs.get("fsdp_plugin") is not None:
-                state.fsdp_plugin = kwargs["fsdp_plugin"]
-                state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
-
-        AcceleratorState.__init__ = with_fsdp
-        from accelerate import ParallelismConfig
-
-        build = ParallelismConfig.build_device_mesh  # Axolotl asks for a CUDA mesh by name.
-        ParallelismConfig.build_device_mesh = lambda config, device_type: build(config, "cpu")
-        # Gathering FSDP's weights for the final save crashes on CPU, with or without the patch.
-        axolotl.train.save_trained_model = lambda *args, **kwargs: None
+    def register(self, cfg):
+        allow_engines_on_cpu(with_deepspeed=False)
+        if not dist.is_initialized():
+            dist.init_process_group("gloo")
+        mock.patch("torch.distributed.device_mesh.init_device_mesh", mesh_on_cpu).start()
+        # With or without the patch, FSDP cannot gather its weights on a CPU.
+        mock.patch("axolotl.train.save_trained_model").start()
