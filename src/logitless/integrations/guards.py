@@ -13,8 +13,15 @@ from transformers import PreTrainedModel
 from logitless.hf import FallbackWarning, Report
 
 # Liger's forward hands these to its loss. Any other forward hands them to the backbone, which drops them.
-_LOSS_KEYWORDS = ("use_token_scaling", "label_smoothing", "lse_square_scale", "ce_weight")
-_LOSS_KEYWORDS += ("bias", "final_logit_softcapping", "accum_dtype")
+_LOSS_KEYWORDS = (
+    "use_token_scaling",
+    "label_smoothing",
+    "lse_square_scale",
+    "ce_weight",
+    "bias",
+    "final_logit_softcapping",
+    "accum_dtype",
+)
 # A fused model takes these itself, so they reach the backbone only where the head is stock.
 _FIELDS = ("return_token_accuracy", "return_predicted_tokens")
 
