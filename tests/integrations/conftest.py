@@ -1,4 +1,6 @@
+import os
 import warnings
+from unittest import mock
 
 import pytest
 
@@ -8,6 +10,7 @@ from logitless.hf import FallbackWarning
 @pytest.fixture(autouse=True)
 def quiet_and_strict(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    with warnings.catch_warnings():
+    # The TrainingArguments of transformers 4 leave their precision in the environment, where the next test finds it.
+    with warnings.catch_warnings(), mock.patch.dict(os.environ):
         warnings.simplefilter("error", FallbackWarning)
         yield

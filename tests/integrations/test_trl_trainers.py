@@ -89,6 +89,8 @@ def test_heads(kind, family, changes):
     ids=["own balancing loss", "none of its own", "no experts"],
 )
 def test_mixtures_of_experts(family, changes):
+    if family == "glm4_moe" and not hasattr(tiny.config(family, **changes), "output_router_logits"):
+        pytest.skip("on this transformers the model gives no router logits, and TRL refuses the setting")
     got = compare("SFT", {"router_aux_loss_coef": 0.1}, make=lambda: runs.saved_model(family, **changes))
     assert (got.logs[0]["aux_loss"] > 0) == (family != "granitemoehybrid")
 

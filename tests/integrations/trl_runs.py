@@ -35,7 +35,9 @@ def tokenizer():
     words = ["<pad>", "<s>", "</s>", *(f"w{index}" for index in range(3, tiny.VOCAB))]
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "<pad>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="</s>")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", eos_token="</s>", model_input_names=["input_ids", "attention_mask"]
+    )
 
 
 def rows(kind, count=16):
