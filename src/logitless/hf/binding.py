@@ -169,10 +169,9 @@ def origin(function: Any) -> str:
     if not isinstance(function, types.FunctionType):
         return type(function).__module__
     name = str(function.__globals__.get("__name__"))
-    # torch.compiler.disable adds nothing of its own.
-    return (
-        origin(function.__wrapped__) if name.startswith("torch._dynamo.") and hasattr(function, "__wrapped__") else name
-    )
+    if name.startswith("torch._dynamo.") and hasattr(function, "__wrapped__"):
+        return origin(function.__wrapped__)  # torch.compiler.disable adds nothing of its own.
+    return name
 
 
 def foreign_forward(module: nn.Module, known: tuple[str, ...], *, outer: bool) -> str | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from logitless.hf.report import Report
@@ -67,6 +68,11 @@ class Call:
         """Build the logits after all."""
         self.modules = []
         self.report.fall_back(reason)
+
+
+def next_tokens(labels: torch.Tensor, ignore_index: int) -> torch.Tensor:
+    """For each position the label that its logits predict. The last has none."""
+    return F.pad(labels[..., 1:], (0, 1), value=ignore_index)
 
 
 def version(tensor: torch.Tensor) -> int | None:

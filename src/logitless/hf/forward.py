@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from logitless.hf import binding, head
-from logitless.hf.call import Call, Request, local
+from logitless.hf.call import Call, Request, local, next_tokens
 from logitless.hf.layers.swapping import adapters_of, swap_layers
 from logitless.hf.loss import loss_function, require_one_reader
 from logitless.hf.outputs import SkippedLogits, with_fields
@@ -223,7 +222,7 @@ def _describe(report: Report, tail: Tail, options: _Options, inputs: dict[str, A
     assert labels is not None
     preshifted = aligned is not None
     if aligned is None:
-        aligned = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if tail.shifts else labels
+        aligned = next_tokens(labels, ignore_index) if tail.shifts else labels
     return Call(report, tail, _request(options, count), labels, aligned, preshifted, ignore_index, count, switched)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from logitless.hf import binding, sharding
-from logitless.hf.call import Call, Request
+from logitless.hf.call import Call, Request, next_tokens
 from logitless.hf.forward import State
 from logitless.hf.loss import tied
 from logitless.hf.requests import IGNORED, during, open_call, require_patched
@@ -80,7 +80,7 @@ class Scoring:
 
     def run(self, model: Any, state: State, args: tuple[Any, ...], inputs: dict[str, Any]) -> TokenScores:
         labels, shifts = _take_labels(inputs, state)
-        aligned = F.pad(labels[..., 1:], (0, 1), value=IGNORED) if shifts else labels
+        aligned = next_tokens(labels, IGNORED) if shifts else labels
         scoring = dataclasses.replace(
             self,
             score_ids=_aligned_ids("score_ids", self.score_ids, labels, shifts),

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from logitless.hf import Report, UnsupportedModelError, patch
+from logitless.hf.call import next_tokens
 from logitless.hf.forward import STATE
 from logitless.hf.layers.swapping import report_of
 from logitless.hf.patching import find_model
@@ -99,7 +99,7 @@ def loss_from_logits(
     **kwargs: Any,
 ) -> torch.Tensor:
     """ForCausalLMLoss without its fp32 copy of the logits."""
-    aligned = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
+    aligned = next_tokens(labels, ignore_index) if shift_labels is None else shift_labels
     count = num_items_in_batch
     loss = cross_entropy(
         logits.reshape(-1, vocab_size),
