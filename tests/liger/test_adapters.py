@@ -1,5 +1,8 @@
 """The losses and layers against their formulas. `tests/gpu/test_liger.py` makes the same calls on Liger itself."""
 
+import copy
+import functools
+import pickle
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -32,6 +35,28 @@ def test_dtypes_of_the_losses():
     x = cases.inputs(torch.bfloat16)
     assert cases.plain_ce(liger, x).dtype == torch.bfloat16
     assert cases.plain_ce(liger, x, loss_dtype=torch.float32).dtype == cases.linear_ce(liger, x).dtype == torch.float32
+
+
+@pytest.mark.parametrize("wrap", [functools.partial(torch.nn.Parameter, requires_grad=False), torch.nn.Buffer])
+@pytest.mark.parametrize(
+    ("cls", "name"), [(liger.LigerCrossEntropyLoss, "weight"), (liger.LigerFusedLinearCrossEntropyLoss, "ce_weight")]
+)
+def test_a_class_weight_may_be_a_parameter_or_a_buffer(cls, name, wrap):
+    x = cases.inputs()
+    given = (x.logits.flatten(0, 1),) if name == "weight" else (x.weight, x.hidden.flatten(0, 1))
+    given += (x.target.flatten(),)
+    want, made = cls(x.class_weight)(*given), cls(wrap(x.class_weight.clone()))
+    assert want != cls()(*given)
+    for loss in (made, copy.deepcopy(made), pickle.loads(pickle.dumps(made))):
+        assert loss(*given) == want and list(loss.state_dict()) == [name]
+    with pytest.raises(ValueError, match="requires a gradient, which it would not get"):
+        cls(torch.nn.Parameter(x.class_weight))(*given)
+
+
+def test_a_loss_may_be_made_inside_a_compiled_function():
+    x = cases.inputs()
+    compiled = torch.compile(lambda: cases.linear_ce(liger, x), fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(), cases.linear_ce(liger, x))
 
 
 def test_accum_dtype_widens_the_gradient_and_not_the_products(monkeypatch):

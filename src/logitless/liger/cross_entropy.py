@@ -1,4 +1,7 @@
-"""Liger's cross-entropy losses, with and without the logits."""
+"""Liger's cross-entropy losses, with and without the logits.
+
+Unlike the other losses they are not dataclasses, since a class weight may be a parameter or a buffer of the module.
+"""
 
 import contextlib
 import dataclasses
@@ -6,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from logitless.liger.base import Loss, require_choice
+from logitless.liger.base import require_choice
 from logitless.ops import checks
 from logitless.ops.head import Head
 from logitless.ops.objective import LossOptions
@@ -26,24 +29,30 @@ class CrossEntropyOutput:
     predicted_tokens: Tensor | None = None
 
 
-@dataclass(eq=False)
-class LigerFusedLinearCrossEntropyLoss(Loss):
+class LigerFusedLinearCrossEntropyLoss(nn.Module):
     """`linear_cross_entropy`, with the weight first."""
 
-    ce_weight: Tensor | None = None
-    ignore_index: int = -100
-    lse_square_scale: float = 0.0
-    label_smoothing: float = 0.0
-    reduction: str = "mean"
-    softcap: float | None = None
-    return_z_loss: bool = False
-    accum_dtype: torch.dtype | None = None
-    use_token_scaling: bool = False
-    return_token_accuracy: bool = False
-    return_predicted_tokens: bool = False
-
-    def check(self) -> None:
-        require_choice("accum_dtype", self.accum_dtype, (None, torch.float32))
+    def __init__(
+        self,
+        ce_weight: Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        accum_dtype: torch.dtype | None = None,
+        use_token_scaling: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+    ) -> None:
+        super().__init__()
+        require_choice("accum_dtype", accum_dtype, (None, torch.float32))
+        self.ce_weight, self.ignore_index, self.reduction = ce_weight, ignore_index, reduction
+        self.lse_square_scale, self.label_smoothing, self.softcap = lse_square_scale, label_smoothing, softcap
+        self.return_z_loss, self.return_token_accuracy = return_z_loss, return_token_accuracy
+        self.return_predicted_tokens = return_predicted_tokens
+        self.accum_dtype, self.use_token_scaling = accum_dtype, use_token_scaling
 
     def forward(
         self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
@@ -105,24 +114,30 @@ class LigerFusedLinearCrossEntropyFunction:
         return found.loss, found.z_loss, found.token_accuracy, found.predicted_tokens
 
 
-@dataclass(eq=False)
-class LigerCrossEntropyLoss(Loss):
+class LigerCrossEntropyLoss(nn.Module):
     """`cross_entropy`. The loss has the logits' dtype unless `loss_dtype` is float32."""
 
-    weight: Tensor | None = None
-    ignore_index: int = -100
-    lse_square_scale: float = 0.0
-    label_smoothing: float = 0.0
-    reduction: str = "mean"
-    softcap: float | None = None
-    return_z_loss: bool = False
-    return_token_accuracy: bool = False
-    return_predicted_tokens: bool = False
-    loss_dtype: torch.dtype | None = None
-    in_place: bool = False
-
-    def check(self) -> None:
-        require_choice("loss_dtype", self.loss_dtype, (None, torch.float32))
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+        loss_dtype: torch.dtype | None = None,
+        in_place: bool = False,
+    ) -> None:
+        super().__init__()
+        require_choice("loss_dtype", loss_dtype, (None, torch.float32))
+        self.weight, self.ignore_index, self.reduction = weight, ignore_index, reduction
+        self.lse_square_scale, self.label_smoothing, self.softcap = lse_square_scale, label_smoothing, softcap
+        self.return_z_loss, self.return_token_accuracy = return_z_loss, return_token_accuracy
+        self.return_predicted_tokens = return_predicted_tokens
+        self.loss_dtype, self.in_place = loss_dtype, in_place
 
     def forward(self, _input: Tensor, target: Tensor) -> Tensor | CrossEntropyOutput:
         checks.check_beside(_input, target)
