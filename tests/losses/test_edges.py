@@ -84,7 +84,7 @@ def test_group_advantages():
 @pytest.mark.parametrize(
     ("name", "options", "error", "message"),
     [
-        ("dpo", {"variant": "kto"}, ValueError, "variant must be one of sigmoid.*not 'kto'"),
+        ("dpo", {"variant": "kto"}, ValueError, "variant must be one of 'sigmoid'.*not 'kto'"),
         ("dpo", {"beta": 0}, ValueError, "beta.*not 0"),
         ("dpo", {"beta": "0.1"}, TypeError, "beta must be a number, not '0.1'"),
         ("dpo", {"label_smoothing": 0.5}, ValueError, "label_smoothing.*not 0.5"),

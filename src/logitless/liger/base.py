@@ -1,6 +1,5 @@
 """What the adapters share."""
 
-from collections.abc import Collection
 from typing import Any
 
 from torch import nn
@@ -15,11 +14,6 @@ class Loss(nn.Module):
 
     def check(self) -> None:
         """Refuse bad options as the loss is made, where the ops would not name them as the caller did."""
-
-
-def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
 def require_unused(reason: str, **tensors: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from logitless.liger.base import require_choice
+from logitless.losses.checks import check_choice
 from logitless.ops import checks
 from logitless.ops.head import Head
 from logitless.ops.objective import LossOptions
@@ -47,7 +47,7 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
         return_predicted_tokens: bool = False,
     ) -> None:
         super().__init__()
-        require_choice("accum_dtype", accum_dtype, (None, torch.float32))
+        check_choice("accum_dtype", accum_dtype, (None, torch.float32))
         self.ce_weight, self.ignore_index, self.reduction = ce_weight, ignore_index, reduction
         self.lse_square_scale, self.label_smoothing, self.softcap = lse_square_scale, label_smoothing, softcap
         self.return_z_loss, self.return_token_accuracy = return_z_loss, return_token_accuracy
@@ -94,8 +94,8 @@ class LigerFusedLinearCrossEntropyFunction:
         chunk_mem_const: int = 1,
     ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
         """The fields of `CrossEntropyOutput`, in order."""
-        require_choice("ce_impl", ce_impl, (None,))
-        require_choice("ce_mode", ce_mode, (None,))
+        check_choice("ce_impl", ce_impl, (None,))
+        check_choice("ce_mode", ce_mode, (None,))
         loss = LigerFusedLinearCrossEntropyLoss(
             ce_weight,
             ignore_index,
@@ -132,7 +132,7 @@ class LigerCrossEntropyLoss(nn.Module):
         in_place: bool = False,
     ) -> None:
         super().__init__()
-        require_choice("loss_dtype", loss_dtype, (None, torch.float32))
+        check_choice("loss_dtype", loss_dtype, (None, torch.float32))
         self.weight, self.ignore_index, self.reduction = weight, ignore_index, reduction
         self.lse_square_scale, self.label_smoothing, self.softcap = lse_square_scale, label_smoothing, softcap
         self.return_z_loss, self.return_token_accuracy = return_z_loss, return_token_accuracy

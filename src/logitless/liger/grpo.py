@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from logitless.liger.base import Loss, require_choice, require_unused
-from logitless.losses.checks import check_number, check_shape, check_tokens
-from logitless.losses.sequences import kept, lengths, token_mean
+from logitless.liger.base import Loss, require_unused
+from logitless.losses.checks import check_choice, check_number, check_shape, check_tokens
+from logitless.losses.grpo import importance_ratio, kl_estimate, other_policy
+from logitless.losses.sequences import row_means, token_mean
 from logitless.ops.log_probs import linear_log_probs
 
 _CLIPPED = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
@@ -49,9 +50,9 @@ class LigerFusedLinearGRPOLoss(Loss):
     vespo_lambda_neg: float = 2.0
 
     def check(self) -> None:
-        require_choice("loss_type", self.loss_type, (*_CLIPPED, *_OTHERS))
+        check_choice("loss_type", self.loss_type, (*_CLIPPED, *_OTHERS))
         levels = ("token",) if self.loss_type in _OTHERS else ("token", "sequence")
-        require_choice(f"importance_sampling_level for {self.loss_type}", self.importance_sampling_level, levels)
+        check_choice(f"importance_sampling_level for {self.loss_type}", self.importance_sampling_level, levels)
         for name in ("sapo_temperature_pos", "sapo_temperature_neg", *(() if self.delta is None else ("delta",))):
             check_number(name, getattr(self, name), positive=True)
         if self.loss_type in _OTHERS:
@@ -81,9 +82,8 @@ class LigerFusedLinearGRPOLoss(Loss):
         ids = selected_token_ids.long().masked_fill(~mask, _MASKED)
         log_probs = self._log_probs(_input, lin_weight, ids, bias)
         check_tokens(log_probs, attention_mask)
-        log_ratio = log_probs - _constant("old_per_token_logps", old_per_token_logps, log_probs, mask)
-        by_row = self.importance_sampling_level == "sequence"
-        ratio = (log_ratio.sum(-1, keepdim=True) / lengths(mask)[:, None] if by_row else log_ratio).exp()
+        log_ratio = log_probs - other_policy("old_per_token_logps", old_per_token_logps, log_probs, mask)
+        ratio = importance_ratio(log_ratio, mask, self.importance_sampling_level)
         sampler = _sampler_ratio(vllm_is_ratio, mask)
         if self.loss_type == "vespo":
             losses = -self._vespo_weight(log_ratio.detach(), advantages, sampler) * advantages * log_probs
@@ -92,8 +92,8 @@ class LigerFusedLinearGRPOLoss(Loss):
         metrics = [token_mean(self._is_clipped(ratio, advantages).float(), mask)]
         if self.beta:
             reference = self._reference(ids, ref_per_token_logps, ref_input, ref_weight, ref_bias)
-            gap = _constant("ref_per_token_logps", reference, log_probs, mask) - log_probs
-            kl = (gap.expm1() - gap) * (ratio if self.use_bias_correction_kl else 1)
+            kl = kl_estimate(log_probs, other_policy("ref_per_token_logps", reference, log_probs, mask))
+            kl = kl * (ratio if self.use_bias_correction_kl else 1)
             losses = losses + self.beta * kl
             metrics.insert(0, token_mean(kl.detach(), mask))
         return self._reduce(losses, mask, num_items_in_batch), tuple(metrics)
@@ -144,7 +144,7 @@ class LigerFusedLinearGRPOLoss(Loss):
 
     def _reduce(self, losses: Tensor, mask: Tensor, count: Tensor | float | None) -> Tensor:
         if self.loss_type in ("grpo", "sapo"):
-            return (kept(losses, mask).sum(-1) / lengths(mask)).mean()
+            return row_means(losses, mask).mean()
         if self.loss_type == "luspo":
             if losses.shape[1] > 1:
                 raise ValueError(
@@ -156,14 +156,6 @@ class LigerFusedLinearGRPOLoss(Loss):
             assert self.max_completion_length is not None
             return token_mean(losses, mask, len(mask) * self.max_completion_length)
         return token_mean(losses, mask, None if self.loss_type == "bnpo" else _tokens_of_a_rank(mask, count))
-
-
-def _constant(name: str, given: Tensor | None, log_probs: Tensor, mask: Tensor) -> Tensor:
-    """Another policy's log-probs, which default to the policy's own."""
-    if given is None:
-        return log_probs.detach()
-    check_shape(name, given, mask.shape)
-    return kept(given.detach(), mask)
 
 
 def _sampler_ratio(ratio: Tensor | None, mask: Tensor) -> Tensor | None:

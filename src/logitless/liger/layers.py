@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import logitless
-from logitless.liger.base import require_choice
+from logitless.losses.checks import check_choice
 
 
 class LigerRMSNorm(nn.Module):
@@ -24,8 +24,8 @@ class LigerRMSNorm(nn.Module):
         elementwise_affine: bool = True,
     ) -> None:
         super().__init__()
-        require_choice("casting_mode", casting_mode, ("llama", "gemma", "none"))
-        require_choice("init_fn", init_fn, ("ones", "zeros"))
+        check_choice("casting_mode", casting_mode, ("llama", "gemma", "none"))
+        check_choice("init_fn", init_fn, ("ones", "zeros"))
         self.weight = nn.Parameter(getattr(torch, init_fn)(hidden_size)) if elementwise_affine else None
         self.variance_epsilon, self.offset, self.elementwise_affine = eps, offset, elementwise_affine
         self.casting_mode, self.in_place, self.row_mode = casting_mode, in_place, row_mode
@@ -51,7 +51,7 @@ class _GatedMLP(nn.Module):
 
 class LigerSwiGLUMLP(_GatedMLP):
     def __init__(self, config: Any, intermediate_size: int | None = None) -> None:
-        require_choice("config.hidden_act", config.hidden_act, ("silu", "swish"))
+        check_choice("config.hidden_act", config.hidden_act, ("silu", "swish"))
         super().__init__(config, config.intermediate_size if intermediate_size is None else intermediate_size)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from logitless import losses
-from logitless.liger.base import Loss, require_choice, require_unused
+from logitless.liger.base import Loss, require_unused
+from logitless.losses.checks import check_choice
 from logitless.losses.orpo import log_odds
 from logitless.losses.sequences import chosen_nll, lengths, pairs
 from logitless.ops.cross_entropy import linear_cross_entropy
@@ -81,8 +82,8 @@ class LigerFusedLinearDPOLoss(Loss):
     discopop_tau: float = 0.05
 
     def check(self) -> None:
-        require_choice("loss_type", self.loss_type, _DPO_TYPES)
-        require_choice("discopop_tau", self.discopop_tau, (0.05,))
+        check_choice("loss_type", self.loss_type, _DPO_TYPES)
+        check_choice("discopop_tau", self.discopop_tau, (0.05,))
         if self.label_smoothing and self.loss_type not in ("robust", "exo_pair"):
             raise ValueError(f"loss_type={self.loss_type!r} would ignore label_smoothing={self.label_smoothing!r}")
 

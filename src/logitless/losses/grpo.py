@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from logitless.losses.checks import check_choice, check_number, check_shape, check_tokens
-from logitless.losses.sequences import kept, lengths, token_mean
+from logitless.losses.sequences import kept, row_means, token_mean
 
 
 def grpo(
@@ -36,17 +36,17 @@ def grpo(
     check_shape("advantages", advantages, log_probs.shape[:1], log_probs.shape)
     _check_options(variant, level, divisor, beta, clip_low, clip_high)
     log_probs = kept(log_probs, mask)
-    log_ratio = log_probs - _constant("old_log_probs", log_probs if old_log_probs is None else old_log_probs, mask)
-    ratio = (log_ratio if level == "token" else (log_ratio.sum(-1) / lengths(mask))[:, None]).exp()
+    log_ratio = log_probs - other_policy("old_log_probs", old_log_probs, log_probs, mask)
+    ratio = importance_ratio(log_ratio, mask, level)
     advantages = kept(advantages.detach().reshape(len(mask), -1), mask)
     losses = -torch.minimum(ratio * advantages, ratio.clamp(1 - clip_low, 1 + clip_high) * advantages)
     if beta:
         if ref_log_probs is None:
             raise ValueError(f"beta={beta!r} needs ref_log_probs")
-        gap = _constant("ref_log_probs", ref_log_probs, mask) - log_probs
-        losses = losses + beta * (torch.expm1(gap) - gap) * (log_ratio.exp() if weighted_kl else 1)
+        kl = kl_estimate(log_probs, other_policy("ref_log_probs", ref_log_probs, log_probs, mask))
+        losses = losses + beta * kl * (log_ratio.exp() if weighted_kl else 1)
     if variant == "grpo":
-        return (kept(losses, mask).sum(-1) / lengths(mask)).mean()
+        return row_means(losses, mask).mean()
     return token_mean(losses, mask, divisor)
 
 
@@ -61,9 +61,23 @@ def group_advantages(rewards: Tensor, *, normalize: bool = True) -> Tensor:
     return (centred / (rewards.std(-1, keepdim=True) + 1e-4) if normalize else centred).flatten()
 
 
-def _constant(name: str, log_probs: Tensor, mask: Tensor) -> Tensor:
-    check_shape(name, log_probs, mask.shape)
-    return kept(log_probs.detach(), mask)
+def other_policy(name: str, given: Tensor | None, log_probs: Tensor, mask: Tensor) -> Tensor:
+    """Another policy's log-probs as a constant. They default to the policy's own."""
+    if given is None:
+        return log_probs.detach()
+    check_shape(name, given, mask.shape)
+    return kept(given.detach(), mask)
+
+
+def importance_ratio(log_ratio: Tensor, mask: Tensor, level: str) -> Tensor:
+    """Each token's, or at the sequence level the geometric mean of each row's, as `[rows, 1]`."""
+    return (log_ratio if level == "token" else row_means(log_ratio, mask)[:, None]).exp()
+
+
+def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor) -> Tensor:
+    """Each sampled token's estimate of the KL from the reference: unbiased, and never negative."""
+    gap = ref_log_probs - log_probs
+    return gap.expm1() - gap
 
 
 def _check_options(

@@ -9,8 +9,7 @@ from logitless.losses.checks import check_number, check_shape, check_tokens
 def sequence_log_probs(log_probs: Tensor, mask: Tensor, *, average: bool = False) -> Tensor:
     """Each row's log-prob: the sum over its tokens, or with `average` their mean. 0 for a row without any."""
     check_tokens(log_probs, mask)
-    total = kept(log_probs, mask).sum(-1)
-    return total / lengths(mask) if average else total
+    return row_means(log_probs, mask) if average else kept(log_probs, mask).sum(-1)
 
 
 def kept(values: Tensor, mask: Tensor) -> Tensor:
@@ -20,6 +19,10 @@ def kept(values: Tensor, mask: Tensor) -> Tensor:
 
 def lengths(mask: Tensor) -> Tensor:
     return mask.bool().sum(-1).clamp(min=1)
+
+
+def row_means(values: Tensor, mask: Tensor) -> Tensor:
+    return kept(values, mask).sum(-1) / lengths(mask)
 
 
 def token_mean(values: Tensor, mask: Tensor, divisor: Tensor | float | None = None) -> Tensor:
