@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from logitless.integrations import seams
+from logitless.integrations.rebinding import rebound
 from logitless.integrations.switches import switch_on
-from logitless.integrations.trl.rebinding import rebound
 
 
 def replace_liger() -> None:

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import logitless
 from logitless.losses.checks import check_choice
+from logitless.ops.gated import geglu, swiglu
+from logitless.ops.rms_norm import rms_norm
+from logitless.ops.rope import rope
 
 
 class LigerRMSNorm(nn.Module):
@@ -32,7 +34,7 @@ class LigerRMSNorm(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         offset = 0.0 if self.weight is None else self.offset  # It is the weight's, and goes with it.
-        return logitless.rms_norm(hidden_states, self.weight, eps=self.variance_epsilon, offset=offset)
+        return rms_norm(hidden_states, self.weight, eps=self.variance_epsilon, offset=offset)
 
     def extra_repr(self) -> str:
         size = None if self.weight is None else tuple(self.weight.shape)
@@ -55,7 +57,7 @@ class LigerSwiGLUMLP(_GatedMLP):
         super().__init__(config, config.intermediate_size if intermediate_size is None else intermediate_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(logitless.swiglu(self.gate_proj(x), self.up_proj(x)))
+        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
 
 
 class LigerGEGLUMLP(_GatedMLP):
@@ -65,7 +67,7 @@ class LigerGEGLUMLP(_GatedMLP):
         super().__init__(config, config.intermediate_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(logitless.geglu(self.gate_proj(x), self.up_proj(x), approximate="tanh"))
+        return self.down_proj(geglu(self.gate_proj(x), self.up_proj(x), approximate="tanh"))
 
 
 def liger_rotary_pos_emb(
@@ -85,7 +87,7 @@ def liger_rotary_pos_emb(
     if width % 2 or not 0 < width <= min(q.shape[-1], 2 * cos.shape[-1]):
         raise ValueError(f"cannot rotate {width} entries of heads of {q.shape[-1]} with a cos of {cos.shape[-1]}")
     cos, sin = (_table(each, unsqueeze_dim, width, rotary_dim is not None) for each in (cos, sin))
-    return logitless.rope(q, k, cos, sin, unsqueeze_dim=unsqueeze_dim)
+    return rope(q, k, cos, sin, unsqueeze_dim=unsqueeze_dim)
 
 
 def _table(table: Tensor, heads_axis: int, width: int, halved: bool) -> Tensor:

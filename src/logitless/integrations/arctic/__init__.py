@@ -23,9 +23,8 @@ def install() -> None:
 
 
 def _patching(make: Callable[[Any], Any], liger: type) -> Callable[[Any], Any]:
-    from logitless.integrations.switches import (
-        switch_on,
-    )  # Printing the recipe's line should not wait for transformers.
+    # Printing the recipe's line should not wait for transformers.
+    from logitless.integrations.switches import switch_on
 
     @functools.wraps(make)
     def make_and_patch(factory: Any) -> Any:

@@ -22,9 +22,9 @@ from logitless.hf.forward import STATE
 from logitless.hf.loss import tied
 from logitless.hf.requests import IGNORED, during, open_call, patched_within
 from logitless.hf.tail import Tail
+from logitless.integrations.rebinding import rebound
 from logitless.integrations.trl import seam
 from logitless.integrations.trl.fallback import head_obstacle, leave_to_trl, require_no_adapter
-from logitless.integrations.trl.rebinding import rebound
 from logitless.ops.head import Head
 from logitless.ops.job import Teacher
 from logitless.ops.objective import LossOptions

@@ -12,9 +12,9 @@ from logitless.hf.call import local
 from logitless.hf.forward import STATE
 from logitless.hf.requests import require_patched
 from logitless.hf.scores import Scoring, TokenScores
+from logitless.integrations.rebinding import rebound
 from logitless.integrations.trl import seam
 from logitless.integrations.trl.fallback import head_obstacle, leave_to_trl, require_no_adapter
-from logitless.integrations.trl.rebinding import rebound
 
 
 def connect(model: nn.Module, *, uniform_upstream: bool = False) -> None:

@@ -11,9 +11,9 @@ from torch import nn
 from logitless.hf import patch
 from logitless.hf.forward import STATE
 from logitless.hf.requests import patched_within
+from logitless.integrations.rebinding import rebound
 from logitless.integrations.trl import distillation
 from logitless.integrations.trl.front import connect, outermost_head
-from logitless.integrations.trl.rebinding import rebound
 
 _SCORING = {"SFTTrainer", "DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer"}
 # Where a trainer starts to call its models. They may have been patched at any time before.
