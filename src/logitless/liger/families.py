@@ -10,7 +10,7 @@ import gc
 import importlib.util
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedModel
@@ -49,8 +49,9 @@ def for_every_model(model_type: str, action: Action) -> None:
     existing = [each for each in gc.get_objects() if issubclass(type(each), PreTrainedModel)]
     existing = [model for model in existing if "config" in vars(model)]
     # The backbone of another family's patched model shares that model's report.
-    taken = {part for model in existing if STATE in vars(model) for part in model.modules() if part is not model}
-    _act([model for model in existing if action in _actions_for(model) and model not in taken], only=action)
+    taken = _parts(model for model in existing if STATE in vars(model))
+    for model in _outermost([model for model in existing if action in _actions_for(model) and model not in taken]):
+        _act(model, [action])
 
 
 def _actions_for(model: Any) -> list[Action]:
@@ -89,19 +90,27 @@ def _wrap(cls: Any, name: str) -> None:
             finished = []
             if not _building.depth:
                 finished, _building.models = _building.models, []
-        _act(finished)
+        for model in _outermost(finished):
+            _act(model, _actions_for(model))
         return result
 
     build.builds_for_logitless = True  # type: ignore[attr-defined]
     setattr(cls, name, classmethod(build) if isinstance(method, classmethod) else build)
 
 
-def _act(models: list[Any], only: Action | None = None) -> None:
-    inner = {module for model in models for module in model.modules() if module is not model}
-    for model in dict.fromkeys(models):
-        for action in [] if model in inner else [only] if only else _actions_for(model):
-            with _outside_zero_init():
-                action(model)
+def _parts(models: Iterable[Any]) -> set[Any]:
+    return {part for model in models for part in model.modules() if part is not model}
+
+
+def _outermost(models: list[Any]) -> list[Any]:
+    inner = _parts(models)
+    return [model for model in dict.fromkeys(models) if model not in inner]
+
+
+def _act(model: Any, actions: list[Action]) -> None:
+    for action in actions:
+        with _outside_zero_init():
+            action(model)
 
 
 @contextlib.contextmanager
