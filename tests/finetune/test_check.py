@@ -1,5 +1,7 @@
 import copy
 import json
+import re
+import shutil
 
 import pytest
 import torch
@@ -208,12 +210,36 @@ def test_only_the_embeddings_are_read(check, coder_folder, tmp_path):
     assert named(check(model="m", tokenizer=source)) == [("error", "zero-row", 1, SUF)]
 
 
-def test_an_old_checkpoint_with_other_prefixes(check, tmp_path, coder_folder):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_an_old_checkpoint_with_other_prefixes(check, tmp_path, coder_folder, zipped):
     model = AutoModelForCausalLM.from_config(GPT2Config(vocab_size=512, n_embd=32, n_layer=1, n_head=1))
     model.transformer.wte.weight.data[502] = 0
     model.config.save_pretrained(tmp_path / "m")
-    torch.save(model.transformer.state_dict(), tmp_path / "m" / "pytorch_model.bin")
+    torch.save(
+        model.transformer.state_dict(), tmp_path / "m" / "pytorch_model.bin", _use_new_zipfile_serialization=zipped
+    )
     assert named(check(model="m", tokenizer=coder_folder)) == [("error", "zero-row", 1, MID)]
+
+
+DAMAGED = {
+    "cut-index": ("model.safetensors.index.json", b'{"weight_'),
+    "empty-index": ("model.safetensors.index.json", b"{}"),
+    "empty-safetensors": ("model.safetensors", b""),
+    "empty-bin": ("pytorch_model.bin", b""),
+    "cut-bin": ("pytorch_model.bin", b"PK\x03\x04"),
+    "lfs-pointer": ("pytorch_model.bin", b"version https://git-lfs.github.com/spec/v1\n"),
+}
+
+
+@pytest.mark.parametrize("flags", [(), ("--skip-check",)])
+@pytest.mark.parametrize("damage", DAMAGED)
+def test_a_damaged_checkpoint_is_refused_without_a_traceback(configure, tmp_path, model_folder, capsys, damage, flags):
+    folder = shutil.copytree(model_folder, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
+    name, content = DAMAGED[damage]
+    (folder / name).write_bytes(content)
+    write_rows(tmp_path / "rows.jsonl", [{"text": "x = 1"}, {"text": "y = 2"}])
+    status, printed = run_train(configure(model="m", data="rows.jsonl"), capsys, *flags)
+    assert status == 1 and re.search(r"cannot load model 'm' from \S+: \S", printed)
 
 
 def test_lone_pairs_of_twins_are_found_in_a_large_table():

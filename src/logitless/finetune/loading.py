@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pickle
 from typing import Any
 
 from safetensors import SafetensorError
@@ -19,8 +20,10 @@ class Pretrained:
     def load(self, auto_class: Any, **options: Any) -> Any:
         try:
             return auto_class.from_pretrained(self.location, trust_remote_code=self.trust_remote_code, **options)
-        except (OSError, ValueError, ImportError, SafetensorError) as error:
+        except (OSError, ValueError, ImportError, SafetensorError, RuntimeError) as error:
             raise self.refusal(error) from error
+        except (KeyError, EOFError, pickle.UnpicklingError) as error:  # Their own text says little, or nothing.
+            raise self.refusal(f"one of its files may be damaged ({error!r}).") from error
 
     def refusal(self, error: object) -> InputError:
         needs_code = "trust_remote_code" in str(error) and not self.trust_remote_code

@@ -1,7 +1,9 @@
-"""A model's embedding tables, read in blocks from its checkpoint or from memory. No other weight is touched."""
+"""A model's embedding tables, read in blocks from its checkpoint or from memory."""
 
 import dataclasses
+import functools
 import json
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,12 +19,19 @@ from logitless.finetune.loading import Pretrained
 ROWS_PER_BLOCK = 4096
 CHECKPOINTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
+Rows = Callable[[int, int], torch.Tensor]
+"""Gives a table's rows from a start to a stop."""
+
+
+class UnreadableTableError(InputError):
+    """transformers may still load it, by renaming or converting the checkpoint's tensors."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Table:
     name: str
     rows: int
-    read: Callable[[int, int], torch.Tensor]
+    read: Rows
 
     def blocks(self) -> Iterator[torch.Tensor]:
         for start in range(0, self.rows, ROWS_PER_BLOCK):
@@ -61,25 +70,36 @@ def stored_embeddings(model: Any, source: Pretrained) -> Embeddings:
 
 
 def stored_table(names: list[str], rows: int, source: Pretrained) -> Table:
+    @functools.cache
+    def opened() -> tuple[str, Rows]:
+        """At the first read, so that a skipped check downloads nothing."""
+        file, key = locate(names, source)
+        return key, rows_in(file, key)
+
     def read(start: int, stop: int) -> torch.Tensor:
         try:
-            file, key = located[0] if located else locate(names, source)
-            located[:] = [(file, key)]
-            block = read_rows(file, key, start, stop)
+            key, stored = opened()
+            block = stored(start, stop)
         except (OSError, SafetensorError, RuntimeError) as error:
             raise source.refusal(error) from error
         if len(block) != stop - start:
             raise source.refusal(f"its config gives {rows:,} embedding rows, but {key} has {start + len(block):,}.")
         return block
 
-    located: list[tuple[str, str]] = []  # Found at the first read, so that a skipped check downloads nothing.
     return Table(names[0].removesuffix(".weight"), rows, read)
 
 
-def read_rows(file: str, key: str, start: int, stop: int) -> torch.Tensor:
+def rows_in(file: str, key: str) -> Rows:
+    if file.endswith(".bin") and not zipfile.is_zipfile(file):
+        weight = load_pickled(file)[key]  # torch's first format can only be read whole.
+        return lambda start, stop: weight[start:stop]
+    return functools.partial(mapped_rows, file, key)
+
+
+def mapped_rows(file: str, key: str, start: int, stop: int) -> torch.Tensor:
     """Opened for each block, so that the pages of the last are unmapped."""
     if file.endswith(".bin"):
-        return torch.load(file, map_location="cpu", mmap=True, weights_only=True)[key][start:stop].clone()
+        return load_pickled(file)[key][start:stop].clone()
     with safe_open(file, "pt") as weights:
         return weights.get_slice(key)[start:stop]
 
@@ -90,7 +110,7 @@ def locate(names: list[str], source: Pretrained) -> tuple[str, str]:
     file = next(filter(None, found), None)
     if file is None:
         raise source.refusal(f"it has none of {', '.join(CHECKPOINTS)}.")
-    shards = json.loads(Path(file).read_text())["weight_map"] if file.endswith(".json") else None
+    shards = read_index(file) if file.endswith(".json") else None
     keys = list(shards or keys_of(file))
     for name in names:
         # Checkpoints differ in their prefixes: GPT-2's has wte.weight for transformer.wte.weight.
@@ -101,13 +121,25 @@ def locate(names: list[str], source: Pretrained) -> tuple[str, str]:
     raise UnreadableTableError(f"the checkpoint has no tensor named like {names[0]}")
 
 
-class UnreadableTableError(InputError):
-    """transformers may still load it, by renaming or converting the checkpoint's tensors."""
+def read_index(file: str) -> dict[str, str]:
+    try:
+        return dict(json.loads(Path(file).read_text())["weight_map"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise OSError(f"{file} is not an index of shards: {error!r}") from error
+
+
+def load_pickled(file: str) -> dict[str, torch.Tensor]:
+    try:
+        return dict(torch.load(file, map_location="cpu", mmap=zipfile.is_zipfile(file), weights_only=True))
+    except OSError:
+        raise
+    except Exception as error:  # Unpickling damaged bytes can end in any error.
+        raise OSError(f"{file} is damaged, or holds more than tensors ({type(error).__name__}).") from error
 
 
 def keys_of(file: str) -> list[str]:
     if file.endswith(".bin"):
-        return list(torch.load(file, map_location="cpu", mmap=True, weights_only=True))
+        return list(load_pickled(file))
     with safe_open(file, "pt") as weights:
         return list(weights.keys())
 
