@@ -23,6 +23,7 @@ EXTRA_MODULES = {
     "bench": ("rich",),
 }
 EXTRAS = {"train": "train", "check": "train", "bench": "bench"}
+# The config's own list cannot be imported without the train extra.
 ENGINES = ("auto", "fsdp", "zero2", "zero3", "ulysses")
 
 
@@ -119,6 +120,7 @@ def run_check(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(report.as_json(), indent=2))
     else:
+        # A console chooses its colours as it is made, and the one above chose for stderr.
         Display(is_main_process=True).say(*report.texts())
     return 0 if report.ok else 1
 

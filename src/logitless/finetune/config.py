@@ -12,7 +12,7 @@ import yaml
 from logitless.finetune.data.documents import KNOWN_FIELDS
 from logitless.finetune.data.markers import FAMILIES
 from logitless.finetune.decoding import read_text
-from logitless.finetune.errors import InputError, brief, suggestion
+from logitless.finetune.errors import InputError, brief, repeated, suggestion
 from logitless.finetune.fields import checked_fields, checked_value
 from logitless.finetune.guard.history import Limits
 
@@ -147,8 +147,9 @@ def config_from(written: dict[str, Any], file: Path) -> Config:
     if "training" in values:
         values["training"] = lower_keys(values["training"], f"{file}: training")
     config = Config(file=file, **values)
-    check_values(config)
+    check_ranges(config)
     check_choices(config)
+    check_combinations(config)
     return config
 
 
@@ -162,8 +163,8 @@ def built_section(section: type, written: dict[str, Any], where: str) -> Any:
 
 def lower_keys(values: dict[Any, Any], where: str) -> dict[str, Any]:
     keys = [str(key).lower() for key in values]
-    if repeated := [key for key in keys if keys.count(key) > 1]:
-        raise InputError(f"{where}: {repeated[0]!r} is given twice.")
+    if twice := repeated(keys):
+        raise InputError(f"{where}: {twice[0]!r} is given twice.")
     return dict(zip(keys, values.values(), strict=True))
 
 
@@ -183,11 +184,18 @@ def parse_yaml(file: Path) -> dict[str, Any]:
     return values
 
 
-def check_values(config: Config) -> None:
-    if config.max_length < 2:
-        raise InputError(f"{config.file}: max_length must be at least 2, not {config.max_length}.")
+def check_ranges(config: Config) -> None:
+    for key, least in (("max_length", 2), ("completions", 0), ("sequence_parallel", 2)):
+        if (value := getattr(config, key)) is not None and value < least:
+            raise InputError(f"{config.file}: {key} must be at least {least}, not {value}.")
     if config.eval_fraction is not None and not 0 <= config.eval_fraction < 1:
         raise InputError(f"{config.file}: eval_fraction must be at least 0 and below 1, not {config.eval_fraction}.")
+    for key in ("rate", "spm_rate", "line_rate"):
+        if not 0 <= (value := getattr(config.fim, key)) <= 1:
+            raise InputError(f"{config.file}: fim: {key} must be from 0 to 1, not {value}.")
+
+
+def check_combinations(config: Config) -> None:
     if config.eval_fraction is not None and config.eval_data is not None:
         raise InputError(f"{config.file}: give eval_data or eval_fraction, not both.")
     if config.dtype == "float16" and config.lora is None:
@@ -198,9 +206,6 @@ def check_values(config: Config) -> None:
 
 
 def check_choices(config: Config) -> None:
-    for key in ("rate", "spm_rate", "line_rate"):
-        if not 0 <= (value := getattr(config.fim, key)) <= 1:
-            raise InputError(f"{config.file}: fim: {key} must be from 0 to 1, not {value}.")
     choices = [("fim: family", config.fim.family, ("auto", *FAMILIES))]
     choices += [("columns: a new name", name, KNOWN_FIELDS) for name in config.renames.values()]
     for key, value, known in choices:
@@ -208,9 +213,6 @@ def check_choices(config: Config) -> None:
             raise InputError(
                 f"{config.file}: {key} must be one of {known}, not {brief(value)}.{suggestion(value, known)}"
             )
-    for key, least in (("completions", 0), ("sequence_parallel", 2)):
-        if (value := getattr(config, key)) is not None and value < least:
-            raise InputError(f"{config.file}: {key} must be at least {least}, not {value}.")
 
 
 def is_hub_name(name: str, config: Config) -> bool:

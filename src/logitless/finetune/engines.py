@@ -28,9 +28,9 @@ def engine_arguments(config: Config) -> dict[str, Any]:
         if config.engine == "fsdp" or config.training.get("fsdp"):
             raise InputError(f"{config.file}: both DeepSpeed and FSDP are asked for. Choose one.")
         return {"deepspeed": settings}
-    if (config.training.get("fsdp") or config.engine == "fsdp") is True:
-        return {"fsdp": True}
-    return {}
+    # FSDP's options as text or as a list reach TrainingArguments as they are written.
+    fsdp = config.training.get("fsdp") or config.engine == "fsdp"
+    return {"fsdp": True} if fsdp is True else {}
 
 
 def deepspeed_settings(config: Config) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 import difflib
 import reprlib
+from collections import Counter
 from collections.abc import Iterable
 
 
@@ -31,6 +32,10 @@ def suggestion(word: object, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no known word is close."""
     close = difflib.get_close_matches(str(word).strip().lower(), list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def repeated(names: Iterable[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]
 
 
 def counted(number: int, noun: str) -> str:

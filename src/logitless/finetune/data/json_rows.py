@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from logitless.finetune import decoding
 from logitless.finetune.data.documents import Document
-from logitless.finetune.errors import RowError, brief
+from logitless.finetune.errors import RowError, brief, repeated
 from logitless.finetune.findings import Place
 
 NESTING_LIMIT = 64
@@ -22,11 +22,7 @@ BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise RowError(f"the field {brief(key)} is given twice.")
-            seen.add(key)
+        raise RowError(f"the field {brief(repeated(key for key, _ in pairs)[0])} is given twice.")
     return fields
 
 

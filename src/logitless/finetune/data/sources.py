@@ -77,7 +77,7 @@ class Files:
             yield from self.read_one(self.path, findings)
         elif 2 * len(shards) >= len(self.files) or all(suffix_of(path) in ROW_SUFFIXES for path in self.files):
             for path in self.files:
-                if path in shards or not shards:
+                if not shards or suffix_of(path) in SHARD_SUFFIXES:
                     yield from self.read_one(path, findings)
                 else:
                     findings.note("skipped in a folder of JSON Lines or Parquet files", "file", path)

@@ -14,21 +14,18 @@ def is_formatted(text: str, vocabulary: Vocabulary) -> bool:
     return vocabulary.marker_pattern.match(text.lstrip()) is not None
 
 
-def check_formatted(text: str, place: Place, vocabulary: Vocabulary, findings: Findings) -> bool:
-    """For a text whose markers are meant as tokens. Whether any of them is not one."""
+def check_formatted(text: str, place: Place, vocabulary: Vocabulary, findings: Findings) -> None:
+    """For a text whose markers are meant as tokens."""
     spelt = set(vocabulary.marker_pattern.findall(text)) - vocabulary.controls.keys()
     for triple in TRIPLES:
         if found := [marker for marker in triple if marker in spelt]:
             report_unknown(found[0], triple, place, vocabulary, findings)
-            return True
-    return False
+            return
 
 
 def check_content(texts: Iterable[str], place: Place, vocabulary: Vocabulary, findings: Findings) -> None:
     """For texts in which a marker stays text. `place` gains a line if it is a whole file."""
     for text in texts:
-        if vocabulary.marker_pattern.search(text) is None:
-            continue
         for found in vocabulary.marker_pattern.finditer(text):
             # `<PRE>` alone is HTML.
             if found[0] != "<PRE>" or "<MID>" in text:
@@ -54,7 +51,7 @@ def check_split(text: str, place: Place, vocabulary: Vocabulary, findings: Findi
 
 
 def report_unknown(
-    marker: str, triple: tuple[str, ...], place: Place, vocabulary: Vocabulary, findings: Findings
+    marker: str, triple: tuple[str, str, str], place: Place, vocabulary: Vocabulary, findings: Findings
 ) -> None:
     own = vocabulary.family.triple
     pieces = [vocabulary.name(int(index)) for index in vocabulary.pieces([marker])[0]]
@@ -63,7 +60,7 @@ def report_unknown(
     has_own = all(each in vocabulary.controls for each in own)
     if has_own and triple != own:
         respell = ", ".join(f"{theirs} as {ours}" for theirs, ours in zip(triple, own, strict=True))
-        owner = next(name for spelling, name in TRIPLES.items() if spelling == triple)
+        owner = TRIPLES[triple]
         message = f"{splits}: it is a marker of {owner}, and this tokenizer has those of {vocabulary.family.name}."
         findings.error("foreign-marker", place, message, f"Write {respell}, {as_rows}.", token=marker)
         return

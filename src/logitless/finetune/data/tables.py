@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from logitless.finetune import decoding
 from logitless.finetune.data.documents import Document, formats_with, normalised, plain_key, unknown_fields
-from logitless.finetune.errors import InputError, RowError, brief
+from logitless.finetune.errors import InputError, RowError, brief, repeated
 from logitless.finetune.findings import Findings, Place
 
 DELIMITERS = ",;\t|"
@@ -60,9 +60,8 @@ def find_header(path: Path, renames: Mapping[str, str]) -> tuple[int, str, list[
 
 
 def check_header(header: list[str], place: Place) -> None:
-    names = [plain_key(name) for name in header if name.strip()]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise InputError(f"{place}: the column {brief(repeated[0])} is given twice.")
+    if twice := repeated(plain_key(name) for name in header if name.strip()):
+        raise InputError(f"{place}: the column {brief(twice[0])} is given twice.")
 
 
 def fields_of(cells: list[str], header: list[str], delimiter: str) -> dict[str, str]:
