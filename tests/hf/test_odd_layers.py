@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import logitless
+from logitless.hf import FallbackWarning
 from tests.hf import tiny
 from tests.hf.test_layers import subclass, with_lora
 
@@ -77,8 +78,9 @@ def test_a_global_hook_still_sees_the_activation():
     stock, patched, _ = tiny.twins()
     activation = type(stock.model.layers[0].mlp.act_fn)
     tiny.assert_same_step(stock, patched)
-    with nn.modules.module.register_module_forward_hook(lambda m, _, y: 2 * y if isinstance(m, activation) else y):
-        tiny.assert_same_step(stock, patched)
+    hook = nn.modules.module.register_module_forward_hook(lambda m, _, y: 2 * y if isinstance(m, activation) else y)
+    with hook, pytest.warns(FallbackWarning, match="watches the head's output"):
+        tiny.assert_same_step(stock, patched, fused=False)
 
 
 def test_a_scripted_module_is_passed_by():

@@ -189,6 +189,20 @@ def test_changed_after_the_patch(words):
     assert len(caught) == 1 and list(report.fallbacks.values()) == [2] and words in str(report)
 
 
+def test_a_hook_on_all_modules_is_given_logits():
+    _, patched, report = tiny.twins()
+    widths = {}
+
+    def measure(module, args, output):
+        if module is patched.lm_head:
+            widths["head"] = output.shape[-1]
+
+    with torch.nn.modules.module.register_module_forward_hook(measure), pytest.warns(FallbackWarning, match="a hook"):
+        patched(**tiny.batch())
+    assert widths == {"head": tiny.VOCAB} and report.fused_calls == 0
+    assert tiny.is_fused(patched(**tiny.batch()))
+
+
 def test_strict_also_raises_on_a_call():
     model = tiny.model()
     logitless.patch(model, strict=True)

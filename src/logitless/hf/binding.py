@@ -15,6 +15,7 @@ from torch import nn
 Handler = Callable[..., Any]
 """Called as `handler(module, *args, **kwargs)`."""
 
+OUTPUT_HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
 _INNER = "_logitless_inner"
 _REPLICATE = "_replicate_for_data_parallel"
 _functions: dict[tuple[Handler, type], Handler] = {}
@@ -190,14 +191,18 @@ def foreign_forward(module: nn.Module, known: tuple[str, ...], *, outer: bool) -
     return None
 
 
+def hook_source(module: nn.Module, known: tuple[str, ...], kinds: tuple[str, ...]) -> str | None:
+    """Where a hook on this module or on all modules comes from, unless all are from `known` packages."""
+    for kind in kinds:
+        # torch's own hooks on all modules only count and name the calls.
+        for holder, name, allowed in ((module, kind, known), (nn.modules.module, f"_global{kind}", ("torch.",))):
+            for hook in getattr(holder, name).values():
+                if not origin(hook).startswith(allowed):
+                    return origin(hook)
+    return None
+
+
 def onlooker(module: nn.Module, known: tuple[str, ...]) -> str | None:
     """Where the code comes from that sees this module's calls, unless all of it is from `known` packages."""
-    everywhere = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
-    for hook in (hook for hooks in everywhere for hook in hooks.values()):
-        if not origin(hook).startswith("torch."):  # Its own only count and name the calls.
-            return origin(hook)
-    for hooks in (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks, module._backward_pre_hooks):
-        for hook in hooks.values():
-            if not origin(hook).startswith(known):
-                return origin(hook)
-    return foreign_forward(module, known, outer=True) if "forward" in module.__dict__ else None
+    source = hook_source(module, known, ("_forward_pre_hooks", *OUTPUT_HOOKS))
+    return source or (foreign_forward(module, known, outer=True) if "forward" in module.__dict__ else None)

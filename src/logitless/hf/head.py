@@ -106,10 +106,8 @@ def _require_no_onlookers(module: nn.Module) -> None:
         return  # Not traceable. `patch` has looked, and the link's values are still checked on each call.
     if source := binding.foreign_forward(module, _ENGINES, outer=True):
         raise UnsupportedModelError(f"the head's forward was replaced by code from {source}")
-    for hooks in (module._forward_hooks, module._backward_hooks, module._backward_pre_hooks):
-        for hook in hooks.values():
-            if not binding.origin(hook).startswith(_ENGINES):
-                raise UnsupportedModelError(f"a hook from {binding.origin(hook)} watches the head's output")
+    if source := binding.hook_source(module, _ENGINES, binding.OUTPUT_HOOKS):
+        raise UnsupportedModelError(f"a hook from {source} watches the head's output")
 
 
 def bind(parts: Parts) -> None:
