@@ -159,6 +159,52 @@ def test_the_mlp_s_product_is_not_kept_for_the_backward_pass(monkeypatch):
     assert [product.expired() for product in products] == [False, False, True, True]
 
 
+def test_the_gate_s_gradient_takes_the_memory_of_the_product_s(monkeypatch):
+    from logitless.kernels import gated
+
+    stock, patched, _ = tiny.twins()
+    shared, launch = [], gated.backward
+
+    def watched(gate, up, dout, dgate, *rest):
+        shared.append(dout.data_ptr() == dgate.data_ptr())
+        launch(gate, up, dout, dgate, *rest)
+
+    monkeypatch.setattr(gated, "backward", watched)
+    with setups.GENERAL[0].active():
+        tiny.assert_same_step(*on_device(stock, patched), batch())
+    assert shared == [True, True]
+
+
+@pytest.mark.filterwarnings("ignore:.*backward hook")
+@pytest.mark.parametrize("hook", ["backward", "global", "tensor"])
+def test_a_gradient_that_a_hook_keeps_is_not_overwritten(hook):
+    _, model, report = tiny.twins()
+    down, kept = on_device(model)[0].model.layers[0].mlp.down_proj, []
+    for layer in model.model.layers:  # With a module here, a global hook would send the MLP to its stock forward.
+        del layer.mlp.act_fn
+        layer.mlp.act_fn = F.silu
+
+    def keep(gradient):
+        kept.append((gradient, gradient.clone()))
+
+    def after_backward(module, inputs, outputs):
+        if module is down:
+            keep(inputs[0])
+
+    def before_forward(module, args):
+        args[0].register_hook(keep)
+
+    register = {
+        "backward": lambda: down.register_full_backward_hook(after_backward),
+        "global": lambda: nn.modules.module.register_module_full_backward_hook(after_backward),
+        "tensor": lambda: down.register_forward_pre_hook(before_forward),
+    }
+    with setups.GENERAL[0].active(), register[hook]():
+        model(**batch(), skip_logits=False).loss.backward()
+    ((gradient, copied),) = kept
+    assert torch.equal(gradient, copied) and report.layer_calls["swiglu"] == 2
+
+
 def subclass(module, forward):
     module.__class__ = type(f"Odd{type(module).__name__}", (type(module),), {"forward": forward})
 

@@ -70,7 +70,7 @@ def forward(gate: Tensor, up: Tensor, out: Tensor, activation: str) -> None:
 
 
 def backward(gate: Tensor, up: Tensor, dout: Tensor, dgate: Tensor, dup: Tensor, activation: str) -> None:
-    """Fills `dgate` and `dup`, which have the same strides. `dout` is contiguous."""
+    """Fills `dgate` and `dup`, which have the same strides. `dout` is contiguous, and may be `dgate`."""
     strides = gate.stride(0), up.stride(0), dgate.stride(0)
     with hardware.launching_on(gate.device):
         _gated_backward[(_programs(gate),)](gate, up, dout, dgate, dup, *strides, gate.shape[1], activation)

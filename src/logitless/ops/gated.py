@@ -41,9 +41,12 @@ def _check(gate: Tensor, up: Tensor | None) -> None:
         raise ValueError(f"a packed gate and up need an even last dimension, got shape {list(gate.shape)}")
 
 
-def gated(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
-    """`swiglu` or `geglu` without the checks."""
-    return formula(gate, up, activation) if is_traced() else _Gated.apply(gate, up, activation)
+def gated(gate: Tensor, up: Tensor | None, activation: str, private: bool = False) -> Tensor:
+    """`swiglu` or `geglu` without the checks.
+
+    `private` promises that nothing else will hold the result's gradient, so that the gate's can take its memory.
+    """
+    return formula(gate, up, activation) if is_traced() else _Gated.apply(gate, up, activation, private)
 
 
 def formula(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
@@ -79,8 +82,8 @@ def _matrices(gate: Tensor, up: Tensor | None) -> list[Tensor]:
 
 class _Gated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
-        ctx.activation = activation
+    def forward(ctx: Any, gate: Tensor, up: Tensor | None, activation: str, private: bool) -> Tensor:
+        ctx.activation, ctx.private = activation, private
         ctx.save_for_backward(gate, up)
         if not has_kernels(gate, up):
             return formula(gate, up, activation)
@@ -95,10 +98,11 @@ class _Gated(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> Any:
         gate, up = ctx.saved_tensors
         if not has_kernels(gate, up, dout):
-            return *_gradients(gate, up, dout, ctx.activation), None
+            return *_gradients(gate, up, dout, ctx.activation), None, None
         from logitless.kernels import gated as kernel
 
-        dgate, dup = gate.new_empty(gate.shape), None if up is None else up.new_empty(up.shape)
+        dout, dup = dout.contiguous(), None if up is None else up.new_empty(up.shape)
+        dgate = dout if ctx.private and up is not None else gate.new_empty(gate.shape)
         (first, second), (dfirst, dsecond) = _matrices(gate, up), _matrices(dgate, dup)
-        kernel.backward(first, second, dout.contiguous(), dfirst, dsecond, ctx.activation)
-        return dgate, dup, None
+        kernel.backward(first, second, dout, dfirst, dsecond, ctx.activation)
+        return dgate, dup, None, None

@@ -72,15 +72,15 @@ def _run(children: Any, gating: Gating, x: Tensor) -> Any:
     if not is_plain(gate) or not (up is None or (is_plain(up) and (up.shape, up.dtype) == (gate.shape, gate.dtype))):
         return down(formula(gate, up, gating.activation))  # Such as a tensor-parallel DTensor.
     compute = functools.partial(gated, gate, up, gating.activation)
-    product = compute()
     if not all(map(_only_reads, down.modules())):
-        return down(product)
+        return down(compute())
+    product = compute(private=True)
     with recomputing(product, compute):
         return down(product)
 
 
 def _only_reads(module: nn.Module) -> bool:
-    """Unknown code may edit its input through `.data`, which leaves no trace and which recomputing would undo."""
+    """Unknown code may keep its input's gradient, or edit the input through `.data`, which recomputing would undo."""
     return type(module).__module__.startswith(_READERS) and binding.onlooker(module, _READERS) is None
 
 
