@@ -1,7 +1,9 @@
 import pytest
+import torch
 
 from logitless import cli
-from logitless.bench import results, step
+from logitless.bench import longest, results, step
+from logitless.bench.jobs import JOBS
 from logitless.bench.results import Row
 
 
@@ -28,3 +30,34 @@ def test_a_contender_with_another_loss_is_not_timed():
 def test_a_bad_argument_is_named(capsys, flag, value):
     assert cli.main(["bench", "step", flag, value]) == 2
     assert value in capsys.readouterr().err
+
+
+def test_the_longest_sequence_on_cpu(tmp_path, capsys):
+    saved = tmp_path / "longest.json"
+    assert cli.main(["bench", "longest", "--device", "cpu", "--gib", "0.008", "--json", str(saved)]) == 0
+    (result,) = results.load(saved).results
+    ours, stock = result.rows
+    assert ours.setting == "torch route" and all(row.tokens >= 64 and row.peak_mib <= 8.192 for row in result.rows)
+    assert f"| stock | {stock.tokens} |" in capsys.readouterr().out
+    assert cli.main(["bench", "show", str(saved), "--plot", str(tmp_path / "longest.png")]) == 2
+    assert "has no plot" in capsys.readouterr().err
+
+
+def test_a_length_counts_only_if_one_row_of_it_fits(monkeypatch):
+    def peak_mib(trainee, rows, length):
+        trainee.step(1, 8)()
+        return 1.0 if rows * length <= (64 * 7 if rows == 1 else 64 * 11) else None
+
+    monkeypatch.setattr(longest, "_peak_mib", peak_mib)
+    assert longest.measure(JOBS["tiny"], "stock", torch.device("cpu"), None).tokens == 64 * 7
+
+
+@pytest.mark.parametrize("limit", [0, 1, 2, 37, 64])
+def test_the_search_finds_the_limit(limit):
+    assert longest.largest(lambda count: count <= limit) == limit
+
+
+@pytest.mark.parametrize(("options", "words"), [([], "--gib is needed"), (["--gib", "-1"], "not -1")])
+def test_the_search_needs_a_sound_limit(capsys, options, words):
+    assert cli.main(["bench", "longest", "--device", "cpu", *options]) == 2
+    assert words in capsys.readouterr().err

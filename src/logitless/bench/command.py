@@ -1,11 +1,13 @@
 """The `logitless bench` command line. Heavy imports wait until a benchmark runs, so that `--help` is quick."""
 
 import argparse
+import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from logitless.bench import jobs, results, step
 from logitless.bench.table import markdown, print_tables
@@ -18,6 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(dest="benchmark", required=True)
     _add_head(commands.add_parser("head", help="time, memory and error of the fused loss, beside its peers"))
     _add_step(commands.add_parser("step", help="tokens a second and peak memory of whole training steps"))
+    _add_longest(
+        commands.add_parser("longest", help="the longest sequence that trains on one card, with checkpointing")
+    )
     layers = commands.add_parser("layers", help="each layer kernel against a plain copy and Liger's; needs a GPU")
     layers.add_argument("--json", type=Path, metavar="FILE", help="save every figure")
     show = commands.add_parser("show", help="print a saved run as Markdown tables, and redraw its plot")
@@ -27,8 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Exit with 2 for a bad argument, and with 1 if logitless itself failed. A peer's failure is only reported."""
+    commands = {"head": _head, "step": _step, "longest": _longest, "layers": _layers, "show": _show}
     try:
-        return {"head": _head, "step": _step, "layers": _layers, "show": _show}[args.benchmark](args)
+        return commands[args.benchmark](args)
     except (ValueError, OSError) as error:
         print(f"logitless bench: {error}", file=sys.stderr)
         return 2
@@ -52,17 +58,26 @@ def _add_head(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE", help=PLOT_HELP)
 
 
-def _add_step(parser: argparse.ArgumentParser) -> None:
+def _add_jobs(parser: argparse.ArgumentParser, default_jobs: str, default_contenders: str) -> None:
     lists = {
-        "--jobs": f"{', '.join(jobs.JOBS)} (default: tiny on a CPU, the others on a GPU)",
-        "--contenders": f"{', '.join(jobs.CONTENDERS)} (default: all; on a CPU the first two)",
+        "--jobs": f"{', '.join(jobs.JOBS)} (default: tiny on a CPU, {default_jobs} on a GPU)",
+        "--contenders": f"{', '.join(jobs.CONTENDERS)} (default: {default_contenders}; on a CPU the first two)",
     }
     for flag, text in lists.items():
         parser.add_argument(flag, nargs="+", default=[], metavar="NAME", help=text)
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: the GPU if there is one")
-    parser.add_argument("--steps", type=int, default=5, help="timed steps of each contender (default: 5)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save every figure, rewritten after each job")
+
+
+def _add_step(parser: argparse.ArgumentParser) -> None:
+    _add_jobs(parser, "the others", "all")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps of each contender (default: 5)")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw tokens a second, as .png, .svg or .pdf")
+
+
+def _add_longest(parser: argparse.ArgumentParser) -> None:
+    _add_jobs(parser, "1b", "the first three")
+    parser.add_argument("--gib", type=float, help="the most memory that a step may hold (default: the whole card)")
 
 
 def _head(args: argparse.Namespace) -> int:
@@ -81,24 +96,42 @@ def _head(args: argparse.Namespace) -> int:
 
 
 def _step(args: argparse.Namespace) -> int:
-    from logitless.bench import head
-
-    device = head.choose_device(args.device)
-    gpu = device.type == "cuda"
-    names = _split(args.jobs) or list(jobs.GPU_JOBS if gpu else jobs.CPU_JOBS)
-    contenders = _split(args.contenders) or list(jobs.CONTENDERS if gpu else jobs.CONTENDERS[:2])
-    head.require_known("job", names, jobs.JOBS)
-    head.require_known("contender", contenders, jobs.CONTENDERS)
     if args.steps < 1:
         raise ValueError(f"steps must be at least 1, not {args.steps}")
-    _require_package("peft")
-    _check_output(args.json)
+    names, contenders, device, report = _chosen_jobs(args, jobs.GPU_JOBS, jobs.CONTENDERS)
     _check_plot(args.plot)
-    report = head.empty_report(device, ("transformers", "peft"))
     _collect(step.run_jobs(names, contenders, device, args.steps), len(names), report, args.json)
     print(_markdown(report))
     _plot(report, args.plot)
     return _status(report)
+
+
+def _longest(args: argparse.Namespace) -> int:
+    if args.gib is not None and not 0 < args.gib < math.inf:
+        raise ValueError(f"gib must be a positive number, not {args.gib}")
+    names, contenders, device, report = _chosen_jobs(args, ("1b",), jobs.CONTENDERS[:3])
+    if device.type != "cuda" and args.gib is None:
+        raise ValueError("on a CPU --gib is needed, such as --gib 0.01: the search would use up the machine's memory")
+    _collect(step.run_longest(names, contenders, device, args.gib), len(names), report, args.json)
+    print(_markdown(report))
+    return _status(report)
+
+
+def _chosen_jobs(
+    args: argparse.Namespace, gpu_jobs: Sequence[str], gpu_contenders: Sequence[str]
+) -> tuple[list[str], list[str], Any, results.Report]:
+    """The jobs' names, the contenders, the device and an empty report."""
+    from logitless.bench import head
+
+    device = head.choose_device(args.device)
+    gpu = device.type == "cuda"
+    names = _split(args.jobs) or list(gpu_jobs if gpu else jobs.CPU_JOBS)
+    contenders = _split(args.contenders) or list(gpu_contenders if gpu else jobs.CONTENDERS[:2])
+    head.require_known("job", names, jobs.JOBS)
+    head.require_known("contender", contenders, jobs.CONTENDERS)
+    _require_package("peft")
+    _check_output(args.json)
+    return names, contenders, device, head.empty_report(device, ("transformers", "peft"))
 
 
 def _layers(args: argparse.Namespace) -> int:
@@ -138,14 +171,19 @@ def _markdown(report: results.Report) -> str:
         from logitless.bench import layers
 
         return layers.markdown(report)
+    if step.LONGEST in report.by_case():
+        return step.longest_markdown(report)
     return (step.markdown if step.CASE in report.by_case() else markdown)(report)
 
 
 def _plot(report: results.Report, path: Path | None) -> None:
-    if path is not None:
-        from logitless.bench.plot import save_plot
+    if path is None:
+        return
+    if other := report.by_case().keys() & {step.LONGEST, "layers"}:
+        raise ValueError(f"a run of `bench {other.pop()}` has no plot")
+    from logitless.bench.plot import save_plot
 
-        (step.save_plot if step.CASE in report.by_case() else save_plot)(report, path)
+    (step.save_plot if step.CASE in report.by_case() else save_plot)(report, path)
 
 
 def _split(values: list[str]) -> list[str]:

@@ -24,6 +24,8 @@ class Row:
     loss: float | None = None
     """Of a training job's first step."""
     host_ms: float | None = None
+    tokens: int | None = None
+    """In the longest sequence that fits."""
 
 
 @dataclass

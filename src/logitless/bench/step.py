@@ -1,34 +1,59 @@
-"""Plan and run the benchmark of whole training steps, and show what it found."""
+"""Plan and run the benchmarks of whole training steps, and show what they found."""
 
 import importlib
 import multiprocessing
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from logitless.bench.jobs import JOBS, Job
 from logitless.bench.results import OURS, Report, Result, Row
 
-CASE = "step"
+CASE, LONGEST = "step", "longest"
 # All start from the same weights and tokens. Rounding moves the loss by a hundredth of this.
 MAX_LOSS_ERROR = 1e-2
 
 
 def run_jobs(names: Sequence[str], contenders: Sequence[str], device: Any, steps: int) -> Iterator[Result]:
-    context = multiprocessing.get_context("spawn")  # Importing the peers can start CUDA, which does not survive a fork.
     for name in names:
-        rows = []
-        for contender in contenders:
-            with ProcessPoolExecutor(1, context) as pool:
-                future = pool.submit(_measure, JOBS[name], contender, device, steps)
-                rows.append(Row(contender, problem=repr(future.exception())) if future.exception() else future.result())
+        rows = _apart("training", JOBS[name], contenders, device, steps)
         _compare_losses(rows)
         yield Result(CASE, JOBS[name].title, name, "bf16", rows)
 
 
-def _measure(job: Job, contender: str, device: Any, steps: int) -> Row:
-    return importlib.import_module("logitless.bench.training").measure(job, contender, device, steps)
+def run_longest(names: Sequence[str], contenders: Sequence[str], device: Any, gib: float | None) -> Iterator[Result]:
+    for name in names:
+        # One at a time, since a waiting process may hold some of the card's memory.
+        rows = [row for each in contenders for row in _apart("longest", JOBS[name], [each], device, gib)]
+        yield Result(LONGEST, JOBS[name].title, name, "bf16", rows)
+
+
+def _apart(module: str, job: Job, contenders: Sequence[str], *rest: Any) -> list[Row]:
+    """That module's `measure` for each contender in a process of its own, since Liger patches whole classes."""
+    context = multiprocessing.get_context("spawn")  # Importing the peers can start CUDA, which does not survive a fork.
+    with ExitStack() as stack:
+        pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in contenders]
+        # Importing takes longer than measuring, so all do that at once.
+        wait([pool.submit(_load, module) for pool in pools])
+        return [_measure_in(pool, module, job, name, *rest) for pool, name in zip(pools, contenders, strict=True)]
+
+
+def _measure_in(pool: ProcessPoolExecutor, module: str, job: Job, contender: str, *rest: Any) -> Row:
+    with pool:  # The process ends here, and frees the device for the next.
+        try:
+            return pool.submit(_measure, module, job, contender, *rest).result()
+        except Exception as error:
+            return Row(contender, problem=repr(error))
+
+
+def _load(module: str) -> None:
+    importlib.import_module(f"logitless.bench.{module}")
+
+
+def _measure(module: str, *arguments: Any) -> Row:
+    return importlib.import_module(f"logitless.bench.{module}").measure(*arguments)
 
 
 def _compare_losses(rows: list[Row]) -> None:
@@ -47,18 +72,37 @@ def _tokens_a_second(result: Result, row: Row) -> float:
     return job.rows * job.length / row.ms * 1e3 if row.ms and not row.problem else 0.0
 
 
+def _peak_gib(row: Row) -> str:
+    gib = (row.peak_mib or 0) / 1024
+    return f"{gib:.2f}" if gib >= 1 else f"{gib:.2g}"
+
+
 def markdown(report: Report) -> str:
     lines = [f"{report.machine()}.", "", "| Job | Contender | ms | Tokens a second | Against Liger | Peak GiB |"]
     lines.append("| --- | --- | ---: | ---: | ---: | ---: |")
     for result in report.results:
         liger = next((_tokens_a_second(result, row) for row in result.rows if row.contender == "liger"), 0)
         for index, row in enumerate(row for row in result.rows if not row.problem):
-            speed, peak = _tokens_a_second(result, row), (row.peak_mib or 0) / 1024
-            figures = f"{row.ms:.1f} | {speed:.0f} | {f'{speed / liger:.2f}' if liger else ''} | {peak:.2f}"
+            speed, peak = _tokens_a_second(result, row), _peak_gib(row)
+            figures = f"{row.ms:.1f} | {speed:.0f} | {f'{speed / liger:.2f}' if liger else ''} | {peak}"
             lines.append(f"| {'' if index else result.title} | {row.contender} | {figures} |")
+    return "\n".join([*lines, *_problems(report, "not timed")])
+
+
+def longest_markdown(report: Report) -> str:
+    lines = [f"{report.machine()}.", "", "| Job, with checkpointing | Contender | Longest sequence | Peak GiB |"]
+    lines.append("| --- | --- | ---: | ---: |")
+    for result in report.results:
+        for index, row in enumerate(row for row in result.rows if not row.problem):
+            figures = f"{row.tokens} | {_peak_gib(row)}"
+            lines.append(f"| {'' if index else result.title} | {row.contender} | {figures} |")
+    return "\n".join([*lines, *_problems(report, "not measured")])
+
+
+def _problems(report: Report, outcome: str) -> list[str]:
     failed = [(result, row) for result in report.results for row in result.rows if row.problem]
-    notes = [f"- {row.contender} not timed on {result.shape}: {row.problem}" for result, row in failed]
-    return "\n".join([*lines, *([""] if notes else []), *notes])
+    notes = [f"- {row.contender} {outcome} on {result.shape}: {row.problem}" for result, row in failed]
+    return ["", *notes] if notes else []
 
 
 def save_plot(report: Report, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Time one contender's training steps on one job. It gets a process of its own, since Liger patches whole classes."""
+"""One contender's training steps on one job, and their time."""
 
 import statistics
 from collections.abc import Callable
@@ -20,23 +20,53 @@ from logitless.bench.timing import time_calls
 WARM_UP_STEPS = 2
 
 
+class Trainee:
+    """A job's model as one contender prepares it, with its optimiser."""
+
+    def __init__(self, job: Job, contender: str, device: torch.device) -> None:
+        self.job, self.device, self.model = job, device, _build(job, contender, device)
+        self.report = logitless.patch(self.model, strict=True) if contender == OURS else None
+        trained = [each for each in self.model.parameters() if each.requires_grad]
+        self.optimiser = torch.optim.AdamW(trained, lr=1e-5, fused=True)
+
+    def step(self, rows: int, length: int) -> Callable[[], torch.Tensor]:
+        random = torch.Generator().manual_seed(0)
+        ids = torch.randint(self.job.config["vocab_size"], (rows, length), generator=random).to(self.device)
+
+        def step() -> torch.Tensor:
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.job.lora):
+                loss = self.model(input_ids=ids, labels=ids).loss
+            loss.backward()
+            self.optimiser.step()
+            self.optimiser.zero_grad()
+            return loss.detach()
+
+        return step
+
+    def peak_bytes(self, step: Callable[[], torch.Tensor]) -> int:
+        """A CPU's figure leaves out the weights and the optimiser's state."""
+        held = torch.cuda.memory_allocated(self.device) if self.device.type == "cuda" else 0
+        return held + with_peak_bytes(step, self.device)[1]
+
+    def proven_route(self) -> str:
+        if (report := self.report) is None:
+            return ""
+        if not report.fused_calls or set(report.layer_calls) != set(report.fused_layers) or report.layer_fallbacks:
+            raise RuntimeError(f"the step was not fused throughout: {report}")
+        return f"{report.route} route"
+
+
 def measure(job: Job, contender: str, device: torch.device, steps: int) -> Row:
     row = Row(contender)
     with failure_noted(row):
-        model = _build(job, contender, device)
-        report = logitless.patch(model, strict=True) if contender == OURS else None
-        step = _step(model, job, device)
+        trainee = Trainee(job, contender, device)
+        step = trainee.step(job.rows, job.length)
         row.loss = step().item()
         for _ in range(WARM_UP_STEPS - 1):
             step()
-        held = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
-        row.peak_mib = (held + with_peak_bytes(step, device)[1]) / MIB
+        row.peak_mib = trainee.peak_bytes(step) / MIB
         row.samples_ms = [time_calls(step, 1, device) for _ in range(steps)]
-        row.ms = statistics.median(row.samples_ms)
-        if report is not None:
-            if not report.fused_calls or set(report.layer_calls) != set(report.fused_layers) or report.layer_fallbacks:
-                raise RuntimeError(f"the step was not fused throughout: {report}")
-            row.setting = f"{report.route} route"
+        row.ms, row.setting = statistics.median(row.samples_ms), trainee.proven_route()
     return row
 
 
@@ -61,20 +91,3 @@ def _build(job: Job, contender: str, device: torch.device) -> Any:
             layer.compile()
         model.loss_function = torch.compile(model.loss_function)
     return model.train()
-
-
-def _step(model: Any, job: Job, device: torch.device) -> Callable[[], torch.Tensor]:
-    trained = [each for each in model.parameters() if each.requires_grad]
-    optimiser = torch.optim.AdamW(trained, lr=1e-5, fused=True)
-    random = torch.Generator().manual_seed(0)
-    ids = torch.randint(job.config["vocab_size"], (job.rows, job.length), generator=random).to(device)
-
-    def step() -> torch.Tensor:
-        with torch.autocast(device.type, torch.bfloat16, enabled=job.lora):
-            loss = model(input_ids=ids, labels=ids).loss
-        loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-        return loss.detach()
-
-    return step

@@ -1,0 +1,58 @@
+"""The longest sequence that a job's model can train on, with checkpointing.
+
+Attention's time grows with the square of the length, but its memory does not. So the search uses batches of short rows,
+and only its answer is run as one long row.
+"""
+
+import gc
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from logitless.bench import training
+from logitless.bench.jobs import Job
+from logitless.bench.measure import MIB, failure_noted
+from logitless.bench.results import Row
+
+
+def measure(job: Job, contender: str, device: torch.device, gib: float | None) -> Row:
+    """A step does not fit if it runs out of memory, or holds more than `gib`."""
+    row = Row(contender)
+    with failure_noted(row):
+        trainee = training.Trainee(replace(job, checkpointing=True), contender, device)
+
+        def fits(rows: int, length: int) -> bool:
+            row.peak_mib = _peak_mib(trainee, rows, length)
+            return row.peak_mib is not None and (gib is None or row.peak_mib <= gib * 1024)
+
+        trainee.step(1, job.length)()  # The optimiser's state must be there from the first trial on.
+        count = largest(lambda rows: fits(rows, job.length))
+        while count and not fits(1, count * job.length):
+            count -= max(1, count // 50)
+        if not count:
+            raise RuntimeError(f"not even {job.length} tokens fit")
+        row.tokens, row.setting = count * job.length, trainee.proven_route()
+    return row
+
+
+def largest(fits: Callable[[int], bool]) -> int:
+    """The largest number that fits, or 0."""
+    low, high = 0, 1
+    while fits(high):
+        low, high = high, 2 * high
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low
+
+
+def _peak_mib(trainee: training.Trainee, rows: int, length: int) -> float | None:
+    # An earlier trial's remains would fragment this one's memory.
+    trainee.model.zero_grad()
+    gc.collect()
+    torch.cuda.empty_cache()
+    try:
+        return trainee.peak_bytes(trainee.step(rows, length)) / MIB
+    except torch.OutOfMemoryError:
+        return None
