@@ -1,16 +1,18 @@
-"""Makes Triton's interpreter treat bf16 as a GPU does.
+"""Makes Triton's interpreter treat bf16 and FP8 as a GPU does.
 
 numpy has no bf16, so the interpreter keeps such values as 16-bit integers. It truncates on the way there, where
-a GPU rounds to nearest, and it multiplies the integers. The kernels do all other arithmetic in fp32.
+a GPU rounds to nearest, and it multiplies the integers. The kernels do all other arithmetic in fp32. Its
+rounding to FP8 loses the carry into the exponent.
 """
 
 import functools
 
 import numpy as np
+import torch
 
 
 @functools.cache
-def correct_bf16():
+def correct_rounding():
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -32,5 +34,14 @@ def correct_bf16():
             return narrow(handle)
         return widen(handle) if kinds == (tl.bfloat16, tl.float32) else stock_cast(builder, handle, to)
 
+    stock_convert = InterpreterBuilder.create_fp_to_fp
+
+    def convert(builder, handle, to, rounding):
+        if (handle.dtype.scalar, to.scalar) != (tl.float32, tl.float8e4nv):
+            return stock_convert(builder, handle, to, rounding)
+        saturated = torch.tensor(handle.data).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return TensorHandle(saturated.view(torch.uint8).numpy(), tl.float8e4nv)
+
+    InterpreterBuilder.create_fp_to_fp = convert
     InterpreterBuilder.cast_impl = cast
     InterpreterBuilder.create_dot = lambda builder, a, b, *rest: stock_dot(builder, widen(a), widen(b), *rest)

@@ -177,7 +177,7 @@ def test_on_a_gpu_that_is_not_the_current_one(setup):
 
 SMALL_RUN = """
 import torch
-from tests.ops import test_divergence, test_layers, test_log_probs
+from tests.ops import test_divergence, test_fp8, test_layers, test_log_probs
 from tests.ops.setups import DEVICE, GENERAL, HOPPER
 from logitless.kernels import hardware
 for setup in [HOPPER] * hardware.is_hopper(DEVICE) + GENERAL[1:]:
@@ -186,6 +186,8 @@ for setup in [HOPPER] * hardware.is_hopper(DEVICE) + GENERAL[1:]:
         setup.check(setup.inputs(5, 8, 129, spread=60.0 if setup is HOPPER else 3.0), reduction="none")
         ids = torch.tensor([[149, -1]] * 5, device=DEVICE)
         test_log_probs.check(setup, setup.inputs(5, 8, 150), score_ids=ids, outputs=("entropy", "predicted"))
+if hardware.is_hopper(DEVICE):
+    test_fp8.check(HOPPER.inputs(131, 1040, 4099))
 with GENERAL[1].active() as setup:
     test_divergence.check(setup, test_divergence.inputs(setup, 5, 4099)[0], kind="jsd")
     test_layers.test_rms_norm(setup, (3, 50, 96), 0.0)

@@ -95,6 +95,13 @@ def call_engine(route, dtype, tokens, rich):
         (scores["entropy"] + scores["mean_logits"]).sum().backward()
 
 
+def call_fp8():
+    for tokens, vocab in ((256, 8192), (250, 8200)):
+        hidden, weight = (torch.zeros(rows, 64, dtype=torch.bfloat16, requires_grad=True) for rows in (tokens, vocab))
+        with force_route("hopper"):
+            project(Head(hidden, weight), Targets(torch.zeros(tokens, dtype=torch.long)), LossOptions(), fp8=True)
+
+
 def call_divergence():
     hidden, weight = (torch.zeros(rows, 64, dtype=torch.bfloat16, requires_grad=True) for rows in (16, 8192))
     with force_route("general"):
@@ -140,6 +147,7 @@ def main(name):
     call_engine("hopper", torch.bfloat16, 256 if name == "sm_90" else 16, rich=True)
     if name == "sm_90":
         call_engine("hopper", torch.bfloat16, 256, rich=False)
+        call_fp8()
     json.dump([resources(kernel) for kernel in kernels.values()], sys.stdout)
 
 

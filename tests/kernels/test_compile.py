@@ -16,8 +16,9 @@ pytest.importorskip("triton")
 SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "sm_100": 227 * 1024, "gfx942": 64 * 1024}
 
 
-def launched_kernels():
-    sources = "".join(path.read_text() for path in Path(logitless.kernels.__file__).parent.glob("*.py"))
+def launched_kernels(hopper=True):
+    paths = Path(logitless.kernels.__file__).parent.glob("*.py")
+    sources = "".join(path.read_text() for path in paths if hopper or path.stem not in ("fp8", "sparse"))
     return set(re.findall(r"\b(_\w+)\[\(", sources))
 
 
@@ -28,7 +29,7 @@ def test_within_limits(target):
     done = subprocess.run(program, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = json.loads(done.stdout)
-    assert {kernel["name"] for kernel in kernels} == launched_kernels()
+    assert {kernel["name"] for kernel in kernels} == launched_kernels(hopper=target == "sm_90")
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_BYTES[target], kernel
         assert kernel["registers"] * kernel["threads"] <= (131072 if target == "gfx942" else 65536), kernel

@@ -29,7 +29,7 @@ class Setup:
         if self.route != "torch":
             pytest.importorskip("triton")
             if DEVICE.type == "cpu":
-                interpreter.correct_bf16()
+                interpreter.correct_rounding()
             elif self.route == "hopper" and not hardware.is_hopper(DEVICE):
                 pytest.skip("needs a Hopper GPU")
         with force_route(self.route):

@@ -34,6 +34,7 @@ _JOB_FIELDS = {
     "teacher_dtype": "ScalarType",
     "teacher_scale": "float",
     "teacher_cap": "float?",
+    "fp8": "bool",
 }
 _ARGUMENTS = "Tensor?[] operands, Tensor labels, Tensor?[] constants, int ignore_index, bool[] needs, str outputs, " + (
     ", ".join(f"{kind} {name}" for name, kind in _JOB_FIELDS.items())

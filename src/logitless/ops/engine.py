@@ -25,6 +25,7 @@ from logitless.ops.targets import Kept
 MIB = 2**20
 # Default scratch, each a little under a round figure to allow for the allocator's rounding.
 MOST, RECOMPUTING, MEASURING, ON_CPU = 1021 * MIB, 500 * MIB, 120 * MIB, 256 * MIB
+IN_FP8 = 2040 * MIB
 
 
 class Forward(NamedTuple):
@@ -125,7 +126,7 @@ class Engine:
         if later.weight and self.operands.weight is not None:
             # The weight's gradient will take this memory in a moment anyway, so the peak does not rise.
             return Budget(min(MOST, RECOMPUTING + self.operands.weight.nbytes), strict=True)
-        return Budget(MOST, strict=False)
+        return Budget(IN_FP8 if self._is_fp8(task) else MOST, strict=False)
 
     def _budget(self, task: Task, later: Needs) -> Budget:
         if self.job.scratch_bytes is not None:
@@ -146,12 +147,24 @@ class Engine:
             return {name: Pending(x.new_zeros(x.shape), None) for name, x, need in wanted if need and x is not None}
         if self.operands.weight is None:
             return self._run_on_logits(task)
-        projector = Projector(self.route(), self.operands, self.terms(), self.tails(), self.kept, self.start)
+        projector = self._projector(task)
         task, budget = self._completed(task, picked), self._budget(task, later)
         schedule = projector.plan(task, budget)
         if self.job.scratch_bytes is not None and any(later):  # Too small a cap is refused now, not in backward().
             projector.plan(task._replace(measure=False, needs=later), budget)
         return projector.run(task, schedule)
+
+    def _is_fp8(self, task: Task) -> bool:
+        """A second backward pass recomputes by vocabulary blocks, and exactly."""
+        return self.job.fp8 and task.measure and any(task.needs)
+
+    def _projector(self, task: Task) -> Projector:
+        arguments = self.operands, self.terms(), self.tails(), self.kept, self.start
+        if not self._is_fp8(task):
+            return Projector(self.route(), *arguments)
+        from logitless.ops.fp8 import Fp8Projector, Fp8Route  # It imports Triton.
+
+        return Fp8Projector(Fp8Route(self.operands.hidden.shape[1]), *arguments)
 
     def _completed(self, task: Task, picked: Tensor | None) -> Task:
         """With the entries that the picked logits' upstream gradient calls for, and scaled for fp16."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from logitless.kernels.rows import Pull
-from logitless.ops.products import multiply, spans, widened
+from logitless.ops.products import Block, multiply, spans, widened
 
 FULL_RANGE = 2.0**14
 
@@ -50,11 +50,11 @@ class InputGradient:
         self.scale = x.new_zeros((len(x), 1), dtype=torch.float32) if x.dtype == torch.float16 else None
         self.totals: dict[int, Tensor] = {}
 
-    def add(self, rows: slice, block: Tensor, w: Tensor) -> None:
+    def add(self, rows: slice, block: Block, w: Tensor) -> None:
         started = rows.start in self.totals
         if not started:
-            self.totals[rows.start] = block.new_empty((len(block), w.shape[1]), dtype=widened(block.dtype))
-        multiply(self.totals[rows.start], block, w, add=started)
+            self.totals[rows.start] = w.new_empty((rows.stop - rows.start, w.shape[1]), dtype=widened(w.dtype))
+        block.times(w, self.totals[rows.start], add=started)
 
     def finish(self, rows: slice, factor: Tensor | None) -> None:
         total = self.totals.pop(rows.start)
@@ -95,7 +95,7 @@ class WeightGradient:
         if self.block.dtype != widened(dtype) and wide:
             self.total = torch.empty_like(self.block, dtype=widened(dtype))
 
-    def add(self, rows: slice, block: Tensor, x: Tensor, factor: Tensor | None) -> None:
+    def add(self, rows: slice, block: Block, x: Tensor, factor: Tensor | None) -> None:
         if not len(self.total):
             return
         alpha = 1.0
@@ -103,7 +103,7 @@ class WeightGradient:
             x, alpha = _scaled(x, self.bound[rows] * (1 if factor is None else factor), self.scale), 1 / FULL_RANGE
         elif factor is not None:
             x = torch.mul(x, factor[:, None], out=torch.empty_like(x))
-        multiply(self.total, block[:, : len(self.total)].T, x, add=rows.start > 0, alpha=alpha)
+        block.transposed_times(x, self.total, add=rows.start > 0, alpha=alpha)
 
     def finish(self) -> None:
         if self.total is not self.block:

@@ -75,5 +75,6 @@ class Job:
     teacher_scale: float
     teacher_cap: float | None
     outputs: tuple[str, ...]
+    fp8: bool = False  # whether the forward pass's gradients may come from `ops.fp8`
     uniform: bool = False  # every kept token's upstream gradient is expected to be the same
     shard: Shard | None = None

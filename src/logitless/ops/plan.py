@@ -50,6 +50,7 @@ class Size:
     scaled: bool  # whether the inputs are rescaled for fp16's sake
     stats: int  # statistics to measure; 0 when they are known
     native: bool  # see `products.is_native`
+    block_item: int | None = None  # bytes of the block's entry, if not an operand's
 
 
 class Budget(NamedTuple):
@@ -181,7 +182,7 @@ class _Planner:
         chunk, total_item = rows * size.depth, max(size.item, 4)
         held = size.tokens * TOKEN_BYTES + chunk * size.copied
         if block and sweep.borrow is None:
-            held += rows * padded(columns) * size.item
+            held += rows * padded(columns) * (size.block_item or size.item)
         if sweep.inputs and not whole:
             held += size.tokens * size.depth * total_item
         if sweep.wide and (self.budget.strict or not whole):

@@ -1,6 +1,7 @@
 """Matrix products that accumulate in at least fp32 and write into a given tensor, on any device."""
 
 from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -31,6 +32,25 @@ def multiply(out: Tensor, left: Tensor, right: Tensor, *, add: bool = False, alp
         torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), alpha=alpha, out=out)
     else:
         _multiply_in_slabs(out, left, right, add, alpha)
+
+
+class Block(Protocol):
+    """A tile of the logits' gradient, as the two products that it takes part in."""
+
+    def times(self, w: Tensor, out: Tensor, *, add: bool) -> None: ...
+
+    def transposed_times(self, x: Tensor, out: Tensor, *, add: bool, alpha: float) -> None:
+        """Only as many of the block's columns count as `out` has rows."""
+
+
+class Dense(NamedTuple):
+    values: Tensor
+
+    def times(self, w: Tensor, out: Tensor, *, add: bool) -> None:
+        multiply(out, self.values, w, add=add)
+
+    def transposed_times(self, x: Tensor, out: Tensor, *, add: bool, alpha: float) -> None:
+        multiply(out, self.values[:, : len(out)].T, x, add=add, alpha=alpha)
 
 
 def multiply_terms(out: Tensor, terms: Sequence[tuple[Tensor, Tensor]], rows: slice) -> None:

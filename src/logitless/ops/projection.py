@@ -14,7 +14,7 @@ from logitless.ops.head import Head
 from logitless.ops.job import Constants, Job, Needs, Operands, Teacher
 from logitless.ops.objective import LossOptions
 from logitless.ops.products import widened
-from logitless.ops.routes import Choice, choose_route
+from logitless.ops.routes import Choice, choose_fp8, choose_route
 from logitless.ops.targets import Targets, WrongGuess
 
 
@@ -37,11 +37,13 @@ def project(
     uniform_upstream: bool = False,
     link: Tensor | None = None,
     scratch_bytes: int | None = None,
+    fp8: bool = False,
 ) -> Result:
     """The cross-entropy of `head`'s logits, and per-token `outputs` (see `objective.OUTPUTS`), 0 where ignored.
 
     `divisor` replaces the mean's. `ids`, which the caller has checked, adds the output "picked", their logits.
     With a `teacher` the value is a divergence, and `targets` only say which tokens count.
+    `fp8` asks for `ops.fp8`, and the result's `route` says whether it could be used.
 
     `link` comes back as a copy from the loss's own autograd node: a sharding
     engine that hooks the copy has gathered the weight by the time that node's backward pass runs.
@@ -60,6 +62,8 @@ def project(
         capped_smoothing=head.softcap is not None and options.label_smoothing > 0,
         divergence=teacher is not None,
     )
+    if fp8:
+        route = choose_fp8(route, head, options, scratch_bytes)
     job = Job(
         route.name,
         dtype,
@@ -73,6 +77,7 @@ def project(
         _product_dtype(other),
         *_scale_and_cap(other),
         outputs=(*dict.fromkeys(outputs), *(() if ids is None else ("picked",))),
+        fp8=route.fp8,
         uniform=uniform_upstream,
         shard=head.shard,
     )

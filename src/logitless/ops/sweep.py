@@ -13,7 +13,7 @@ from logitless.ops.gradients import InputGradient, Pending, WeightGradient
 from logitless.ops.job import Needs, Operands
 from logitless.ops.picks import Entries
 from logitless.ops.plan import Budget, Size, Sweep, plan
-from logitless.ops.products import spans
+from logitless.ops.products import Block, Dense, spans
 from logitless.ops.routes.route import Route, Tile, padded
 from logitless.ops.targets import Kept
 
@@ -81,7 +81,8 @@ class Projector:
         return {name: gradient.pending() for group in (inputs, weights) for name, gradient in group.items()}
 
     def _sweep(self, sweep: Sweep, task: Task, gradients: _Gradients) -> None:
-        buffer = self._buffer(sweep, gradients)
+        lender = None if sweep.borrow is None else gradients.weights["weight"].values[sweep.borrow :]
+        buffer = self._buffer(sweep, lender) if sweep.inputs or sweep.weights else None
         chunks: dict[int, _Chunk] = {}
         for columns in spans(sweep.stop or self.width, sweep.columns, sweep.start):
             trained = columns if sweep.borrow is None else slice(columns.start, min(columns.stop, sweep.borrow))
@@ -99,17 +100,21 @@ class Projector:
         if chunk.pull is None or buffer is None:
             self.route.run(tile, measure=task.measure, pull=None, block=None)
             return
-        block = buffer[: rows.stop - rows.start, : columns.stop - columns.start]
-        factor = self.route.run(tile, measure=task.measure, pull=chunk.pull, block=block)
+        buffer = buffer[: rows.stop - rows.start, : columns.stop - columns.start]
+        block, factor = self._fill(tile, chunk.pull, buffer, task.measure)
         if task.entries is not None:
-            task.entries.write(block, rows, columns)
+            task.entries.write(buffer, rows, columns)
         for name, weight in gradients.weights.items():
             term = WEIGHTS[name]
-            weight.add(rows, block, block.new_ones(len(block), 1) if term is None else tile.terms[term][0], factor)
+            weight.add(rows, block, buffer.new_ones(len(buffer), 1) if term is None else tile.terms[term][0], factor)
         for name, gradient in gradients.inputs.items():
             gradient.add(rows, block, tile.terms[INPUTS[name]][1])
             if columns.stop == self.width:
                 gradient.finish(rows, factor)
+
+    def _fill(self, tile: Tile, pull: Pull, buffer: Tensor, measure: bool) -> tuple[Block, Tensor | None]:
+        """The tile's gradient, and any factor that each of its rows still lacks."""
+        return Dense(buffer), self.route.run(tile, measure=measure, pull=pull, block=buffer)
 
     def _tile(self, chunk: _Chunk, columns: slice) -> Tile:
         rows = chunk.rows
@@ -118,14 +123,11 @@ class Projector:
         guess = self.guess if rows.start == 0 else None
         return Tile(terms, target, [tail.columns(columns) for tail in self.tails], chunk.stats, guess, chunk.memo)
 
-    def _buffer(self, sweep: Sweep, gradients: _Gradients) -> Tensor | None:
-        if not (sweep.inputs or sweep.weights):
-            return None
+    def _buffer(self, sweep: Sweep, lender: Tensor | None) -> Tensor:
         shape, like = (sweep.rows, padded(sweep.columns)), self.terms[0].w
-        if sweep.borrow is None:
+        if lender is None:
             return like.new_empty(shape)
-        lent = gradients.weights["weight"].values[sweep.borrow :].view(-1).view(like.dtype)
-        return lent[: shape[0] * shape[1]].view(shape)
+        return lender.view(-1).view(like.dtype)[: shape[0] * shape[1]].view(shape)
 
     def _wanted(self, names: dict[str, Any], needs: Needs) -> dict[str, Tensor]:
         return {name: getattr(self.operands, name) for name in names if getattr(needs, name)}

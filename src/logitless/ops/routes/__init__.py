@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 
 from logitless.kernels import hardware
+from logitless.ops.head import Head
+from logitless.ops.objective import LossOptions
 from logitless.ops.routes import torch_rows
 from logitless.ops.routes.route import Route, RowFunction
 from logitless.ops.routes.rowwise import RowwiseRoute
@@ -17,6 +19,7 @@ _forced: list[str] = []
 class Choice(NamedTuple):
     name: str  # "hopper", "general" or "torch"
     reason: str
+    fp8: bool = False
 
 
 def choose_route(
@@ -49,6 +52,23 @@ def choose_route(
     if capped_smoothing:
         return Choice("general", "label smoothing is combined with a soft-cap")
     return Choice("hopper", "bfloat16 products on a Hopper GPU")
+
+
+def choose_fp8(exact: Choice, head: Head, options: LossOptions, scratch_bytes: int | None) -> Choice:
+    """The `exact` route with its backward products in FP8, or else as it is, with the reason."""
+    obstacles = {
+        "it needs the Hopper route": exact.name != "hopper",
+        "the hidden size is not a multiple of 16": head.hidden.shape[-1] % 16,
+        "the results are per token": options.reduction == "none",
+        "label smoothing would be rounded alike in every entry": options.label_smoothing,
+        "the bias is trained": head.bias is not None and head.bias.requires_grad,
+        "the head is split over ranks": head.shard is not None,
+        "scratch_bytes is set": scratch_bytes is not None,
+    }
+    for obstacle, applies in obstacles.items():
+        if applies:
+            return Choice(exact.name, f"{exact.reason}; not in FP8, as {obstacle}")
+    return Choice(exact.name, f"{exact.reason}, with the softmax's light tail in FP8", fp8=True)
 
 
 @contextmanager

@@ -1,0 +1,205 @@
+"""The backward products in FP8: the exact route's loss, gradients within 6e-3, and a reason wherever it steps aside."""
+
+import pytest
+import torch
+
+import logitless
+from logitless.ops import engine, plan
+from logitless.ops.head import Head
+from logitless.ops.objective import LossOptions
+from logitless.ops.projection import project
+from logitless.ops.targets import Targets
+from tests.ops import reference
+from tests.ops.setups import DEVICE, GENERAL, HOPPER, watched_plans
+from tests.ops.test_plan import MIB
+
+fp8 = pytest.importorskip("logitless.ops.fp8")
+
+GRADIENT_ERROR = 6e-3
+
+
+@pytest.fixture(autouse=True)
+def hopper():
+    with HOPPER.active():
+        yield
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The shapes of the FP8 products that ran, each held to what the GPU's library asks of its operands."""
+    shapes, multiply = [], torch._scaled_mm
+
+    def watched(left, right, *args, **kwargs):
+        assert left.dtype == right.dtype == torch.float8_e4m3fn and kwargs["out"].is_contiguous()
+        assert left.is_contiguous() and right.T.is_contiguous() and not right.shape[0] % 16 + right.shape[1] % 16
+        shapes.append((*left.shape, right.shape[1]))
+        return multiply(left, right, *args, **kwargs)
+
+    monkeypatch.setattr(torch, "_scaled_mm", watched)
+    return shapes
+
+
+def ask(hidden, weight, target, bias=None, *, logit_scale=1.0, softcap=None, scratch_bytes=None, **options):
+    head = Head(hidden, weight, bias, scale=logit_scale, softcap=softcap)
+    return project(head, Targets(target), LossOptions(**options), scratch_bytes=scratch_bytes, fp8=True)
+
+
+def in_fp8(*tensors, **options):
+    result = ask(*tensors, **options)
+    assert result.route.fp8
+    return result.value
+
+
+def check(tensors, upstream=None, **options):
+    got = reference.evaluate(in_fp8, tensors, upstream, **options)
+    want = reference.evaluate(reference.linear_cross_entropy, [*map(reference.exact, tensors)], upstream, **options)
+    errors = [*map(reference.error, got[1:], want[1:])]
+    assert errors and max(errors) <= GRADIENT_ERROR, errors
+    assert torch.equal(got[0], logitless.linear_cross_entropy(*tensors, **options))
+    return got
+
+
+OPTIONS = {
+    "plain": {},
+    "sum": {"reduction": "sum"},
+    "tail": {"logit_scale": 1.7, "softcap": 12.0},
+    "z_loss": {"z_loss": 1e-2},
+    "class_weight": {"class_weight": torch.linspace(0, 2, 700, device=DEVICE)},
+    "token_weight": {"token_weight": torch.linspace(-1, 3, 40, device=DEVICE)},
+}
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_options(options, products):
+    check(HOPPER.inputs(40, 48, 700), torch.tensor(0.3), **options)
+    assert products == [(700, 32, 48), (30, 704, 48)]
+
+
+@pytest.mark.parametrize("shape", [(1, 16, 2), (17, 16, 4099), (9, 1040, 33), (130, 16, 33)], ids=str)
+def test_ragged_shapes(shape):
+    check(HOPPER.inputs(*shape, ignored=0))
+
+
+@pytest.mark.parametrize("spread", [0.01, 1.0, 6.0, 60.0])
+def test_flat_and_peaked_rows(spread):
+    check(HOPPER.inputs(24, 32, 500, spread=spread))
+
+
+def test_the_tail_counts(monkeypatch):
+    monkeypatch.setattr(fp8, "_product", lambda out, *_: out.zero_())
+    with pytest.raises(AssertionError):
+        check(HOPPER.inputs(24, 32, 500))
+
+
+@pytest.mark.parametrize("likely", [30, 31, 32, 33])
+def test_as_many_heavy_entries_as_a_row_can_have(likely):
+    """The bias makes that many entries equally likely, and the target is the last column."""
+    hidden, weight, target, _ = HOPPER.inputs(8, 32, 200, spread=1e-3, ignored=0)
+    bias = torch.where(torch.arange(200, device=DEVICE) < likely, 30.0, 0.0).bfloat16()
+    got = reference.evaluate(in_fp8, [hidden, weight, target.fill_(199), bias])
+    want = reference.evaluate(reference.linear_cross_entropy, [*map(reference.exact, (hidden, weight, target, bias))])
+    assert reference.error(got[2][199], want[2][199]) <= GRADIENT_ERROR
+    # Entries under 1/31 of the row are rounded to 4 bits, and here all the same way.
+    assert reference.error(got[2][:likely], want[2][:likely]) <= (GRADIENT_ERROR if likely == 30 else 2**-4)
+
+
+@pytest.mark.parametrize("lead", [10.0, 20.0, 200.0])
+def test_sure_tokens_keep_their_small_gradients(lead):
+    hidden, weight, target, _ = HOPPER.inputs(24, 32, 500, ignored=0)
+    bias = (torch.arange(500, device=DEVICE) == 7).bfloat16() * (lead + 10)
+    tensors = [hidden, weight, target.fill_(7), bias]
+    if lead < 100:
+        check(tensors)
+    else:
+        assert not any(each.any() for each in reference.evaluate(in_fp8, tensors))
+
+
+def test_a_frozen_head_and_frozen_inputs(products):
+    hidden, weight, target, _ = HOPPER.inputs(20, 32, 300, ignored=0)
+    check([hidden, weight.detach(), target])
+    check([hidden.detach(), weight, target])
+    assert products == [(20, 304, 32), (300, 32, 32)]
+
+
+@pytest.mark.parametrize("chunks", [2, 8, 16])
+def test_chunks_parts_and_slabs(chunks, products, monkeypatch):
+    monkeypatch.setattr(plan, "NARROW_ENTRIES", 0)
+    monkeypatch.setattr(plan._Planner, "fits", lambda self, sweep: sweep.rows <= 80 // chunks)
+    monkeypatch.setattr(fp8, "_part_rows", lambda rows, depth: -(-rows // 2))
+    monkeypatch.setattr(fp8, "SLAB_ROWS", 128)
+    with watched_plans() as ran:
+        check(HOPPER.inputs(80, 32, 200, ignored=0))
+    assert ran[0][1].wide == (chunks > 8) and len(products) == 3 * chunks
+
+
+@pytest.mark.parametrize("ignored", [0, 0.5])
+def test_starting_on_a_guess(ignored, monkeypatch):
+    monkeypatch.setattr(Targets, "is_under_way", lambda self: True)
+    check(HOPPER.inputs(ignored=ignored))
+
+
+def test_it_repeats_to_the_bit():
+    tensors = HOPPER.inputs(40, 32, 50)
+    assert all(map(torch.equal, check(tensors), reference.evaluate(in_fp8, tensors)))
+
+
+@pytest.mark.parametrize("spoiled", [0, 1])
+def test_a_nan_reaches_both_gradients(spoiled):
+    tensors = HOPPER.inputs(ignored=0)
+    tensors[spoiled].data[3, 5] = torch.nan
+    assert all(each.isnan().any() for each in reference.evaluate(in_fp8, tensors))
+
+
+def test_no_target_and_no_gradient_need_no_products(products):
+    hidden, weight, target, _ = HOPPER.inputs()
+    assert not any(each.any() for each in reference.evaluate(in_fp8, [hidden, weight, torch.full_like(target, -100)]))
+    with torch.no_grad():
+        assert in_fp8(hidden, weight, target) == logitless.linear_cross_entropy(hidden, weight, target)
+    assert not products
+
+
+def test_a_second_backward_pass_is_exact(products):
+    hidden, weight, target, _ = HOPPER.inputs()
+    loss = in_fp8(hidden, weight, target)
+    loss.backward(retain_graph=True)
+    again = torch.autograd.grad(loss, (hidden, weight))
+    reference.assert_matches([loss, *again], HOPPER.check([hidden, weight, target]), torch.bfloat16)
+    assert len(products) == 2
+
+
+def test_compiled(products):
+    tensors = HOPPER.inputs()
+    compiled = torch.compile(lambda *each: ask(*each).value, fullgraph=True, backend="aot_eager")
+    assert all(map(torch.equal, reference.evaluate(compiled, tensors), check(tensors)))
+    assert len(products) == 4
+
+
+OBSTACLES = {
+    "multiple of 16": (HOPPER, {"depth": 24}, {}),
+    "per token": (HOPPER, {}, {"reduction": "none"}),
+    "label smoothing": (HOPPER, {}, {"label_smoothing": 0.1}),
+    "bias is trained": (HOPPER, {"bias": True}, {}),
+    "scratch_bytes": (HOPPER, {}, {"scratch_bytes": 64 * MIB}),
+    "needs the Hopper route": (GENERAL[1], {}, {}),
+}
+
+
+@pytest.mark.parametrize("words", OBSTACLES)
+def test_what_it_cannot_do_is_exact_and_says_why(words, products):
+    setup, sizes, options = OBSTACLES[words]
+    tensors = setup.inputs(**sizes)
+    with setup.active():
+        route = ask(*tensors, **options).route
+        got = reference.evaluate(lambda *each: ask(*each, **options).value, tensors)
+        assert all(map(torch.equal, got, setup.check(tensors, **options)))
+    assert not route.fp8 and words in route.reason and not products
+
+
+@pytest.mark.parametrize(
+    ("tokens", "depth", "vocab", "chunks"), [(16384, 4096, 128256, 2), (8192, 3584, 152064, 1), (8192, 2304, 256000, 2)]
+)
+def test_real_heads_take_few_chunks(tokens, depth, vocab, chunks):
+    size = plan.Size(tokens, vocab, depth, 2, 0, depth, depth, 2 * depth, False, 1, True, block_item=1)
+    budget = plan.Budget(engine.IN_FP8, strict=False)
+    (sweep,) = plan.plan(size, fp8.Fp8Route(depth), budget, inputs=True, weights=True)
+    assert tokens == chunks * sweep.rows and not sweep.wide
