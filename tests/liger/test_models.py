@@ -184,6 +184,30 @@ def test_a_keyword_that_only_ligers_loss_knows_is_refused():
     assert unfused(**tiny.batch(), use_token_scaling=False).loss.isfinite()
 
 
+@pytest.mark.parametrize("head", [True, False])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_unpatch_leaves_nothing_of_a_liger_call(capsys, duplicate, head):
+    model = tiny.model()
+    for _ in range(2):
+        liger._apply_liger_kernel_to_instance(model, fused_linear_cross_entropy=head)
+    assert capsys.readouterr().err.count("logitless: ") == 1
+    for each in (duplicate(model), model):
+        with pytest.raises(ValueError, match="would ignore label_smoothing"):
+            each(**tiny.batch(), label_smoothing=0.1)
+        logitless.unpatch(each)
+        assert b"logitless" not in pickle.dumps(each)
+        tiny.assert_same_step(tiny.model(), each, tiny.batch() | {"label_smoothing": 0.1}, fused=False)
+
+
+def test_patch_fuses_evaluation_before_or_after_a_liger_call():
+    apply, patch = liger._apply_liger_kernel_to_instance, logitless.patch
+    for calls in ((apply, apply), (patch, apply), (apply, patch), (apply, patch, apply)):
+        model = tiny.model().eval()
+        for call in calls:
+            call(model)
+        assert tiny.is_fused(model(**tiny.batch())) == (patch in calls)
+
+
 def test_bad_switches_and_names():
     apply = liger.apply_liger_kernel_to_llama
     with pytest.raises(TypeError, match="'rms'"):

@@ -1,7 +1,7 @@
 """`patch` and `unpatch`."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from logitless.hf.layers import swapping
 from logitless.hf.loss import loss_function
 from logitless.hf.report import FallbackWarning, Report, UnsupportedModelError
 from logitless.ops.routes import choose_route
+
+_UNDO = "_logitless_undo"
 
 
 def patch(
@@ -39,6 +41,7 @@ def patch(
     else:
         _leave_stock(target, state.report, "head=False")
     swapping.swap_layers(target, kinds, state.report)
+    state.logits_in_eval = False
     state.layer_kinds, state.adapters = kinds, swapping.adapters_of(target)
     return state.report
 
@@ -63,6 +66,17 @@ def _patch_head(model: nn.Module, target: Any, state: State, strict: bool) -> No
 def unpatch(model: nn.Module) -> None:
     """Return the model to stock. Does nothing to one that is not patched."""
     target = find_model(model)
+    for undo in vars(target).pop(_UNDO, ()):
+        undo()
+    _restore(target)
+
+
+def on_unpatch(model: nn.Module, undo: Callable[[], None]) -> None:
+    """For what an integration adds to a model. `undo` is copied and pickled with it, so it cannot be a closure."""
+    vars(model).setdefault(_UNDO, []).append(undo)
+
+
+def _restore(target: Any) -> None:
     swapping.restore_layers(target)
     state = vars(target).pop(STATE, None)
     if state is None:
@@ -112,7 +126,7 @@ def _install(model: Any, state: State, parts: heads.Parts) -> None:
 
 
 def _leave_stock(model: Any, report: Report, reason: str) -> None:
-    unpatch(model)
+    _restore(model)
     report.head = reason
 
 

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from transformers import PreTrainedModel
 
 from logitless.hf import FallbackWarning, Report
+from logitless.hf.patching import on_unpatch
 
 # Liger's forward hands these to its loss. Any other forward hands them to the backbone, which drops them.
 _LOSS_KEYWORDS = (
@@ -38,7 +39,7 @@ def _backbone(model: Any) -> Any:
 def refuse_stray_keywords(model: Any) -> None:
     backbone = _backbone(model)
     if backbone is not None and _refuse not in backbone._forward_pre_hooks.values():
-        backbone.register_forward_pre_hook(_refuse, with_kwargs=True)
+        on_unpatch(model, backbone.register_forward_pre_hook(_refuse, with_kwargs=True).remove)
 
 
 def _refuse(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -58,7 +59,7 @@ def watch_first_step(model: Any, report: Report) -> None:
     if backbone is None:
         return
     if not any(isinstance(hook, _FirstStep) and hook.report is report for hook in backbone._forward_hooks.values()):
-        backbone.register_forward_hook(_FirstStep(report))
+        on_unpatch(model, backbone.register_forward_hook(_FirstStep(report)).remove)
 
 
 class _FirstStep:

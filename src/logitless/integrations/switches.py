@@ -1,5 +1,6 @@
 """From Liger's switches to a patch. Every way of switching from Liger ends here."""
 
+import functools
 import os
 import sys
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from logitless.hf import Report, UnsupportedModelError, patch
 from logitless.hf.call import next_tokens
 from logitless.hf.forward import STATE
 from logitless.hf.layers.swapping import report_of
-from logitless.hf.patching import find_model
+from logitless.hf.patching import find_model, on_unpatch
 from logitless.integrations import guards
 from logitless.ops.cross_entropy import cross_entropy
 
@@ -52,6 +53,8 @@ def switch_on(
     target = find_model(model)
     before = vars(target).get(STATE)
     was_fused = before is not None and before.report.fused
+    # Once anything has fused a model's evaluation, it stays fused.
+    logits_in_eval = logits_in_eval and (not was_fused or before.logits_in_eval)
     head = was_fused or (on["fused_linear_cross_entropy"] and target.get_output_embeddings() is not None)
     if head and vars(target).get("_loss_function") is loss_from_logits:
         target.loss_function = ForCausalLMLoss
@@ -59,7 +62,7 @@ def switch_on(
     report = patch(model, head=head, layers=layers, strict=was_fused and before.report.strict)
     if report.fused:
         state = vars(target)[STATE]
-        state.logits_in_eval = logits_in_eval and (state.logits_in_eval or not was_fused)
+        state.logits_in_eval = logits_in_eval
         state.scales_in_training |= token_scaling
         guards.watch_first_step(target, report)
     elif token_scaling:
@@ -115,4 +118,6 @@ def _log_once(model: Any, report: Report) -> None:
     summary = (report.head, report.layers, tuple(report.notes))
     if vars(model).get(_LOGGED) != summary and os.environ.get("RANK", "0") == "0":
         print(report, file=sys.stderr, flush=True)  # Trainers drop other libraries' INFO records.
+    if _LOGGED not in vars(model):
+        on_unpatch(model, functools.partial(delattr, model, _LOGGED))
     vars(model)[_LOGGED] = summary
