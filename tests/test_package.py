@@ -1,6 +1,7 @@
 """The package's shape: what it imports, and in which direction."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -52,6 +53,17 @@ def test_imports_run_one_way():
             ):
                 wrong.append(f"{path.relative_to(ROOT)} imports {package}.{other}")
     assert not wrong
+
+
+def test_no_modules_import_each_other():
+    """Imports inside functions count too. A package counts only where a name is taken from its `__init__`."""
+    paths = {("logitless", *path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.rglob("*.py")}
+    paths = {name[:-1] if name[-1] == "__init__" else name: path for name, path in paths.items()}
+    graph = {}
+    for name, path in paths.items():
+        found = (tuple(each) if tuple(each) in paths else tuple(each[:-1]) for each in imports(path))
+        graph[name] = {each for each in found if each in paths and each != name}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(paths) > 100
 
 
 def test_the_loss_needs_only_torch():

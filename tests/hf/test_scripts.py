@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from logitless.hf import forward
+from logitless.hf import state
 from logitless.hf.tail import Tail
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
@@ -40,6 +40,6 @@ def test_the_sweep_notices_a_dropped_term(monkeypatch, model_type):
     monkeypatch.syspath_prepend(SCRIPTS)
     examine = runpy.run_path(str(SCRIPTS / "sweep_architectures.py"))["examine"]
     assert examine(transformers.AutoModelForCausalLM, model_type).status == "fused"
-    monkeypatch.setattr(forward, "probe", lambda *_: Tail())
+    monkeypatch.setattr(state, "probe", lambda *_: Tail())
     monkeypatch.setattr("logitless.hf.tail._compare", lambda *_: None)
     assert examine(transformers.AutoModelForCausalLM, model_type).status == "wrong"

@@ -10,7 +10,7 @@ import transformers
 import logitless
 from logitless import liger
 from logitless.hf import FallbackWarning, UnsupportedModelError
-from logitless.hf.forward import STATE
+from logitless.hf.state import state_of
 from tests.hf import tiny
 
 # Naming a family patches its live models too, so this is one that no other test keeps.
@@ -18,7 +18,7 @@ FAMILY = "smollm3"
 
 
 def report_of(model):
-    return vars(model)[STATE].report
+    return state_of(model).report
 
 
 def test_a_family_is_patched_however_its_models_are_made(tmp_path, capsys):

@@ -3,8 +3,8 @@
 import pytest
 import transformers
 
-from logitless.hf.forward import STATE
 from logitless.hf.layers.swapping import report_of
+from logitless.hf.state import is_patched, state_of
 from logitless.integrations import seams
 from logitless.integrations.trainer import replace_liger
 from tests.hf import tiny
@@ -31,7 +31,7 @@ def test_training_and_evaluation_are_fused(tmp_path, capsys):
     replace_liger()
     stock, patched = trainer(tmp_path), trainer(tmp_path, use_liger_kernel=True)
     assert losses(patched) == pytest.approx(losses(stock), rel=1e-5)
-    assert vars(patched.model)[STATE].report.fused_calls == 4 and STATE not in vars(stock.model)
+    assert state_of(patched.model).report.fused_calls == 4 and not is_patched(stock.model)
     assert patched.args.use_liger_kernel and capsys.readouterr().err.count("logitless: ") == 1
 
 
@@ -39,7 +39,7 @@ def test_a_model_that_train_makes_anew_is_patched(tmp_path):
     replace_liger()
     patched = trainer(tmp_path, model_init=lambda: tiny.model(), use_liger_kernel=True)
     patched.train()
-    assert vars(patched.model)[STATE].report.fused_calls == 2
+    assert state_of(patched.model).report.fused_calls == 2
 
 
 def test_metrics_get_logits(tmp_path):
@@ -69,7 +69,7 @@ def test_trl_keeps_the_fused_head(tmp_path):
     rows = datasets.Dataset.from_list([{"input_ids": row["input_ids"].tolist()} for row in DATA])
     patched = trl.SFTTrainer(tiny.model(), args, train_dataset=rows, processing_class=trl_runs.tokenizer())
     patched.train()
-    assert vars(patched.model)[STATE].report.fused_calls == 2
+    assert state_of(patched.model).report.fused_calls == 2
 
 
 def test_a_seam_that_has_moved_is_an_error(monkeypatch):

@@ -90,3 +90,11 @@ class _Local(threading.local):
 
 
 local = _Local()
+
+
+def during(call: Call | None, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    outer, local.call = local.call, call
+    try:
+        return function(*args, **kwargs)
+    finally:
+        local.call = outer

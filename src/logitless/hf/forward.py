@@ -1,60 +1,20 @@
 """The wrapper around a patched model's own forward: it sees the labels, and sets up the call."""
 
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers.loss.loss_utils import ForCausalLMLoss
 
 from logitless.hf import binding, head
-from logitless.hf.call import Call, Request, local, next_tokens
+from logitless.hf.call import Call, Request, during, local, next_tokens
 from logitless.hf.layers.swapping import adapters_of, swap_layers
 from logitless.hf.loss import loss_function, require_one_reader
 from logitless.hf.outputs import SkippedLogits, with_fields
-from logitless.hf.probe import probe, settings
 from logitless.hf.report import Report, UnsupportedModelError
+from logitless.hf.state import STATE, State, examine
 from logitless.hf.tail import WAY_OUT, Tail
 from logitless.ops.objective import LossOptions
 from logitless.ops.targets import Targets
-
-STATE = "_logitless"
-# These wrap a model's forward without reading its logits.
-_WRAPPERS = ("accelerate.", "deepspeed.", "torch.", "transformers.", "trl.")
-
-
-@dataclass
-class State:
-    """Kept on a patched model."""
-
-    report: Report
-    positional: tuple[str, ...] = ()
-    """The forward's parameters that can be given by position."""
-    tail: Tail | str = ""
-    """The last probe's result, or its reason for refusing."""
-    probed_with: list[Any] | None = None
-    had_loss_function: bool = False
-    keep_logits: bool = False
-    """Set on nn.DataParallel's replicas, whose threads cannot see the caller's wish."""
-    layer_kinds: frozenset[str] = frozenset()
-    adapters: tuple[int, ...] = ()
-    """Those that the model had when its layers were swapped."""
-    logits_were_asked_for: bool = False
-    """Whether any call has passed `skip_logits=False`."""
-    logits_in_eval: bool = False
-    """Whether `skip_logits` defaults to False in evaluation mode, as it does in Liger."""
-    scales_in_training: bool = False
-    """Whether `use_token_scaling` defaults to True in training mode."""
-
-    def shifts_labels(self) -> bool:
-        """False for a model whose loss takes its labels as aligned, as an encoder-decoder's does."""
-        return isinstance(self.tail, str) or self.tail.shifts
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        from logitless.hf import trainer  # It imports this module.
-
-        vars(self).update(state)
-        trainer.install()  # A model that is unpickled in a new process has not been through `patch` there.
 
 
 class Smoothing:
@@ -77,35 +37,6 @@ class _Options:
     trainer_smoothing: Smoothing | None = None
     return_predicted_tokens: bool = False
     use_token_scaling: bool = False
-
-
-def positional_names(model: Any) -> tuple[str, ...]:
-    parameters = list(inspect.signature(type(model).forward).parameters.values())[1:]
-    return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
-
-
-def examine(model: Any, state: State) -> tuple[head.Parts, Tail]:
-    """The model's head and tail as they are now: PEFT, FSDP and resizing replace the head after the patch."""
-    if model.loss_function is not loss_function and model.loss_function is not ForCausalLMLoss:
-        name = getattr(model.loss_function, "__name__", type(model.loss_function).__name__)
-        raise UnsupportedModelError(f"its loss function is {name}, not ForCausalLMLoss")
-    module = model.get_output_embeddings()
-    parts = head.take_apart(module)
-    if not torch.compiler.is_compiling():
-        if source := binding.foreign_forward(model, _WRAPPERS, outer=False):
-            raise UnsupportedModelError(f"its forward was replaced by code from {source}")
-        now = settings(model)
-        if now != state.probed_with:
-            try:
-                state.tail = probe(model, module, parts.linears[-1])
-            except UnsupportedModelError as error:
-                state.tail = str(error)
-            state.probed_with = now
-    if isinstance(state.tail, str):
-        raise UnsupportedModelError(state.tail)
-    if not torch.compiler.is_compiling():
-        state.report.head = ", ".join([*parts.terms(), *state.tail.terms()])
-    return parts, state.tail
 
 
 def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -163,14 +94,9 @@ forward.on_replica = _on_replica  # type: ignore[attr-defined]
 
 
 def _run(model: Any, call: Call | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    outer = local.call
-    if outer is None and call is None:
+    if local.call is None and call is None:
         return binding.call_inner(model, *args, **kwargs)
-    local.call = call
-    try:
-        return binding.call_inner(model, *args, **kwargs)
-    finally:
-        local.call = outer
+    return during(call, binding.call_inner, model, *args, **kwargs)
 
 
 def _asks_for_tuple(model: Any, inputs: dict[str, Any]) -> bool:

@@ -11,10 +11,11 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from logitless.hf import binding, trainer
 from logitless.hf import head as heads
-from logitless.hf.forward import STATE, State, examine, forward, positional_names
+from logitless.hf.forward import forward
 from logitless.hf.layers import swapping
 from logitless.hf.loss import loss_function
 from logitless.hf.report import FallbackWarning, Report, UnsupportedModelError
+from logitless.hf.state import STATE, State, examine, positional_names
 from logitless.ops.routes import choose_route
 
 _UNDO = "_logitless_undo"
@@ -35,7 +36,7 @@ def patch(
             raise TypeError(f"{name} must be True or False, not {value!r}")
     kinds, target = swapping.chosen_kinds(layers), find_model(model)
     report = swapping.report_of(target) or Report(type(target).__name__)
-    state = vars(target).get(STATE) or State(report, positional_names(target))
+    state = vars(target).get(STATE) or State(report, trainer.install, positional_names(target))
     if head:
         _patch_head(model, target, state, strict)
     else:

@@ -189,7 +189,7 @@ def same_values(tensor: Any, original: torch.Tensor) -> bool:
     )
 
 
-def settings(model: Any) -> list[Any]:
+def tail_settings(model: Any) -> list[Any]:
     """The plain values that a tail can depend on. When one changes, the model is probed again."""
     # Of the model's own attributes only the floats: ZeRO-3 keeps counters there, which change with every call.
     holders = ((model, float), (model.config, int | float | str), (model.config.get_text_config(), int | float | str))

@@ -2,29 +2,16 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from logitless.hf import head as heads
-from logitless.hf.call import Call, Request, local
-from logitless.hf.forward import STATE, State, examine
+from logitless.hf.call import Call, Request, during
 from logitless.hf.report import UnsupportedModelError
+from logitless.hf.state import State, examine
 from logitless.hf.tail import Tail
 from logitless.ops.targets import Targets
 
 IGNORED = -100
-
-
-def require_patched(model: nn.Module) -> Any:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    patched = patched_within(model)
-    if patched is None:
-        raise ValueError(f"this {type(model).__name__} is not patched: call logitless.patch(model) and read its report")
-    return patched
-
-
-def patched_within(model: nn.Module) -> Any:
-    return next((module for module in model.modules() if STATE in vars(module)), None)
 
 
 def open_call(model: Any, state: State, request: Request, aligned: Tensor) -> Call:
@@ -50,12 +37,9 @@ def open_call(model: Any, state: State, request: Request, aligned: Tensor) -> Ca
     )
 
 
-def during(call: Call, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    outer, local.call = local.call, call
-    try:
-        output = function(*args, **kwargs)
-    finally:
-        local.call = outer
+def answered(call: Call, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function`, which must reach the head."""
+    output = during(call, function, *args, **kwargs)
     if call.result is None and call.modules:
         raise RuntimeError(f"logitless: the forward of this {call.report.model} did not call its own head")
     return output

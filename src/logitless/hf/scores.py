@@ -15,9 +15,9 @@ from transformers.utils import ModelOutput
 
 from logitless.hf import binding, sharding
 from logitless.hf.call import Call, Request, next_tokens
-from logitless.hf.forward import State
 from logitless.hf.loss import tied
-from logitless.hf.requests import IGNORED, during, open_call, require_patched
+from logitless.hf.requests import IGNORED, answered, open_call
+from logitless.hf.state import State, require_patched
 from logitless.ops.checks import checked_ids
 from logitless.ops.head import Head
 from logitless.ops.log_probs import score
@@ -89,7 +89,7 @@ class Scoring:
         call = open_call(model, state, _Request(LossOptions(), scoring=scoring), aligned)
         if inputs.get("return_dict") is False or not model.config.return_dict:
             inputs["return_dict"] = True
-        output = during(call, binding.call_inner, model, *args, **inputs)
+        output = answered(call, binding.call_inner, model, *args, **inputs)
         found = _collect(call, scoring, sharding.whole(output.logits))
         found["mask"] = aligned.to(found["log_probs"].device) != IGNORED
         if shifts:

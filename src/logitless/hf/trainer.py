@@ -14,10 +14,10 @@ from transformers.trainer_pt_utils import LabelSmoother
 
 from logitless.hf import subclasses
 from logitless.hf.call import local
-from logitless.hf.forward import STATE, Smoothing, examine
+from logitless.hf.forward import Smoothing
 from logitless.hf.loss import loss_function
 from logitless.hf.report import UnsupportedModelError
-from logitless.hf.requests import patched_within
+from logitless.hf.state import examine, patched_within, state_of
 
 try:
     from transformers.trainer import Trainer
@@ -66,7 +66,7 @@ def _noticing_bypass(original: Callable[..., Any]) -> Callable[..., Any]:
         # nn.DataParallel's replicas keep to themselves that they were asked for logits.
         if model is None or self.args.n_gpu > 1:
             return original(self, *args, **kwargs)
-        state = vars(model)[STATE]
+        state = state_of(model)
         report, before = state.report, state.report.fused_calls
         loss = original(self, *args, **kwargs)
         explained = state.logits_were_asked_for or report.fallbacks.keys() - {_BYPASSED}
@@ -109,7 +109,7 @@ def _head_can_smooth(trainer: Any, wrapped: Any, inputs: Any) -> bool:
     model = patched_within(wrapped)
     if model is None or _under_sequence_parallelism(trainer):
         return False
-    state = vars(model)[STATE]
+    state = state_of(model)
     reason = _obstacle(trainer, model, inputs)
     if reason is not None:
         if not local.keep_logits:
@@ -147,7 +147,7 @@ def _obstacle(trainer: Any, model: Any, inputs: Any) -> str | None:
     if model.loss_function is not loss_function:
         return "its loss function was replaced"
     try:
-        tail = examine(model, vars(model)[STATE])[1]
+        tail = examine(model, state_of(model))[1]
     except UnsupportedModelError as error:
         return str(error)
     return None if tail.shifts else "Trainer's label smoother shifts labels that this model takes as aligned"

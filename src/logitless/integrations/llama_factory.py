@@ -5,6 +5,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any, NoReturn
 
 from logitless.integrations import seams
@@ -17,6 +18,8 @@ _MODULE = "logitless.integrations.llama_factory"
 def main() -> None:
     if sys.argv[1:2] != ["train"]:
         sys.exit(f"usage: python -m {_MODULE} train CONFIG.yaml [KEY=VALUE ...]")
+    if find_spec("llamafactory") is None:
+        sys.exit("logitless: LLaMA-Factory is not installed in this environment: pip install llamafactory")
     install()
     if "LOCAL_RANK" in os.environ:
         del sys.argv[1]

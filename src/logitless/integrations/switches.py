@@ -12,9 +12,9 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from logitless.hf import Report, UnsupportedModelError, patch
 from logitless.hf.call import next_tokens
-from logitless.hf.forward import STATE
 from logitless.hf.layers.swapping import report_of
 from logitless.hf.patching import find_model, on_unpatch
+from logitless.hf.state import is_patched, state_of
 from logitless.integrations import guards
 from logitless.ops.cross_entropy import cross_entropy
 
@@ -51,17 +51,16 @@ def switch_on(
     given = check_switches(switches)
     on = {**SWITCHES, "fused_linear_cross_entropy": not given.get("cross_entropy"), **given}
     target = find_model(model)
-    before = vars(target).get(STATE)
-    was_fused = before is not None and before.report.fused
+    was_fused = is_patched(target) and state_of(target).report.fused
     # Once anything has fused a model's evaluation, it stays fused.
-    logits_in_eval = logits_in_eval and (not was_fused or before.logits_in_eval)
+    logits_in_eval = logits_in_eval and (not was_fused or state_of(target).logits_in_eval)
     head = was_fused or (on["fused_linear_cross_entropy"] and target.get_output_embeddings() is not None)
     if head and vars(target).get("_loss_function") is loss_from_logits:
         target.loss_function = ForCausalLMLoss
     layers = {kind for kind in LAYERS if on[kind]} | _layers_so_far(target)
-    report = patch(model, head=head, layers=layers, strict=was_fused and before.report.strict)
+    report = patch(model, head=head, layers=layers, strict=was_fused and state_of(target).report.strict)
     if report.fused:
-        state = vars(target)[STATE]
+        state = state_of(target)
         state.logits_in_eval = logits_in_eval
         state.scales_in_training |= token_scaling
         guards.watch_first_step(target, report)
@@ -79,8 +78,8 @@ def switch_on(
 
 
 def _layers_so_far(model: Any) -> set[str]:
-    if STATE in vars(model):
-        return set(vars(model)[STATE].layer_kinds)
+    if is_patched(model):
+        return set(state_of(model).layer_kinds)
     report = report_of(model)
     return set() if report is None else set(report.fused_layers)
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedModel
 
-from logitless.hf.forward import STATE
+from logitless.hf.state import is_patched
 
 Action = Callable[[Any], object]
 
@@ -49,7 +49,7 @@ def for_every_model(model_type: str, action: Action) -> None:
     existing = [each for each in gc.get_objects() if issubclass(type(each), PreTrainedModel)]
     existing = [model for model in existing if "config" in vars(model)]
     # The backbone of another family's patched model shares that model's report.
-    taken = _parts(model for model in existing if STATE in vars(model))
+    taken = _parts(model for model in existing if is_patched(model))
     for model in _outermost([model for model in existing if action in _actions_for(model) and model not in taken]):
         _act(model, [action])
 

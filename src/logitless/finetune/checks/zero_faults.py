@@ -38,7 +38,7 @@ FAULTS = (
     ),
     Fault(
         "warning",
-        "turns an infinite norm into NaN, which defeats clipping (DeepSpeed #7171)",
+        "turns an infinite norm into NaN, which defeats clipping",
         (),
         "0.13.2",
         "0.16.6",

@@ -1,11 +1,14 @@
 """What is kept on a swapped layer, and the choice on each call between our op and the stock forward."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from logitless.hf import binding
 from logitless.hf.call import local
 from logitless.hf.layers.trial import apart, attempt
 from logitless.hf.report import Report
@@ -17,8 +20,8 @@ Form = TypeVar("Form")
 
 
 class Swap:
-    def __init__(self, kind: str, report: Report) -> None:
-        self.kind, self.report = kind, report
+    def __init__(self, kind: str, handler: binding.Handler, report: Report) -> None:
+        self.kind, self.handler, self.report = kind, handler, report
         self.forms: dict[Hashable, Any] = {}
         """What each probe found, or its reason for refusing."""
 
@@ -26,10 +29,8 @@ class Swap:
         return {**vars(self), "forms": {}}  # The keys hold functions, and probing again is quick.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        from logitless.hf.layers import swapping  # It imports this module.
-
         vars(self).update(state)
-        swapping.outlast_hub_kernels()  # A model that is unpickled in a new process has not been through `patch` there.
+        outlast_hub_kernels()  # A model that is unpickled in a new process has not been through `patch` there.
 
     def form(self, module: nn.Module, x: Tensor, key: Hashable, probe: Callable[[], Form]) -> Form | None:
         """What `probe` finds for a call like this one. None means that the call is left to the stock forward."""
@@ -47,6 +48,24 @@ class Swap:
 
     def decline(self, reason: str) -> Any:
         self.report.count_layer_fallback(f"{self.kind}: {reason}")
+
+
+def outlast_hub_kernels() -> None:
+    """With `kernels` installed, a loaded model resets its norms' forwards at each `train()` and `eval()`."""
+    original = getattr(PreTrainedModel, "set_use_kernels", None)
+    if original is None or hasattr(original, "keeps_swaps"):
+        return
+
+    @functools.wraps(original)
+    def set_use_kernels(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = original(model, *args, **kwargs)
+        for module in model.modules():
+            if (swap := vars(module).get(SWAP)) is not None:
+                binding.bind_as_method(module, swap.handler)  # This leaves a kernel from the Hub in place.
+        return result
+
+    set_use_kernels.keeps_swaps = True  # type: ignore[attr-defined]
+    PreTrainedModel.set_use_kernels = set_use_kernels
 
 
 def settings(module: nn.Module) -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 """Going through a model's modules, to swap those that are recognised and to name the rest in the report."""
 
-import functools
 from collections import Counter
 from collections.abc import Collection, Iterator
 from types import ModuleType
@@ -8,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from logitless.hf import binding
 from logitless.hf.layers import lora, mlp, norm, rotary, trial
-from logitless.hf.layers.swap import SWAP, Swap
+from logitless.hf.layers.swap import SWAP, Swap, outlast_hub_kernels
 from logitless.hf.report import Report
 
 _FAMILIES = {lora: {"lora"}, rotary: {"rope"}, norm: {"rms_norm"}, mlp: {"swiglu", "geglu"}}
@@ -39,7 +37,7 @@ def swap_layers(model: Any, kinds: frozenset[str], report: Report) -> None:
     fused, stock = Counter[str](), Counter[str]()
     for (module, family), verdict in zip(found, verdicts, strict=True):
         if verdict in kinds:
-            vars(module)[SWAP] = Swap(verdict, report)
+            vars(module)[SWAP] = Swap(verdict, family.forward, report)
             binding.bind_as_method(module, family.forward)
             fused[verdict] += 1
         elif verdict not in KINDS:
@@ -47,25 +45,6 @@ def swap_layers(model: Any, kinds: frozenset[str], report: Report) -> None:
     report.fused_layers, report.stock_layers = dict(fused), dict(stock)
     counts = ", ".join(f"{fused[kind]} {kind}" for kind in KINDS if fused[kind])
     report.layers = f"fused: {counts}" if fused else f"stock: {'none was recognised' if kinds else 'layers=False'}"
-
-
-def outlast_hub_kernels() -> None:
-    """With `kernels` installed, a loaded model resets its norms' forwards at each `train()` and `eval()`."""
-    original = getattr(PreTrainedModel, "set_use_kernels", None)
-    if original is None or hasattr(original, "keeps_swaps"):
-        return
-
-    @functools.wraps(original)
-    def set_use_kernels(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        result = original(model, *args, **kwargs)
-        for module in model.modules():
-            if (swap := vars(module).get(SWAP)) is not None:
-                family = next(family for family, kinds in _FAMILIES.items() if swap.kind in kinds)
-                binding.bind_as_method(module, family.forward)  # This leaves a kernel from the Hub in place.
-        return result
-
-    set_use_kernels.keeps_swaps = True  # type: ignore[attr-defined]
-    PreTrainedModel.set_use_kernels = set_use_kernels
 
 
 def adapters_of(model: nn.Module) -> tuple[int, ...]:

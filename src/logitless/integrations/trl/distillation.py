@@ -18,9 +18,9 @@ from torch import Tensor
 
 from logitless.hf import sharding
 from logitless.hf.call import Request
-from logitless.hf.forward import STATE
 from logitless.hf.loss import tied
-from logitless.hf.requests import IGNORED, during, open_call, patched_within
+from logitless.hf.requests import IGNORED, answered, open_call
+from logitless.hf.state import patched_within, state_of
 from logitless.hf.tail import Tail
 from logitless.integrations.rebinding import rebound
 from logitless.integrations.trl import seam
@@ -121,10 +121,10 @@ class _Divergence:
         counted = given["completion_mask"] != 0
         teacher = Teacher(_teacher_head(given), given["beta"])
         request = _Request(LossOptions(), given["num_items_in_batch"], ("entropy",), teacher)
-        call = open_call(self.student, vars(self.student)[STATE], request, torch.where(counted, 0, IGNORED))
+        call = open_call(self.student, state_of(self.student), request, torch.where(counted, 0, IGNORED))
         # The model's own code does not run between TRL's hidden states and this loss, so TRL's account of it holds.
         call.tail = Tail(given["student_logit_scale"], given["student_final_logit_softcapping"])
-        link = during(call, self.student.get_output_embeddings(), given["student_hidden_states"])
+        link = answered(call, self.student.get_output_embeddings(), given["student_hidden_states"])
         if call.result is None:
             return None
         call.tail = Tail()  # Nor does it run on the link.

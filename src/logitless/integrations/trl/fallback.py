@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from logitless.hf.forward import STATE, examine
 from logitless.hf.report import UnsupportedModelError
+from logitless.hf.state import examine, state_of
 
 
 def head_obstacle(model: Any) -> str | None:
     try:
-        examine(model, vars(model)[STATE])
+        examine(model, state_of(model))
     except UnsupportedModelError as error:
         return str(error)
     return None
@@ -16,7 +16,7 @@ def head_obstacle(model: Any) -> str | None:
 
 def leave_to_trl(model: Any, reason: str) -> None:
     require_no_adapter(model, reason)
-    vars(model)[STATE].report.fall_back(f"{reason}; TRL's own head runs instead")
+    state_of(model).report.fall_back(f"{reason}; TRL's own head runs instead")
 
 
 def require_no_adapter(model: Any, reason: str) -> None:

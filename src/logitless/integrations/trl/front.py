@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from logitless.hf.call import local
-from logitless.hf.forward import STATE
-from logitless.hf.requests import require_patched
 from logitless.hf.scores import Scoring, TokenScores
+from logitless.hf.state import is_patched, require_patched, state_of
 from logitless.integrations.rebinding import rebound
 from logitless.integrations.trl import seam
 from logitless.integrations.trl.fallback import head_obstacle, leave_to_trl, require_no_adapter
@@ -79,7 +78,7 @@ class _Front:
         scores = forward(*args, **{**inputs, "use_cache": False}, scoring=scoring)
         fields = _fields(scores, divisor)
         if balanced and not dense and scores.router_logits is None:
-            vars(model)[STATE].report.note("the model returns no router logits, so TRL's load-balancing loss is 0")
+            state_of(model).report.note("the model returns no router logits, so TRL's load-balancing loss is 0")
         if balanced:
             fields["aux_loss"] = _balancing_loss(model, scores, inputs.get("attention_mask"))
             weight = getattr(config, "router_aux_loss_coef", 0.0) if aux_weight is None else aux_weight
@@ -87,7 +86,7 @@ class _Front:
         return self.settings.output_class(**fields)
 
     def _takes_call(self, model: Any) -> bool:
-        if STATE not in vars(model):
+        if not is_patched(model):
             require_no_adapter(model, "the model is not patched")
             return False
         reason = self._obstacle(model)
@@ -100,7 +99,7 @@ class _Front:
             return "it was copied from a model that had TRL's head, and its forward still runs that model"
         if self.settings.in_fp32:
             return "cast_lm_head_to_fp32 is set"
-        if not vars(model)[STATE].shifts_labels():
+        if not state_of(model).shifts_labels():
             return "TRL shifts labels that this model takes as aligned"
         # TRL's head reads only a weight and a bias. Any other head that cannot be fused has to build its logits.
         return head_obstacle(model) if isinstance(model.get_output_embeddings(), nn.Linear) else None

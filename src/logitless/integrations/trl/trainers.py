@@ -9,8 +9,7 @@ from typing import Any
 from torch import nn
 
 from logitless.hf import patch
-from logitless.hf.forward import STATE
-from logitless.hf.requests import patched_within
+from logitless.hf.state import patched_within, state_of
 from logitless.integrations.rebinding import rebound
 from logitless.integrations.trl import distillation
 from logitless.integrations.trl.front import connect, outermost_head
@@ -67,14 +66,14 @@ def _connect_models(trainer: Any) -> None:
     policy, reference = _patched(trainer.model), getattr(trainer, "ref_model", None)
     kinds = {cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.trainer.")}
     if policy is not None and (kinds & _SCORING or outermost_head(policy) is not None):
-        report = vars(policy)[STATE].report
+        report = state_of(policy).report
         plain_sft = "SFTTrainer" in kinds and getattr(trainer.args, "loss_type", None) == "nll"
         connect(policy, uniform_upstream=plain_sft)
         if plain_sft and (trainer.label_smoother is not None or trainer.compute_loss_func is not None):
             report.fall_back("SFTTrainer's label smoothing or compute_loss_func reads the logits")
         if isinstance(reference, nn.Module) and _patched(reference) is None:
             # With the policy's layers it rounds as the policy does, so that equal weights give a log-ratio of 0.
-            patch(reference, layers=vars(policy)[STATE].layer_kinds, strict=report.strict)
+            patch(reference, layers=state_of(policy).layer_kinds, strict=report.strict)
     reference = _patched(reference)
     if reference is not None and (kinds & _SCORING or outermost_head(reference) is not None):
         connect(reference)
