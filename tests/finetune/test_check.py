@@ -160,13 +160,13 @@ OVERLAP, ACCUMULATE = {"overlap_comm": True}, {"gradient_accumulation_steps": "2
 @pytest.mark.parametrize(
     ("mark", "zero", "training", "affected", "fixed"),
     [
-        ("#5606", OVERLAP, {}, ["0.8.0", "0.13.2+abc", "0.14.2"], "0.14.3"),
-        ("#7171", {}, {}, ["0.13.2", "0.16.5"], "0.16.6"),
-        ("#7805", OVERLAP, {}, ["0.17.2", "0.17.5", "0.18.4"], "0.18.5"),
-        ("#7965", OVERLAP | {"contiguous_gradients": False}, {}, ["0.18.9"], "0.19.0"),
-        ("#7718", {}, ACCUMULATE, ["0.17.6", "0.18.2"], "0.18.3"),
+        ("refills a gradient bucket", OVERLAP, {}, ["0.8.0", "0.13.2+abc", "0.14.2"], "0.14.3"),
+        ("infinite norm", {}, {}, ["0.13.2", "0.16.5"], "0.16.6"),
+        ("two gradient buffers", OVERLAP, {}, ["0.17.2", "0.17.5", "0.18.4"], "0.18.5"),
+        ("buffers too early", OVERLAP | {"contiguous_gradients": False}, {}, ["0.18.9"], "0.19.0"),
+        ("only the last micro-batch", {}, ACCUMULATE, ["0.17.6", "0.18.2"], "0.18.3"),
         ("CPU offload", {"offload_optimizer": {"device": "cpu"}}, ACCUMULATE, ["0.15.2", "0.18.9"], "0.19.0"),
-        ("#8080", OVERLAP, {"torch_compile": True}, ["0.19.2"], "0.19.3"),
+        ("race between streams", OVERLAP, {"torch_compile": True}, ["0.19.2"], "0.19.3"),
     ],
 )
 def test_deepspeeds_known_faults(check, tmp_path, mark, zero, training, affected, fixed):

@@ -30,7 +30,7 @@ ACCUMULATION = "gradient_accumulation_steps"
 FAULTS = (
     Fault(
         "error",
-        "refills a gradient bucket while it is being reduced (DeepSpeed #5606)",
+        "refills a gradient bucket while it is being reduced",
         BUCKETS,
         "0.8.0",
         "0.14.3",
@@ -44,23 +44,19 @@ FAULTS = (
         "0.16.6",
         "use ZeRO-3",
     ),
-    Fault(
-        "error", "stops alternating its two gradient buffers (DeepSpeed #7805)", BUCKETS, "0.17.2", "0.17.5", NO_OVERLAP
-    ),
+    Fault("error", "stops alternating its two gradient buffers", BUCKETS, "0.17.2", "0.17.5", NO_OVERLAP),
     Fault(
         "warning",
-        "alternates its two gradient buffers only in part (DeepSpeed #7805)",
+        "alternates its two gradient buffers only in part",
         BUCKETS,
         "0.17.5",
         "0.18.5",
         NO_OVERLAP,
     ),
-    Fault(
-        "warning", "reuses reduction buffers too early (DeepSpeed #7965)", ("overlap_comm",), "0", "0.19.0", NO_OVERLAP
-    ),
+    Fault("warning", "reuses reduction buffers too early", ("overlap_comm",), "0", "0.19.0", NO_OVERLAP),
     Fault(
         "error",
-        "counts only the last micro-batch (DeepSpeed #7718)",
+        "counts only the last micro-batch",
         (ACCUMULATION,),
         "0.17.6",
         "0.18.3",
@@ -76,7 +72,7 @@ FAULTS = (
     ),
     Fault(
         "warning",
-        "has a race between streams (DeepSpeed #8080)",
+        "has a race between streams",
         ("overlap_comm", "torch_compile"),
         "0",
         "0.19.3",
