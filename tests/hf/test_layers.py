@@ -1,5 +1,6 @@
 """Swapped layers give the stock results, are recognised by what they compute, and leave other models alone."""
 
+import contextlib
 import copy
 import pickle
 import types
@@ -176,7 +177,7 @@ def test_the_gate_s_gradient_takes_the_memory_of_the_product_s(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*backward hook")
-@pytest.mark.parametrize("hook", ["backward", "global", "tensor"])
+@pytest.mark.parametrize("hook", ["backward", "global", "tensor", "parametrised"])
 def test_a_gradient_that_a_hook_keeps_is_not_overwritten(hook):
     _, model, report = tiny.twins()
     down, kept = on_device(model)[0].model.layers[0].mlp.down_proj, []
@@ -194,7 +195,17 @@ def test_a_gradient_that_a_hook_keeps_is_not_overwritten(hook):
     def before_forward(module, args):
         args[0].register_hook(keep)
 
+    def parametrised():
+        def forward(self, x):
+            before_forward(self, [x])
+            return F.linear(x, self.weight)
+
+        subclass(down, forward)
+        nn.utils.parametrize.register_parametrization(down, "weight", nn.Identity())
+        return contextlib.nullcontext()
+
     register = {
+        "parametrised": parametrised,
         "backward": lambda: down.register_full_backward_hook(after_backward),
         "global": lambda: nn.modules.module.register_module_full_backward_hook(after_backward),
         "tensor": lambda: down.register_forward_pre_hook(before_forward),

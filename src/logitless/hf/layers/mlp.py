@@ -81,7 +81,9 @@ def _run(children: Any, gating: Gating, x: Tensor) -> Any:
 
 def _only_reads(module: nn.Module) -> bool:
     """Unknown code may keep its input's gradient, or edit the input through `.data`, which recomputing would undo."""
-    return type(module).__module__.startswith(_READERS) and binding.onlooker(module, _READERS) is None
+    # The class alone would not do: parametrisations and FSDP2 wrap any module's in one of torch's.
+    sources = type(module).__module__, binding.origin(getattr(type(module), "forward", None))
+    return all(each.startswith(_READERS) for each in sources) and binding.onlooker(module, _READERS) is None
 
 
 def _gate_and_up(outputs: list[Tensor], gate_first: bool) -> tuple[Tensor, Tensor | None]:
