@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from logitless import cli
-from logitless.bench import longest, results, step
+from logitless.bench import longest, results, step, training
 from logitless.bench.jobs import JOBS
 from logitless.bench.results import Row
 
@@ -35,9 +35,8 @@ def test_a_bad_argument_is_named(capsys, flag, value):
 def test_the_longest_sequence_on_cpu(tmp_path, capsys):
     saved = tmp_path / "longest.json"
     assert cli.main(["bench", "longest", "--device", "cpu", "--gib", "0.008", "--json", str(saved)]) == 0
-    (result,) = results.load(saved).results
-    ours, stock = result.rows
-    assert ours.setting == "torch route" and all(row.tokens >= 64 and row.peak_mib <= 8.192 for row in result.rows)
+    ours, stock = rows = [row for result in results.load(saved).results for row in result.rows]
+    assert ours.setting == "torch route" and all(row.tokens >= 64 and row.peak_mib <= 8.192 for row in rows)
     assert f"| stock | {stock.tokens} |" in capsys.readouterr().out
     assert cli.main(["bench", "show", str(saved), "--plot", str(tmp_path / "longest.png")]) == 2
     assert "has no plot" in capsys.readouterr().err
@@ -61,3 +60,22 @@ def test_the_search_finds_the_limit(limit):
 def test_the_search_needs_a_sound_limit(capsys, options, words):
     assert cli.main(["bench", "longest", "--device", "cpu", *options]) == 2
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("message", "fits"), [("CUDA out of memory", 3), ("CUBLAS_STATUS_ALLOC_FAILED", 3), ("illegal address", None)]
+)
+def test_only_a_failed_allocation_means_too_long(monkeypatch, message, fits):
+    def step(trainee, rows, length):
+        if rows * length > 3 * 64:
+            raise RuntimeError(message)
+        return lambda: None
+
+    monkeypatch.setattr(training.Trainee, "step", step)
+    row = longest.measure(JOBS["tiny"], "stock", torch.device("cpu"), None)
+    assert (row.tokens, row.problem) == ((fits * 64, None) if fits else (None, f"RuntimeError: {message}"))
+
+
+def test_the_compiled_peer_s_loss_is_compiled_under_lora():
+    model = training.Trainee(JOBS["tiny"], "compile", torch.device("cpu")).model.get_base_model()
+    assert hasattr(model.loss_function, "_torchdynamo_orig_callable")

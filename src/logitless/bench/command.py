@@ -66,7 +66,7 @@ def _add_jobs(parser: argparse.ArgumentParser, default_jobs: str, default_conten
     for flag, text in lists.items():
         parser.add_argument(flag, nargs="+", default=[], metavar="NAME", help=text)
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: the GPU if there is one")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="save every figure, rewritten after each job")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save every figure, rewritten as the run goes on")
 
 
 def _add_step(parser: argparse.ArgumentParser) -> None:
@@ -112,7 +112,7 @@ def _longest(args: argparse.Namespace) -> int:
     names, contenders, device, report = _chosen_jobs(args, ("1b",), jobs.CONTENDERS[:3])
     if device.type != "cuda" and args.gib is None:
         raise ValueError("on a CPU --gib is needed, such as --gib 0.01: the search would use up the machine's memory")
-    _collect(step.run_longest(names, contenders, device, args.gib), len(names), report, args.json)
+    _collect(step.run_longest(names, contenders, device, args.gib), len(names) * len(contenders), report, args.json)
     print(_markdown(report))
     return _status(report)
 

@@ -5,6 +5,7 @@ and only its answer is run as one long row.
 """
 
 import gc
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -28,6 +29,7 @@ def measure(job: Job, contender: str, device: torch.device, gib: float | None) -
 
         trainee.step(1, job.length)()  # The optimiser's state must be there from the first trial on.
         count = largest(lambda rows: fits(rows, job.length))
+        print(f"{contender}: {count * job.length} tokens fit as short rows; now as one", file=sys.stderr, flush=True)
         while count and not fits(1, count * job.length):
             count -= max(1, count // 50)
         if not count:
@@ -54,5 +56,8 @@ def _peak_mib(trainee: training.Trainee, rows: int, length: int) -> float | None
     torch.cuda.empty_cache()
     try:
         return trainee.peak_bytes(trainee.step(rows, length)) / MIB
-    except torch.OutOfMemoryError:
-        return None
+    except RuntimeError as error:
+        # On a full card the libraries' own allocations fail too, each with its own error.
+        if any(words in str(error) for words in ("out of memory", "ALLOC_FAILED")):
+            return None
+        raise

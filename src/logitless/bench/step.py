@@ -25,9 +25,10 @@ def run_jobs(names: Sequence[str], contenders: Sequence[str], device: Any, steps
 
 def run_longest(names: Sequence[str], contenders: Sequence[str], device: Any, gib: float | None) -> Iterator[Result]:
     for name in names:
-        # One at a time, since a waiting process may hold some of the card's memory.
-        rows = [row for each in contenders for row in _apart("longest", JOBS[name], [each], device, gib)]
-        yield Result(LONGEST, JOBS[name].title, name, "bf16", rows)
+        # One at a time: each can take minutes, and a waiting process may hold some of the card's memory.
+        for contender in contenders:
+            rows = _apart("longest", JOBS[name], [contender], device, gib)
+            yield Result(LONGEST, JOBS[name].title, name, "bf16", rows)
 
 
 def _apart(module: str, job: Job, contenders: Sequence[str], *rest: Any) -> list[Row]:
@@ -93,9 +94,8 @@ def longest_markdown(report: Report) -> str:
     lines = [f"{report.machine()}.", "", "| Job, with checkpointing | Contender | Longest sequence | Peak GiB |"]
     lines.append("| --- | --- | ---: | ---: |")
     for result in report.results:
-        for index, row in enumerate(row for row in result.rows if not row.problem):
-            figures = f"{row.tokens} | {_peak_gib(row)}"
-            lines.append(f"| {'' if index else result.title} | {row.contender} | {figures} |")
+        for row in (row for row in result.rows if not row.problem):
+            lines.append(f"| {result.title} | {row.contender} | {row.tokens} | {_peak_gib(row)} |")
     return "\n".join([*lines, *_problems(report, "not measured")])
 
 

@@ -84,10 +84,11 @@ def _build(job: Job, contender: str, device: torch.device) -> Any:
         if job.checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         layers = model.model.layers
+        if contender == "compile":  # Before PEFT, whose wrapper would keep the attribute to itself.
+            model.loss_function = torch.compile(model.loss_function)
         if job.lora:
             model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
     if contender == "compile":
         for layer in layers:
             layer.compile()
-        model.loss_function = torch.compile(model.loss_function)
     return model.train()
