@@ -1,4 +1,4 @@
-"""What the FP8 backward products gain and cost. `states` runs anywhere, and the others need a Hopper GPU.
+"""What the FP8 backward products gain and cost. All but `states` need a Hopper GPU, or TRITON_INTERPRET=1.
 
 python scripts/check_fp8.py speed         both routes as in `logitless bench head`, and the FP8 route's kernels
 python scripts/check_fp8.py states FILE   save a trained model's head, and its hidden states on Python's own source
@@ -7,7 +7,10 @@ python scripts/check_fp8.py training      a small model's held-out loss after 50
 """
 
 import argparse
+import os
+import sys
 import sysconfig
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +25,7 @@ from logitless.bench.cases import CASES
 from logitless.bench.inputs import Inputs, make_inputs
 from logitless.bench.measure import make_step
 from logitless.bench.reference import head_reference, relative_error
-from logitless.bench.shapes import parse_shape
+from logitless.bench.shapes import Shape, parse_shape
 from logitless.ops.head import Head
 from logitless.ops.objective import LossOptions
 from logitless.ops.projection import project
@@ -44,12 +47,21 @@ def loss_of(hidden: Tensor, weight: Tensor, target: Tensor, fp8: bool) -> Tensor
     return result.value
 
 
+def skewed_inputs(shape: Shape, dtype: torch.dtype, device: torch.device) -> Inputs:
+    """As in source code. One program adds up all the heavy entries of such a token."""
+    inputs = make_inputs(shape, dtype, device)
+    inputs.target[::6] = 0
+    return inputs
+
+
 def print_speed(names: list[str]) -> None:
     device, shapes = torch.device(DEVICE), list(map(parse_shape, names))
     losses = {name: partial(loss_of, fp8=fp8) for name, fp8 in ROUTES.items()}
     case = replace(CASES["train"], contenders={name: lambda _, f=loss: {"": f} for name, loss in losses.items()})
+    skewed = replace(case, name="skewed", title="With one token as every sixth target", inputs=skewed_inputs)
+    jobs = [head.Job(each, shape, torch.bfloat16, (*ROUTES,), 3) for shape in shapes for each in (case, skewed)]
     report = head.empty_report(device, ())
-    report.results += head.run_jobs([head.Job(case, shape, torch.bfloat16, (*ROUTES,), 3) for shape in shapes], device)
+    report.results += head.run_jobs(jobs, device)
     print(table.markdown(report))
     for shape in shapes:
         step = make_step(losses["fp8"], make_inputs(shape, torch.bfloat16, device), case)
@@ -125,6 +137,15 @@ def print_training(steps: int) -> None:
         print(f"{name:6}", *(f"{held_out_loss(*rows, seed, steps, fp8):.4f}" for seed in range(3)), flush=True)
 
 
+def hopper_route() -> AbstractContextManager[object]:
+    if not os.environ.get("TRITON_INTERPRET"):
+        return nullcontext()
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    from tests.ops.setups import HOPPER  # It makes the interpreter round as a GPU does.
+
+    return HOPPER.active()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
@@ -140,7 +161,8 @@ def main() -> None:
     errors.set_defaults(run=lambda args: print_errors(args.file))
     training.set_defaults(run=lambda args: print_training(args.steps))
     args = parser.parse_args()
-    args.run(args)
+    with hopper_route():
+        args.run(args)
 
 
 if __name__ == "__main__":

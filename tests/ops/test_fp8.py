@@ -8,6 +8,7 @@ from logitless.ops import engine, plan
 from logitless.ops.head import Head
 from logitless.ops.objective import LossOptions
 from logitless.ops.projection import project
+from logitless.ops.routes import Choice, choose_fp8
 from logitless.ops.targets import Targets
 from tests.ops import reference
 from tests.ops.setups import DEVICE, GENERAL, HOPPER, watched_plans
@@ -193,6 +194,20 @@ def test_what_it_cannot_do_is_exact_and_says_why(words, products):
         got = reference.evaluate(lambda *each: ask(*each, **options).value, tensors)
         assert all(map(torch.equal, got, setup.check(tensors, **options)))
     assert not route.fp8 and words in route.reason and not products
+
+
+def test_fp16_operands_under_autocast_are_exact():
+    hidden, weight, target, _ = GENERAL[2].inputs()
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        result = ask(hidden, weight, target)
+        assert result.value == logitless.linear_cross_entropy(hidden, weight, target)
+    assert not result.route.fp8 and "float16" in result.route.reason.partition("not in FP8")[2]
+
+
+@pytest.mark.parametrize(("depth", "vocab", "fits"), [(8192, 128256, True), (8192, 256000, False)])
+def test_a_head_too_large_to_copy_is_exact(depth, vocab, fits):
+    head = Head(*(torch.empty(rows, depth, dtype=torch.bfloat16, device="meta") for rows in (1, vocab)))
+    assert choose_fp8(Choice("hopper", ""), head, LossOptions(), None).fp8 == fits
 
 
 @pytest.mark.parametrize(

@@ -56,9 +56,12 @@ def choose_route(
 
 def choose_fp8(exact: Choice, head: Head, options: LossOptions, scratch_bytes: int | None) -> Choice:
     """The `exact` route with its backward products in FP8, or else as it is, with the reason."""
+    operands = [x for x in (head.hidden, head.weight) if x is not None]
     obstacles = {
         "it needs the Hopper route": exact.name != "hopper",
         "the hidden size is not a multiple of 16": head.hidden.shape[-1] % 16,
+        "an operand is float16": any(x.dtype == torch.float16 for x in operands),
+        "the weight's FP8 copy would take over half the scratch": head.vocab * head.hidden.shape[-1] > 2**30,
         "the results are per token": options.reduction == "none",
         "label smoothing would be rounded alike in every entry": options.label_smoothing,
         "the bias is trained": head.bias is not None and head.bias.requires_grad,
