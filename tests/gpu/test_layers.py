@@ -10,6 +10,7 @@ import logitless
 from logitless.ops.low_rank import add_low_rank
 from tests.hf import tiny
 from tests.ops import test_layers as ops
+from tests.ops import test_mlp
 from tests.ops.setups import Setup
 
 pytestmark = pytest.mark.gpu
@@ -54,6 +55,23 @@ def test_accurate_and_repeatable_at_a_7b_model_s_sizes(name):
     tensors = inputs(name, 16)
     ops.check(BF16, ours, eager, *tensors)
     assert all(map(torch.equal, *(ops.run(ours, tensors, torch.bfloat16) for _ in range(2))))
+
+
+@pytest.mark.parametrize("rank", [0, 16])
+def test_a_joined_mlp_is_accurate_and_repeatable_at_a_7b_model_s_sizes(rank):
+    ours, eager, tensors = test_mlp.case(BF16, (rank,) * 3, tokens=(8, 128), hidden=3584, inner=18944)
+    ops.check(BF16, ours, eager, *tensors)
+    assert all(map(torch.equal, *(ops.run(ours, tensors, torch.bfloat16) for _ in range(2))))
+
+
+def test_a_joined_mlp_has_offsets_past_32_bits():
+    ours, _, (x, *tensors) = test_mlp.case(BF16, (16,) * 3, tokens=(2**31 // 18944 // 64 + 2, 64), inner=18944)
+    results = []
+    for rows in (x, x[-1:]):
+        output = ours(rows, *tensors)
+        results.append([output[-1].clone(), torch.autograd.grad(output, rows, output.detach())[0][-1].clone()])
+    for got, want in zip(*results, strict=True):
+        assert (got - want).norm() < 0.02 * want.norm()
 
 
 def first_output_and_gradient(name, tensors):

@@ -51,11 +51,21 @@ def with_lora(model, **options):
     return tiny.fill(peft.get_peft_model(model, config))
 
 
+def unjoined(model):
+    """As under an engine that hooks each linear layer. The down projection stays one that is known to only read."""
+    for name, module in model.named_modules():
+        if name.endswith(("up_proj", "base_layer")) and not name.endswith("down_proj.base_layer"):
+            module.register_forward_hook(lambda *_: None)
+    return model
+
+
+@pytest.mark.parametrize("joined", [True, False])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_step_equals_stock(route, family):
+def test_a_step_equals_stock(route, family, joined):
     changes, layers = FAMILIES[family]
-    *models, report = tiny.twins(family, **changes)
-    tiny.assert_same_step(*on_device(*models), batch())
+    stock, patched, report = tiny.twins(family, **changes)
+    tiny.assert_same_step(*on_device(stock, patched if joined else unjoined(patched)), batch())
+    assert sum(report.joined_calls.values()) == 2 * joined == 2 - sum(report.unjoined_calls.values())
     assert report.fused_layers == report.layer_calls == layers
     assert report.layer_route.startswith(route) and not report.layer_fallbacks
 
@@ -77,10 +87,12 @@ def errors_against_fp64(build, dtype, autocast):
     ("dtype", "autocast"), [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, True)]
 )
 @pytest.mark.parametrize("lora", [False, True])
-def test_in_bf16_the_error_is_within_twice_the_stock_model_s(route, dtype, autocast, lora):
+@pytest.mark.parametrize("joined", [True, False])
+def test_in_bf16_the_error_is_within_twice_the_stock_model_s(route, dtype, autocast, lora, joined):
     def build(dtype):
         model = tiny.model("qwen3").to(dtype)
-        return with_lora(model) if lora else model
+        model = with_lora(model) if lora else model
+        return model if joined else unjoined(model)
 
     stock, patched, report = errors_against_fp64(build, dtype, autocast)
     assert 0 < patched < 2 * stock
@@ -135,11 +147,13 @@ class Products(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_checkpointing_does_not_repeat_the_last_base_product_under_lora():
+@pytest.mark.parametrize("options", [None, {}, {"lora_dropout": 0.1}, {"layers": ["lora"]}], ids=str)
+def test_checkpointing_does_not_repeat_the_last_base_product(options):
     model = tiny.model()
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    model = with_lora(model)
-    logitless.patch(model)
+    layers = (options or {}).get("layers", True)
+    model = model if options is None else with_lora(model, lora_dropout=options.get("lora_dropout", 0.0))
+    logitless.patch(model, layers=layers)
     with Products(48, 32) as down_projections:
         model(**tiny.batch()).loss.backward()
     assert down_projections.count == 2
@@ -167,12 +181,12 @@ def test_the_gate_s_gradient_takes_the_memory_of_the_product_s(monkeypatch):
     shared, launch = [], gated.backward
 
     def watched(gate, up, dout, dgate, *rest):
-        shared.append(dout.data_ptr() == dgate.data_ptr())
+        shared.append(dout.base.data_ptr() == dgate.data_ptr())
         launch(gate, up, dout, dgate, *rest)
 
     monkeypatch.setattr(gated, "backward", watched)
     with setups.GENERAL[0].active():
-        tiny.assert_same_step(*on_device(stock, patched), batch())
+        tiny.assert_same_step(*on_device(stock, unjoined(patched)), batch())
     assert shared == [True, True]
 
 

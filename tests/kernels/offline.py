@@ -19,7 +19,9 @@ from logitless.kernels import hardware
 from logitless.kernels.tiles import WIDEST_NORM
 from logitless.ops.checks import NAMED_OUTPUTS
 from logitless.ops.head import Head
+from logitless.ops.linear import Linear
 from logitless.ops.low_rank import add_low_rank
+from logitless.ops.mlp import mlp
 from logitless.ops.objective import LossOptions
 from logitless.ops.projection import project
 from logitless.ops.routes import force_route
@@ -132,6 +134,9 @@ def call_layers():
         ]
         for dtype in (torch.bfloat16, torch.float32):
             results.append(add_low_rank(lambda: leaves((2, 32))[0], *leaves((2, 16), (16, 32), dtype=dtype)))
+            x, *tensors = leaves((2, 32), (32, 32), 32, (16, 32), (32, 16), dtype=dtype)
+            for linear in (Linear(*tensors, 2.0), Linear(*tensors[:2])):
+                results.append(mlp(x, [linear, linear], linear, "silu"))
         sum(each.sum() for each in results).backward()
 
 

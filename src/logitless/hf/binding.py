@@ -202,6 +202,16 @@ def hook_source(module: nn.Module, known: tuple[str, ...], kinds: tuple[str, ...
     return None
 
 
+def is_bare(module: nn.Module) -> bool:
+    """Whether a call runs the class's forward or our handler, and no other code at all."""
+    state, everyone = module.__dict__, nn.modules.module
+    hooks = state["_forward_pre_hooks"], *(state[kind] for kind in OUTPUT_HOOKS)
+    if any(hooks) or everyone._global_forward_pre_hooks or any(getattr(everyone, f"_global{k}") for k in OUTPUT_HOOKS):
+        return False
+    is_own = "forward" not in state or (_is_ours(state["forward"]) and state.get(_INNER) is None)
+    return is_own and module._compiled_call_impl is None and type(module).__call__ is nn.Module.__call__
+
+
 def onlooker(module: nn.Module, known: tuple[str, ...]) -> str | None:
     """Where the code comes from that sees this module's calls, unless all of it is from `known` packages."""
     source = hook_source(module, known, ("_forward_pre_hooks", *OUTPUT_HOOKS))

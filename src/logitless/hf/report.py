@@ -54,13 +54,17 @@ class Report:
     layer_calls: dict[str, int] = field(default_factory=dict)
     layer_fallbacks: dict[str, int] = field(default_factory=dict)
     """How many calls of swapped layers went to the stock forward, for each reason."""
+    joined_calls: dict[str, int] = field(default_factory=dict)
+    """How many calls of MLPs and LoRA layers ran their projections within one op, for each kind."""
+    unjoined_calls: dict[str, int] = field(default_factory=dict)
+    """How many ran them one by one, for each reason."""
 
     def __post_init__(self) -> None:
         self._key = next(_KEYS)
         _REPORTS[self._key] = self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(vars(Report(state["model"])), **state)  # An earlier release's has fewer fields.
         self.__post_init__()  # A copy counts its own calls.
 
     def __str__(self) -> str:
@@ -72,6 +76,7 @@ class Report:
         rows.append(("layers", f"{self.layers} ({self.layer_route})" if self.layer_route else self.layers))
         rows += [("", f"stock: {count} x {reason}") for reason, count in self.stock_layers.items()]
         rows += [("", f"fell back: {count} x {reason}") for reason, count in self.layer_fallbacks.items()]
+        rows += [("", f"not joined: {count} x {reason}") for reason, count in self.unjoined_calls.items()]
         if self.fused_calls or self.fallbacks:
             rows.append(("calls", f"{self.fused_calls} fused, {sum(self.fallbacks.values())} fell back"))
         rows += [("fallback", f"{count} x {reason}") for reason, count in self.fallbacks.items()]
@@ -105,6 +110,11 @@ class Report:
         """No warning: the call is the stock one, and needs no more memory than the model always did."""
         with _LOCK:
             self.layer_fallbacks[reason] = self.layer_fallbacks.get(reason, 0) + 1
+
+    def count_joining(self, kind: str, obstacle: str | None) -> None:
+        counts, key = (self.unjoined_calls, f"{kind}: {obstacle}") if obstacle else (self.joined_calls, kind)
+        with _LOCK:
+            counts[key] = counts.get(key, 0) + 1
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -49,6 +49,18 @@ def pair_tile(columns: int) -> RowTile:
     return RowTile(tile.columns, 2 * tile.warps)
 
 
+class MatrixTile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+    def programs(self, height: int, width: int) -> int:
+        return -(-height // self.rows) * -(-width // self.columns)
+
+
+GATED, GATED_LOW_RANK, LOW_RANK = MatrixTile(1, 1024, 4), MatrixTile(16, 128, 4), MatrixTile(32, 128, 4)
+
+
 class NormTile(NamedTuple):
     rows: int
     columns: int

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from logitless.kernels.rows import PairStats, Pull, Tail
-from logitless.ops.engine import MOST, Engine, as_matrix
+from logitless.ops.engine import MOST, Engine
 from logitless.ops.job import Job, Needs
 from logitless.ops.plan import Budget
-from logitless.ops.products import widened
+from logitless.ops.products import as_matrix, widened
 from logitless.ops.routes.divergence import DivergenceRoute
 from logitless.ops.routes.route import Route
 from logitless.ops.sweep import Task, Term

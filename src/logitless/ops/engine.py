@@ -16,7 +16,7 @@ from logitless.ops.job import Constants, Job, Needs, Operands
 from logitless.ops.objective import OUTPUTS, LossOptions, Objective, Softmax, add_score_gradients
 from logitless.ops.picks import Entries, picked_gradient, picked_logits
 from logitless.ops.plan import TOKEN_BYTES, Budget
-from logitless.ops.products import widened
+from logitless.ops.products import as_matrix, widened
 from logitless.ops.routes import load_route, row_function
 from logitless.ops.routes.route import Route
 from logitless.ops.sweep import Projector, Task, Term
@@ -213,10 +213,6 @@ class Engine:
             logits, self.kept.labels, self.tail, task.stats, measure=task.measure, pull=task.pull, out=out, index=index
         )
         return {} if out is None else {"hidden": Pending(out, None)}
-
-
-def as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
 
 
 def finish(job: Job, pending: Mapping[str, Pending], upstream: Tensor | None) -> dict[str, Tensor]:

@@ -2,15 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from logitless.kernels.sums import Sum
 from logitless.ops import checks
 from logitless.ops.layer_route import has_kernels, is_traced, wide
+from logitless.ops.low_rank import total
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -50,12 +52,48 @@ def gated(gate: Tensor, up: Tensor | None, activation: str, private: bool = Fals
 
 
 def formula(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
-    gate, up = _halves(gate, up)
+    gate, up = gate.chunk(2, -1) if up is None else (gate, up)
     return ACTIVATIONS[activation](gate) * up
 
 
-def _halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor, ...]:
-    return gate.chunk(2, -1) if up is None else (gate, up)
+def product(inputs: Sequence[Sum], activation: str) -> Tensor:
+    """From gate and up, or one sum that packs them. For use inside a Function."""
+    if not _has_kernels(inputs):
+        return formula(*_totals(inputs), activation)
+    from logitless.kernels import gated as kernel
+
+    gate, up = _matrices(inputs)
+    out = gate.base.new_empty((*inputs[0].base.shape[:-1], gate.base.shape[1]))
+    kernel.forward(gate, up, out, activation)
+    return out
+
+
+def gradients(
+    inputs: Sequence[Sum], dout: Sum, activation: str, *, spare_inputs: bool, spare_dout: bool, again: bool = False
+) -> tuple[list[Tensor], Tensor | None]:
+    """The gradient of each input, and the product if it is wanted `again`. What is spare may be overwritten."""
+    if not _has_kernels([*inputs, dout]):
+        gate, up = _totals(inputs)
+        return _gradients(gate, up, total(dout), activation), formula(gate, up, activation) if again else None
+    from logitless.kernels import gated as kernel
+
+    dout, bases = dout._replace(base=dout.base.contiguous()), [each.base for each in inputs]
+    spare_inputs = spare_inputs and all(each.is_contiguous() for each in bases)
+    takes_dout = spare_dout and not (again or spare_inputs) and len(inputs) == 2
+    results = [dout.base] * takes_dout
+    results += [each.detach() if spare_inputs else each.new_empty(each.shape) for each in bases[takes_dout:]]
+    out = None if not again else dout.base if spare_dout else torch.empty_like(dout.base)
+    (first, second), (dgate, dup) = _matrices(inputs), _matrices([Sum(each) for each in results])
+    kernel.backward(first, second, dout, dgate.base, dup.base, out, activation)
+    return results, out
+
+
+def _has_kernels(sums: Sequence[Sum]) -> bool:
+    return has_kernels(sums[0].base, *(tensor for each in sums for tensor in each[:3]))
+
+
+def _totals(inputs: Sequence[Sum]) -> tuple[Tensor, Tensor | None]:
+    return total(inputs[0]), total(inputs[1]) if len(inputs) == 2 else None
 
 
 def _slope(gate: Tensor, activation: str) -> Tensor:
@@ -68,16 +106,18 @@ def _slope(gate: Tensor, activation: str) -> Tensor:
     return torch.sigmoid(inner) * (1 + gate * torch.sigmoid(-inner) * (a + 3 * cubic))
 
 
-def _gradients(gate: Tensor, up: Tensor | None, dout: Tensor, activation: str) -> tuple[Tensor, Tensor | None]:
-    first, second = map(wide, _halves(gate, up))
-    dgate, dup = dout * second * _slope(first, activation), dout * ACTIVATIONS[activation](first)
-    return (torch.cat([dgate, dup], -1), None) if up is None else (dgate, dup)
+def _gradients(gate: Tensor, up: Tensor | None, dout: Tensor, activation: str) -> list[Tensor]:
+    first, second = map(wide, gate.chunk(2, -1) if up is None else (gate, up))
+    results = [dout * second * _slope(first, activation), dout * ACTIVATIONS[activation](first)]
+    results = [each.to(gate.dtype) for each in results]
+    return [torch.cat(results, -1)] if up is None else results
 
 
-def _matrices(gate: Tensor, up: Tensor | None) -> list[Tensor]:
-    """Views with one contiguous row for each token, or copies where the strides allow no such view."""
-    rows = [half.reshape(-1, half.shape[-1]) for half in _halves(gate, up)]
-    return [each if each.stride(1) == 1 else each.contiguous() for each in rows]
+def _matrices(inputs: Sequence[Sum]) -> list[Sum]:
+    """Gate and up as views with one contiguous row for each token, or copies where the strides allow no such view."""
+    halves = inputs[0].halves() if len(inputs) == 1 else inputs
+    rows = [each.base.reshape(-1, each.base.shape[-1]) for each in halves]
+    return [Sum(x if x.stride(1) == 1 else x.contiguous(), *each[1:]) for x, each in zip(rows, halves, strict=True)]
 
 
 class _Gated(torch.autograd.Function):
@@ -85,24 +125,10 @@ class _Gated(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor | None, activation: str, private: bool) -> Tensor:
         ctx.activation, ctx.private = activation, private
         ctx.save_for_backward(gate, up)
-        if not has_kernels(gate, up):
-            return formula(gate, up, activation)
-        from logitless.kernels import gated as kernel
-
-        first, second = _matrices(gate, up)
-        out = gate.new_empty((*gate.shape[:-1], first.shape[1]))
-        kernel.forward(first, second, out, activation)
-        return out
+        return product([Sum(each) for each in (gate, up) if each is not None], activation)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> Any:
-        gate, up = ctx.saved_tensors
-        if not has_kernels(gate, up, dout):
-            return *_gradients(gate, up, dout, ctx.activation), None, None
-        from logitless.kernels import gated as kernel
-
-        dout, dup = dout.contiguous(), None if up is None else up.new_empty(up.shape)
-        dgate = dout if ctx.private and up is not None else gate.new_empty(gate.shape)
-        (first, second), (dfirst, dsecond) = _matrices(gate, up), _matrices(dgate, dup)
-        kernel.backward(first, second, dout, dfirst, dsecond, ctx.activation)
-        return dgate, dup, None, None
+        inputs = [Sum(each) for each in ctx.saved_tensors if each is not None]
+        results, _ = gradients(inputs, Sum(dout), ctx.activation, spare_inputs=False, spare_dout=ctx.private)
+        return *results, *[None] * (4 - len(results))

@@ -1,5 +1,9 @@
 """What the layer ops share: when they launch a kernel, and when they are left to torch."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,13 +19,27 @@ def has_kernels(x: Tensor, *others: Tensor | None) -> bool:
     """Asked inside a Function. Gradients are on there only in a backward pass that will itself be differentiated."""
     if torch.is_grad_enabled() or choose_route(x.device, x.dtype, None).name == "torch":
         return False
-    return all(each is None or _is_readable(each) for each in (x, *others))
+    return all(each is None or is_readable(each) for each in (x, *others))
 
 
-def _is_readable(tensor: Tensor) -> bool:
+def is_readable(tensor: Tensor) -> bool:
     """A gradient can arrive as a subclass without memory of its own, such as the result of a pending collective."""
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
     return is_plain and tensor.numel() > 0 and tensor.dtype != torch.float64
+
+
+def without_autocast(backward: Callable[..., Any]) -> Any:
+    """A backward pass may be started under another autocast than the forward's, and kernels need the saved dtypes."""
+
+    @functools.wraps(backward)
+    def run(ctx: Any, *gradients: Tensor) -> Any:
+        kind = gradients[0].device.type
+        if not torch.is_autocast_enabled(kind):
+            return backward(ctx, *gradients)
+        with torch.autocast(kind, enabled=False):
+            return backward(ctx, *gradients)
+
+    return run
 
 
 def wide(x: Tensor) -> Tensor:

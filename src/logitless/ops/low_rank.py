@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from logitless.kernels.sums import Sum
 from logitless.ops.layer_route import has_kernels
+from logitless.ops.links import new_link
+from logitless.ops.products import as_matrix
 from logitless.ops.witness import Witness
 
 
@@ -26,24 +29,25 @@ def add_low_rank(
     return _Add.apply(base, link, down.detach(), up.detach(), scale)
 
 
-class _Factors(torch.autograd.Function):
-    """Stands for the update in the graph, without computing it."""
+def total(parts: Sum) -> Tensor:
+    """For use inside a Function."""
+    base, down, up, scale = parts
+    if down is None or up is None:
+        return base
+    if not has_kernels(base, down, up):
+        return (base + down @ up * scale).to(base.dtype)
+    from logitless.kernels import low_rank as kernel
 
-    @staticmethod
-    def forward(ctx: Any, down: Tensor, up: Tensor, scale: float, witness: Witness | None) -> Tensor:
-        ctx.scale, ctx.witness = scale, witness
-        ctx.save_for_backward(down, up)
-        return down.new_empty_strided((*down.shape[:-1], up.shape[1]), (0,) * down.dim())
+    return kernel.add(base, down, up, scale)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        if ctx.witness is not None:
-            ctx.witness.check()
-        down, up = ctx.saved_tensors
-        rows = gradient.reshape(-1, up.shape[1])
-        ddown = _scaled_product(rows, up.T, ctx.scale).view(down.shape) if ctx.needs_input_grad[0] else None
-        dup = _scaled_product(down.reshape(-1, len(up)).T, rows, ctx.scale) if ctx.needs_input_grad[1] else None
-        return ddown, dup, None, None
+
+def down_gradient(gradient: Tensor, up: Tensor, scale: float) -> Tensor:
+    return _scaled_product(as_matrix(gradient), up.T, scale).view(*gradient.shape[:-1], up.shape[0])
+
+
+def up_gradient(gradient: Tensor, down: Tensor, scale: float) -> Tensor:
+    """Laid out as LoRA's weight, which is `up.T`."""
+    return _scaled_product(as_matrix(gradient).T, as_matrix(down), scale).T
 
 
 def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
@@ -51,14 +55,28 @@ def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
     return torch.addmm(left.new_empty(()), left, right, beta=0, alpha=scale)
 
 
+class _Factors(torch.autograd.Function):
+    """Stands for the update in the graph, without computing it."""
+
+    @staticmethod
+    def forward(ctx: Any, down: Tensor, up: Tensor, scale: float, witness: Witness | None) -> Tensor:
+        ctx.scale, ctx.witness = scale, witness
+        ctx.save_for_backward(down, up)
+        return new_link(down, up.shape[1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        if ctx.witness is not None:
+            ctx.witness.check()
+        down, up = ctx.saved_tensors
+        ddown = down_gradient(gradient, up, ctx.scale) if ctx.needs_input_grad[0] else None
+        return ddown, up_gradient(gradient, down, ctx.scale) if ctx.needs_input_grad[1] else None, None, None
+
+
 class _Add(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, base: Tensor, link: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-        if not has_kernels(base, down, up):
-            return (base + down @ up * scale).to(base.dtype)
-        from logitless.kernels import low_rank as kernel
-
-        return kernel.add(base, down, up, scale)
+        return total(Sum(base, down, up, scale))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

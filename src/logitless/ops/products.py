@@ -15,6 +15,10 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
 def spans(size: int, step: int, first: int = 0) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(first, size, step)]
 

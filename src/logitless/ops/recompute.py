@@ -42,4 +42,10 @@ def recomputing(tensor: Tensor, again: Callable[[], Tensor]) -> AbstractContextM
 
 def _others_decide() -> bool:
     autograd: Any = torch._C._autograd
-    return not autograd._saved_tensors_hooks_is_enabled() or autograd._top_saved_tensors_default_hooks(True) is not None
+    return not autograd._saved_tensors_hooks_is_enabled() or saving_hooks() is not None
+
+
+def saving_hooks() -> Any:
+    """The pair of functions that packs and unpacks what autograd saves now, or None."""
+    autograd: Any = torch._C._autograd
+    return autograd._top_saved_tensors_default_hooks(True)

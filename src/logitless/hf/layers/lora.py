@@ -1,6 +1,7 @@
 """PEFT's linear LoRA layers, without the casts, scalings and additions over whole activations.
 
-Each factor comes from its own module's call: `lora_B` is called on an identity matrix, which gives its weight.
+Each factor comes from its own module's call. Where the calls cannot be joined, `lora_B` is called on an identity
+matrix, which gives its weight.
 """
 
 import functools
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from logitless.hf import adapters, binding
-from logitless.hf.layers import trial
+from logitless.hf.layers import joining, trial
 from logitless.hf.layers.swap import NOT_ONE_TENSOR, at_work, only_input
 from logitless.hf.shell import bare_copy
+from logitless.ops.linear import adapted
 from logitless.ops.low_rank import add_low_rank
 from logitless.ops.witness import Witness
 
@@ -43,8 +45,35 @@ def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
             swap.decline(reason)
         elif x is not None and swap.form(layer, x, (), lambda: _probe(layer)):
             swap.count()
-            return _run(layer, names, x)
+            parts = [_projection(layer, names)]
+            joined = joining.run(swap, x, parts, lambda x, linears, witness: adapted(x, linears[0], witness))
+            return _run(layer, names, x) if joined is None else joined
     return binding.call_inner(layer, *args, **kwargs)
+
+
+def projection(module: Any, like: Tensor) -> joining.Projection | str:
+    """For a layer that joins this module's call, whether or not it has LoRA, with others."""
+    if not is_candidate(module) or (swap := at_work(module)) is None:
+        return joining.Projection((module,))
+    if not binding.is_bare(module):
+        return joining.WATCHED
+    if not (names := adapters.active(module, module.lora_A)):
+        return "an adapter is switched off or merged"
+    # Hooks on the factors are left for `joining` to find.
+    if any(_oddity(module, name) for name in names) or not swap.form(module, like, (), lambda: _probe(module)):
+        return "a LoRA layer is left to PEFT"
+    return _projection(module, names)
+
+
+def _projection(layer: Any, names: list[str]) -> joining.Projection | str:
+    if len(names) > 1:
+        return "several adapters are active"
+    (name,), dropout = names, layer.lora_dropout[names[0]]
+    if not binding.is_bare(dropout):
+        return joining.WATCHED
+    if not (type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not (dropout.training and dropout.p))):
+        return "LoRA has dropout"
+    return joining.Projection((layer.base_layer, layer.lora_A[name], layer.lora_B[name]), float(layer.scaling[name]))
 
 
 def _is_linear(module: Any) -> bool:
@@ -55,12 +84,16 @@ def _is_variant(layer: Any, name: str) -> bool:
     return name in layer.lora_variant or bool(layer.lora_bias.get(name))
 
 
+def _oddity(layer: Any, name: str) -> str | None:
+    if _is_variant(layer, name):
+        return _VARIANT
+    return None if isinstance(layer.scaling[name], int | float) else "its scaling is not a number"
+
+
 def _obstacle(layer: Any, names: list[str]) -> str | None:
     for name in names:
-        if _is_variant(layer, name):
-            return _VARIANT
-        if not isinstance(layer.scaling[name], int | float):
-            return "its scaling is not a number"
+        if reason := _oddity(layer, name):
+            return reason
         factors = layer.lora_A[name], layer.lora_B[name]
         if not all(map(_is_linear, factors)):
             return "its factors are not linear layers"

@@ -1,6 +1,7 @@
 """Gated MLPs, `down(activation(gate(x)) * up(x))`, with two projections in or one packed one.
 
-The projections are called as modules, so adapters, quantisation and engines act on them as before.
+The projections are called as modules, so adapters, quantisation and engines act on them as before. Where none of them
+needs a call of its own, the calls are joined into one op.
 """
 
 import functools
@@ -11,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from logitless.hf import binding
-from logitless.hf.layers import trial
-from logitless.hf.layers.swap import NOT_ONE_TENSOR, at_work, is_plain, only_input, settings
+from logitless.hf.layers import joining, lora, trial
+from logitless.hf.layers.swap import NOT_ONE_TENSOR, SWAP, Swap, at_work, is_plain, only_input, settings
 from logitless.hf.shell import bare_copy, has_weights
 from logitless.ops.gated import ACTIVATIONS, formula, gated
+from logitless.ops.mlp import mlp
 from logitless.ops.recompute import recomputing
 
 # These hook every module, to move or gather weights that an activation does not have.
@@ -55,7 +57,8 @@ def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
             skipped = (each for name in gating.skipped for each in module._modules[name].modules())
             if not any(binding.onlooker(each, _ENGINES) for each in skipped):
                 swap.count()
-                return _run(module._modules, gating, x)
+                joined = _run_joined(swap, module._modules, gating, x)
+                return _run(module._modules, gating, x) if joined is None else joined
             swap.decline("other code watches its activation")
     return binding.call_inner(module, *args, **kwargs)
 
@@ -64,6 +67,21 @@ def _inside(module: nn.Module) -> Iterator[Any]:
     """The settings of all that the probe runs. It has stand-ins for the projections."""
     for child in module.children():
         yield from [None] if hasattr(child, "out_features") else map(settings, child.modules())
+
+
+def _run_joined(swap: Swap, children: Any, gating: Gating, x: Tensor) -> Tensor | None:
+    names = gating.inputs if gating.gate_first else gating.inputs[::-1]
+    modules = [children[name] for name in (*names, gating.down)]
+    parts = [lora.projection(module, x) for module in modules]
+    if len(names) == 1 and not gating.gate_first:
+        parts.append("it packs up before gate")
+    joined = joining.run(
+        swap, x, parts, lambda x, each, witness: mlp(x, each[:-1], each[-1], gating.activation, witness)
+    )
+    for module in modules if joined is not None else ():
+        if SWAP in module.__dict__:  # A LoRA layer, whose work has been done for it.
+            module.__dict__[SWAP].count()
+    return joined
 
 
 def _run(children: Any, gating: Gating, x: Tensor) -> Any:

@@ -20,6 +20,9 @@ Form = TypeVar("Form")
 
 
 class Swap:
+    was_watched = False
+    """Whether other code has ever seen the calls of the layer's projections."""
+
     def __init__(self, kind: str, handler: binding.Handler, report: Report) -> None:
         self.kind, self.handler, self.report = kind, handler, report
         self.forms: dict[Hashable, Any] = {}

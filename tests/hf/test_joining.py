@@ -1,0 +1,168 @@
+"""An MLP's or a LoRA layer's projections run as one op only where no other code could tell."""
+
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+import logitless
+from logitless.hf.layers.joining import WATCHED
+from tests.hf import tiny
+from tests.hf.test_layers import batch, on_device, route, subclass, with_lora  # noqa: F401
+
+
+def lora_twins(family="llama", checkpointing=None, **options):
+    models = on_device(tiny.model(family, mlp_bias=True), tiny.model(family, mlp_bias=True))
+    for model in models if checkpointing else ():
+        model.gradient_checkpointing_enable(checkpointing)
+    stock, patched = (with_lora(model, **options) for model in models)
+    return stock, patched, logitless.patch(patched)
+
+
+@pytest.mark.usefixtures("route")
+@pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}])
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"bias": "all", "rank_pattern": {"up_proj": 7}, "alpha_pattern": {"gate_proj": 1}}),
+        ("llama", {"target_modules": ["q_proj", "up_proj"]}),
+        ("gemma2", {}),
+        ("phi3", {}),
+    ],
+)
+def test_lora_is_joined_and_equals_stock(checkpointing, family, options):
+    stock, patched, report = lora_twins(family, checkpointing, **options)
+    tiny.assert_same_step(stock, patched, batch())
+    passes = 2 if checkpointing else 1
+    assert set(report.joined_calls) == set(report.fused_layers) - {"rms_norm", "rope"} and not report.unjoined_calls
+    assert report.layer_calls["lora"] >= report.fused_layers["lora"] and min(report.joined_calls.values()) >= passes
+
+
+def doubled(module, args, output):
+    return 2 * output
+
+
+WATCHERS = {
+    "forward hook": lambda linear: linear.register_forward_hook(doubled),
+    "hook before": lambda linear: linear.register_forward_pre_hook(lambda module, args: 2 * args[0]),
+    "backward hook": lambda linear: linear.register_full_backward_pre_hook(lambda module, dys: (2 * dys[0],)),
+    "forward": lambda linear: setattr(linear, "forward", lambda x: 2 * type(linear).forward(linear, x)),
+}
+
+
+@pytest.mark.parametrize("watcher", WATCHERS)
+@pytest.mark.parametrize("part", ["", ".base_layer", ".lora_A.default", ".lora_B.default", ".lora_dropout.default"])
+def test_code_around_any_part_of_a_projection_still_runs(watcher, part):
+    stock, patched, report = lora_twins()
+    tiny.assert_same_step(stock, patched, batch())
+    for model in (stock, patched):
+        WATCHERS[watcher](model.get_submodule(f"base_model.model.model.layers.1.mlp.down_proj{part}"))
+    tiny.assert_same_step(stock, patched, batch())
+    assert report.joined_calls["swiglu"] == 3 and report.unjoined_calls[f"swiglu: {WATCHED}"] == 1
+    assert f"not joined: 1 x swiglu: {WATCHED}" in str(report)
+
+
+def doubled_in_the_mlp(linear):
+    return lambda x, weight, bias=None: linear(x, weight, bias) * (2 if len(weight) == 48 else 1)
+
+
+class Doubling(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return (doubled_in_the_mlp(function) if function is F.linear else function)(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("how", ["function", "class", "mode"])
+def test_a_change_to_all_linear_layers_still_applies(monkeypatch, how):
+    stock, patched = tiny.model(), tiny.model()
+    report = logitless.patch(patched, head=False)
+    if how == "function":
+        monkeypatch.setattr(F, "linear", doubled_in_the_mlp(F.linear))
+    if how == "class":
+        monkeypatch.setattr(nn.Linear, "forward", lambda self, x: F.linear(2 * x, self.weight))
+    with Doubling() if how == "mode" else torch.enable_grad():
+        tiny.assert_same_step(stock, patched, fused=False)
+    assert report.unjoined_calls == {f"swiglu: {WATCHED}": 2}
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_hook_that_is_gone_before_checkpointing_recomputes(lora):
+    models = tiny.model(), tiny.model()
+    for model in models:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    wrapped = [with_lora(model) if lora else model for model in models]
+    logitless.patch(wrapped[1])
+    for model, outer in zip(models, wrapped, strict=True):
+        down = model.model.layers[0].mlp.down_proj
+        with getattr(down, "base_layer", down).register_forward_hook(lambda *_: None):
+            loss = outer(**tiny.batch()).loss
+        loss.backward()
+    want, got = ({name: p.grad for name, p in model.named_parameters() if p.requires_grad} for model in wrapped)
+    assert tiny.largest_error(got, want)[0] < 2e-5
+
+
+def test_a_weight_is_read_only_within_its_module_s_call(monkeypatch):
+    _, patched, report = lora_twins()
+    running, outside, call, get = [], [], nn.Module._call_impl, nn.Module.__getattr__
+
+    def watched_call(module, *args, **kwargs):
+        running.append(module)
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            running.pop()
+
+    def watched_get(module, name):
+        if name in ("weight", "bias") and running and module is not running[-1] and module in linears:
+            outside.append(module)
+        return get(module, name)
+
+    linears = {each for each in patched.base_model.model.model.layers.modules() if type(each) is nn.Linear}
+    tiny.step(patched, batch())
+    monkeypatch.setattr(nn.Module, "_call_impl", watched_call)
+    monkeypatch.setattr(nn.Module, "__getattr__", watched_get)
+    tiny.step(patched, batch())
+    assert not outside and report.joined_calls == {"lora": 16, "swiglu": 4}
+
+
+class Wrapped(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda up: subclass(up, lambda self, x: F.linear(x, self.weight) + 1), "not a plain nn.Linear"),
+        (lambda up: setattr(up, "weight", nn.Parameter(up.weight.detach().as_subclass(Wrapped))), "not a plain tensor"),
+    ],
+)
+def test_an_unusual_projection_gets_its_own_call(change, reason):
+    stock, patched = tiny.model(), tiny.model()
+    report = logitless.patch(patched)
+    x = torch.randn(2, 3, 32)
+    for model in (stock, patched):
+        change(model.model.layers[0].mlp.up_proj)
+    torch.testing.assert_close(*(model.model.layers[0].mlp(x) for model in (patched, stock)))
+    assert [reason in each for each in report.unjoined_calls] == [True]
+
+
+def test_the_reasons_of_lora_s_own_are_reported():
+    *_, patched, report = lora_twins(lora_dropout=0.1, target_modules=["up_proj"])
+    tiny.step(patched, batch())
+    tiny.step(patched.eval(), batch())
+    assert report.unjoined_calls == {"swiglu: LoRA has dropout": 2, "lora: LoRA has dropout": 2}
+    assert report.joined_calls == {"swiglu": 2}
+    patched = with_lora(tiny.model().bfloat16(), target_modules=["q_proj"])
+    report = logitless.patch(patched)
+    tiny.step(patched, tiny.batch())
+    assert list(report.unjoined_calls) == ["lora: its weights differ in dtype from the input, with no autocast"]
+
+
+def test_a_model_pickled_before_calls_were_joined_still_trains():
+    stock, patched, report = tiny.twins()
+    del vars(report)["joined_calls"], vars(report)["unjoined_calls"]
+    loaded = pickle.loads(pickle.dumps(patched))
+    tiny.assert_same_step(stock, loaded)
+    assert logitless.patch(loaded).joined_calls == {"swiglu": 2}
