@@ -4,7 +4,6 @@ Attention's time grows with the square of the length, but its memory does not. S
 and only its answer is run as one long row.
 """
 
-import gc
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -39,11 +38,11 @@ def measure(job: Job, contender: str, device: torch.device, gib: float | None) -
 
 
 def largest(fits: Callable[[int], bool]) -> int:
-    """The largest number that fits, or 0."""
+    """The largest number that fits, to within 2%, or 0."""
     low, high = 0, 1
     while fits(high):
         low, high = high, 2 * high
-    while high - low > 1:
+    while high - low > max(1, low // 50):
         middle = (low + high) // 2
         low, high = (middle, high) if fits(middle) else (low, middle)
     return low
@@ -52,8 +51,7 @@ def largest(fits: Callable[[int], bool]) -> int:
 def _peak_mib(trainee: training.Trainee, rows: int, length: int) -> float | None:
     # An earlier trial's remains would fragment this one's memory.
     trainee.model.zero_grad()
-    gc.collect()
-    torch.cuda.empty_cache()
+    training.free_memory()
     try:
         return trainee.peak_bytes(trainee.step(rows, length)) / MIB
     except RuntimeError as error:

@@ -4,7 +4,7 @@ import importlib
 import multiprocessing
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,36 +17,38 @@ MAX_LOSS_ERROR = 1e-2
 
 
 def run_jobs(names: Sequence[str], contenders: Sequence[str], device: Any, steps: int) -> Iterator[Result]:
-    for name in names:
-        rows = _apart("training", JOBS[name], contenders, device, steps)
-        _compare_losses(rows)
-        yield Result(CASE, JOBS[name].title, name, "bf16", rows)
+    with _processes("training", contenders) as pools:
+        for name in names:
+            rows = [_measure_in(pool, "training", JOBS[name], each, device, steps) for each, pool in pools]
+            _compare_losses(rows)
+            yield Result(CASE, JOBS[name].title, name, "bf16", rows)
 
 
 def run_longest(names: Sequence[str], contenders: Sequence[str], device: Any, gib: float | None) -> Iterator[Result]:
     for name in names:
-        # One at a time: each can take minutes, and a waiting process may hold some of the card's memory.
-        for contender in contenders:
-            rows = _apart("longest", JOBS[name], [contender], device, gib)
-            yield Result(LONGEST, JOBS[name].title, name, "bf16", rows)
+        with _processes("longest", contenders) as pools:
+            for contender, pool in pools:
+                with pool:  # The process ends here, and leaves the whole card to the next.
+                    row = _measure_in(pool, "longest", JOBS[name], contender, device, gib)
+                yield Result(LONGEST, JOBS[name].title, name, "bf16", [row])
 
 
-def _apart(module: str, job: Job, contenders: Sequence[str], *rest: Any) -> list[Row]:
-    """That module's `measure` for each contender in a process of its own, since Liger patches whole classes."""
+@contextmanager
+def _processes(module: str, contenders: Sequence[str]) -> Iterator[list[tuple[str, ProcessPoolExecutor]]]:
+    """One for each contender, since Liger patches whole classes."""
     context = multiprocessing.get_context("spawn")  # Importing the peers can start CUDA, which does not survive a fork.
     with ExitStack() as stack:
-        pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in contenders]
+        pools = [(name, stack.enter_context(ProcessPoolExecutor(1, context))) for name in contenders]
         # Importing takes longer than measuring, so all do that at once.
-        wait([pool.submit(_load, module) for pool in pools])
-        return [_measure_in(pool, module, job, name, *rest) for pool, name in zip(pools, contenders, strict=True)]
+        wait([pool.submit(_load, module) for _, pool in pools])
+        yield pools
 
 
 def _measure_in(pool: ProcessPoolExecutor, module: str, job: Job, contender: str, *rest: Any) -> Row:
-    with pool:  # The process ends here, and frees the device for the next.
-        try:
-            return pool.submit(_measure, module, job, contender, *rest).result()
-        except Exception as error:
-            return Row(contender, problem=repr(error))
+    try:
+        return pool.submit(_measure, module, job, contender, *rest).result()
+    except Exception as error:
+        return Row(contender, problem=repr(error))
 
 
 def _load(module: str) -> None:

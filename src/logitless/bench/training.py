@@ -1,5 +1,6 @@
 """One contender's training steps on one job, and their time."""
 
+import gc
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -59,15 +60,26 @@ class Trainee:
 def measure(job: Job, contender: str, device: torch.device, steps: int) -> Row:
     row = Row(contender)
     with failure_noted(row):
-        trainee = Trainee(job, contender, device)
-        step = trainee.step(job.rows, job.length)
-        row.loss = step().item()
-        for _ in range(WARM_UP_STEPS - 1):
-            step()
-        row.peak_mib = trainee.peak_bytes(step) / MIB
-        row.samples_ms = [time_calls(step, 1, device) for _ in range(steps)]
-        row.ms, row.setting = statistics.median(row.samples_ms), trainee.proven_route()
+        _time_steps(Trainee(job, contender, device), steps, row)
+    # The process goes on to the next job, which must find neither this model nor graphs compiled for its shapes.
+    torch.compiler.reset()
+    free_memory()
     return row
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _time_steps(trainee: Trainee, steps: int, row: Row) -> None:
+    step = trainee.step(trainee.job.rows, trainee.job.length)
+    row.loss = step().item()
+    for _ in range(WARM_UP_STEPS - 1):
+        step()
+    row.peak_mib = trainee.peak_bytes(step) / MIB
+    row.samples_ms = [time_calls(step, 1, trainee.device) for _ in range(steps)]
+    row.ms, row.setting = statistics.median(row.samples_ms), trainee.proven_route()
 
 
 def _build(job: Job, contender: str, device: torch.device) -> Any:
