@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction
 import logitless
 from logitless.kernels import hardware
 from logitless.kernels.tiles import WIDEST_NORM
+from logitless.ops import routes
 from logitless.ops.checks import NAMED_OUTPUTS
 from logitless.ops.head import Head
 from logitless.ops.linear import Linear
@@ -98,6 +99,7 @@ def call_engine(route, dtype, tokens, rich):
 
 
 def call_fp8():
+    routes.FP8_LEAST = 0, 0, 0
     for tokens, vocab in ((256, 8192), (250, 8200)):
         hidden, weight = (torch.zeros(rows, 64, dtype=torch.bfloat16, requires_grad=True) for rows in (tokens, vocab))
         with force_route("hopper"):

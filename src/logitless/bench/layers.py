@@ -16,6 +16,8 @@ import logitless
 from logitless.bench.measure import failure_noted
 from logitless.bench.results import FLOOR, OURS, Report, Result, Row
 from logitless.bench.timing import round_order, time_calls
+from logitless.kernels.sums import Sum
+from logitless.ops import gated
 from logitless.ops.low_rank import add_low_rank
 
 CASE = "layers"
@@ -47,6 +49,15 @@ def _heads_first(rope: Callable[..., Any]) -> Callable[..., Any]:
     return lambda q, k, cos, sin: rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
 
 
+def _gating_with_lora(gate: Tensor, up: Tensor, dout: Tensor, down: Tensor, second: Tensor, first: Tensor) -> Any:
+    """The two passes of an MLP with LoRA, between its products."""
+    inputs = [Sum(each, down, second, 0.01) for each in (gate, up)]
+    with torch.no_grad():
+        product = gated.product(inputs, "silu")
+        dout_sum = Sum(dout, down, first.T)
+        return product, gated.gradients(inputs, dout_sum, "silu", spare_inputs=False, spare_dout=False, again=True)
+
+
 def _kernels() -> dict[str, Kernel]:
     x, inner, table = (ROWS, LENGTH, HIDDEN), (ROWS, LENGTH, INNER), (1, LENGTH, WIDTH)
     rotated = (ROWS, LENGTH, HEADS, WIDTH), (ROWS, LENGTH, KEY_HEADS, WIDTH), table, table
@@ -60,6 +71,9 @@ def _kernels() -> dict[str, Kernel]:
         "swiglu": Kernel((inner, inner), 2, (3 * gate, 5 * gate), logitless.swiglu, _liger("liger_swiglu")),
         "geglu": Kernel((inner, inner), 2, (3 * gate, 5 * gate), logitless.geglu, _liger("liger_geglu")),
         "lora": Kernel(factors, 0, (2 * gate, 0), lambda base, *rest: add_low_rank(lambda: base, *rest), None),
+        "swiglu with lora": Kernel(
+            (inner, inner, *factors[:2], (INNER, 16), (16, INNER)), 0, (3 * gate, 6 * gate), _gating_with_lora, None
+        ),
     }
 
 
@@ -90,7 +104,7 @@ def _measure(name: str, kernel: Kernel, device: torch.device) -> Result:
     for row, _ in entries:
         row.ms = statistics.median(row.samples_ms)
         row.floor_ratio = row.ms / (rows[0].ms or row.ms)
-    return Result(CASE, "forward and backward" if kernel.trained else "forward", name, "bf16", rows)
+    return Result(CASE, "forward and backward" if kernel.moved[1] else "forward", name, "bf16", rows)
 
 
 def _step(kernel: Kernel, function: Callable[..., Any], device: torch.device) -> Callable[[], Any]:
@@ -102,7 +116,7 @@ def _step(kernel: Kernel, function: Callable[..., Any], device: torch.device) ->
         leaves = [each.detach().requires_grad_(index < kernel.trained) for index, each in enumerate(tensors)]
         outputs = function(*leaves)
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        upstream.extend(() if upstream else map(torch.randn_like, outputs))
+        upstream.extend(() if upstream or not kernel.trained else map(torch.randn_like, outputs))
         return torch.autograd.grad(outputs, leaves[: kernel.trained], upstream) if kernel.trained else outputs
 
     return step

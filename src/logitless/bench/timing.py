@@ -8,6 +8,7 @@ takes one short sample of everyone, in a changing order, and each sample follows
 import math
 import time
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import TypeVar
 
 import torch
@@ -29,6 +30,18 @@ def round_order(items: Sequence[T], index: int) -> list[T]:
 
 def calls_per_sample(call_ms: float) -> int:
     return min(MAX_CALLS, math.ceil(SAMPLE_MS / max(call_ms, 1e-3)))
+
+
+def time_each(step: Callable[[], object], calls: int, device: torch.device) -> list[float]:
+    """The milliseconds of each of several calls made back to back, after an untimed one. The host never waits."""
+    if device.type != "cuda":
+        return [time_calls(step, 1, device) for _ in range(calls)]
+    ends = [torch.cuda.Event(enable_timing=True) for _ in range(calls + 1)]
+    for end in ends:
+        step()
+        end.record()
+    ends[-1].synchronize()
+    return [start.elapsed_time(end) for start, end in pairwise(ends)]
 
 
 def time_calls(step: Callable[[], object], calls: int, device: torch.device, lead_in: bool = False) -> float:

@@ -15,7 +15,7 @@ from logitless.bench.jobs import Job
 from logitless.bench.measure import MIB, failure_noted
 from logitless.bench.memory import with_peak_bytes
 from logitless.bench.results import OURS, Row
-from logitless.bench.timing import time_calls
+from logitless.bench.timing import time_each
 
 # The first step compiles, and the second is the first to hold the optimiser's state throughout.
 WARM_UP_STEPS = 2
@@ -78,7 +78,7 @@ def _time_steps(trainee: Trainee, steps: int, row: Row) -> None:
     for _ in range(WARM_UP_STEPS - 1):
         step()
     row.peak_mib = trainee.peak_bytes(step) / MIB
-    row.samples_ms = [time_calls(step, 1, trainee.device) for _ in range(steps)]
+    row.samples_ms = time_each(step, steps, trainee.device)
     row.ms, row.setting = statistics.median(row.samples_ms), trainee.proven_route()
 
 

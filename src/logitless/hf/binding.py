@@ -203,16 +203,28 @@ def hook_source(module: nn.Module, known: tuple[str, ...], kinds: tuple[str, ...
 
 
 def is_bare(module: nn.Module) -> bool:
-    """Whether a call runs the class's forward or our handler, and no other code at all."""
-    state, everyone = module.__dict__, nn.modules.module
-    hooks = state["_forward_pre_hooks"], *(state[kind] for kind in OUTPUT_HOOKS)
-    if any(hooks) or everyone._global_forward_pre_hooks or any(getattr(everyone, f"_global{k}") for k in OUTPUT_HOOKS):
+    """Whether a call runs the class's forward or our handler, and no other code but hooks on all modules."""
+    state = module.__dict__
+    if (
+        state["_forward_pre_hooks"]
+        or state["_forward_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+    ):
         return False
     is_own = "forward" not in state or (_is_ours(state["forward"]) and state.get(_INNER) is None)
-    return is_own and module._compiled_call_impl is None and type(module).__call__ is nn.Module.__call__
+    return is_own and state.get("_compiled_call_impl") is None and type(module).__call__ is nn.Module.__call__
+
+
+def has_global_hooks() -> bool:
+    everyone = nn.modules.module
+    before = everyone._global_forward_pre_hooks or everyone._global_backward_pre_hooks
+    return bool(before or everyone._global_forward_hooks or everyone._global_backward_hooks)
 
 
 def onlooker(module: nn.Module, known: tuple[str, ...]) -> str | None:
     """Where the code comes from that sees this module's calls, unless all of it is from `known` packages."""
+    if "forward" not in module.__dict__ and is_bare(module) and not has_global_hooks():
+        return None  # The usual case, found in a fraction of the time.
     source = hook_source(module, known, ("_forward_pre_hooks", *OUTPUT_HOOKS))
     return source or (foreign_forward(module, known, outer=True) if "forward" in module.__dict__ else None)

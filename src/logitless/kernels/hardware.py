@@ -12,6 +12,7 @@ import torch
 # Read once, so that torch.compile sees constants.
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _HAS_COMPILER = bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
+_STAY = nullcontext()
 
 
 def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -60,4 +61,4 @@ def has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
 
 def launching_on(device: torch.device) -> AbstractContextManager[Any]:
     """Triton launches on the current device, whichever device holds the tensors."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    return _STAY if device.type != "cuda" or device.index == torch.cuda.current_device() else torch.cuda.device(device)

@@ -1,4 +1,4 @@
-"""`base + (down @ up) * scale` for a small inner size. Each step is rounded where eager torch rounds it.
+"""`base + (down @ up.T) * scale` for a small inner size. Each step is rounded where eager torch rounds it.
 
 It reads base and writes the sum. The library's `addmm` would first copy base, and so move twice the bytes.
 """
@@ -24,17 +24,23 @@ def place(height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def updated(base, factors, rows, columns, height, width, RANK: tl.constexpr, TRANSPOSED: tl.constexpr):
-    """A tile of the sum, in base's dtype. `factors` are down, up and the scale, and `TRANSPOSED` is up's layout."""
+def product(down_ptr, up_ptr, rows, columns, height, width, RANK: tl.constexpr, BY_RANK: tl.constexpr):
+    """A tile of `down @ up.T`. `BY_RANK` is up's layout: `[rank, width]` in memory, rather than `[width, rank]`."""
+    update = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
+    for start in range(0, RANK, DEPTH):
+        steps = start + tl.arange(0, DEPTH)
+        down = tl.load(down_ptr + rows * RANK + steps[None, :], (rows < height) & (steps[None, :] < RANK), 0.0)
+        up_at = steps[:, None].to(tl.int64) * width + columns if BY_RANK else columns * RANK + steps[:, None]
+        up = tl.load(up_ptr + up_at, (steps[:, None] < RANK) & (columns < width), 0.0)
+        update = tl.dot(down, up, update, input_precision="ieee")
+    return update
+
+
+@triton.jit
+def updated(base, down_ptr, up_ptr, scale, rows, columns, height, width, RANK: tl.constexpr, BY_RANK: tl.constexpr):
+    """A tile of the sum, in base's dtype."""
     if RANK > 0:
-        down_ptr, up_ptr, scale = factors
-        update = tl.zeros(base.shape, tl.float32)
-        for start in range(0, RANK, DEPTH):
-            steps = start + tl.arange(0, DEPTH)
-            down = tl.load(down_ptr + rows * RANK + steps[None, :], (rows < height) & (steps[None, :] < RANK), 0.0)
-            up_at = columns * RANK + steps[:, None] if TRANSPOSED else steps[:, None].to(tl.int64) * width + columns
-            up = tl.load(up_ptr + up_at, (steps[:, None] < RANK) & (columns < width), 0.0)
-            update = tl.dot(down, up, update, input_precision="ieee")
+        update = product(down_ptr, up_ptr, rows, columns, height, width, RANK, BY_RANK)
         update = (update.to(up_ptr.dtype.element_ty).to(tl.float32) * scale).to(up_ptr.dtype.element_ty)
         base = (base.to(tl.float32) + update.to(tl.float32)).to(base.dtype)
     return base
@@ -42,21 +48,21 @@ def updated(base, factors, rows, columns, height, width, RANK: tl.constexpr, TRA
 
 @triton.jit(do_not_specialize=["height"])
 def _add_low_rank(
-    base_ptr, factors, out_ptr, height, width,
-    RANK: tl.constexpr, TRANSPOSED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    base_ptr, down_ptr, up_ptr, scale, out_ptr, height, width,
+    RANK: tl.constexpr, BY_RANK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows, columns, inside = place(height, width, ROWS, COLUMNS)
     base = tl.load(base_ptr + rows * width + columns, inside)
-    total = updated(base, factors, rows, columns, height, width, RANK, TRANSPOSED)
+    total = updated(base, down_ptr, up_ptr, scale, rows, columns, height, width, RANK, BY_RANK)
     tl.store(out_ptr + rows * width + columns, total, inside)
 
 
 def add(base: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-    base, (rank, width), tile = base.contiguous(), up.shape, tiles.LOW_RANK
-    height, out, transposed = base.numel() // width, torch.empty_like(base), up.stride() == (1, rank)
-    factors = down.contiguous(), up if transposed else up.contiguous(), scale
+    base, (width, rank), tile = base.contiguous(), up.shape, tiles.LOW_RANK
+    height, out, by_rank = base.numel() // width, torch.empty_like(base), up.stride() == (1, width)
+    factors = down.contiguous(), up if by_rank else up.contiguous(), scale
     with hardware.launching_on(base.device):
         _add_low_rank[(tile.programs(height, width),)](
-            base, factors, out, height, width, rank, transposed, *tile[:2], num_warps=tile.warps, **UNFUSED
+            base, *factors, out, height, width, rank, by_rank, tile.rows, tile.columns, num_warps=tile.warps, **UNFUSED
         )
     return out

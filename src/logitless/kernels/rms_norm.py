@@ -15,6 +15,8 @@ from torch import Tensor
 
 from logitless.kernels import hardware, tiles
 
+SHARE_ROWS, SHARE_COLUMNS = tl.constexpr(512), tl.constexpr(16)
+
 
 @triton.jit
 def _scale(weight_ptr, offset, columns, WIDTH: tl.constexpr):
@@ -99,6 +101,16 @@ def _rms_norm_backward(
         tl.store(shares_ptr + at, tl.sum(share, 0, keep_dims=True), columns < WIDTH)
 
 
+@triton.jit(do_not_specialize=["count"])
+def _add_shares(shares_ptr, dweight_ptr, count, WIDTH: tl.constexpr):
+    columns = tl.program_id(0) * SHARE_COLUMNS + tl.arange(0, SHARE_COLUMNS)
+    total = tl.zeros((SHARE_ROWS, SHARE_COLUMNS), tl.float32)
+    for start in range(0, count, SHARE_ROWS):
+        rows = start + tl.arange(0, SHARE_ROWS)[:, None]
+        total += tl.load(shares_ptr + rows * WIDTH + columns[None, :], (rows < count) & (columns < WIDTH)[None, :], 0.0)
+    tl.store(dweight_ptr + columns, tl.sum(total, 0), columns < WIDTH)
+
+
 def forward(
     x: Tensor,
     weight: Tensor | None,
@@ -123,7 +135,7 @@ def forward(
 def backward(
     x: Tensor, weight: Tensor | None, dy: Tensor, dtotal: Tensor | None, eps: float, offset: float, trains: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """`dx`, and an fp32 `dweight` if the weight `trains`."""
+    """`dx`, and `dweight` if the weight `trains`."""
     width = x.shape[-1]
     height, tile = x.numel() // width, tiles.norm_tile(width)
     programs = min(-(-height // tile.rows), tile.per_multiprocessor * hardware.multiprocessors(x.device))
@@ -133,4 +145,8 @@ def backward(
         _rms_norm_backward[(programs,)](
             x, weight, dy, dtotal, dx, shares, height, eps, offset, *shape, num_warps=tile.warps
         )
-    return dx, None if shares is None else shares.sum(0)
+        if shares is None or weight is None:
+            return dx, None
+        dweight = torch.empty_like(weight)
+        _add_shares[(-(-width // SHARE_COLUMNS.value),)](shares, dweight, programs, width)
+    return dx, dweight

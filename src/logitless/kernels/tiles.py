@@ -1,5 +1,6 @@
 """Launch shapes, from a table. Tuning at run time would stall on every new sequence length."""
 
+import functools
 from typing import NamedTuple
 
 from logitless.kernels import hardware
@@ -58,7 +59,7 @@ class MatrixTile(NamedTuple):
         return -(-height // self.rows) * -(-width // self.columns)
 
 
-GATED, GATED_LOW_RANK, LOW_RANK = MatrixTile(1, 1024, 4), MatrixTile(16, 128, 4), MatrixTile(32, 128, 4)
+GATED, GATED_LOW_RANK, LOW_RANK = MatrixTile(1, 1024, 4), MatrixTile(32, 64, 4), MatrixTile(32, 128, 4)
 
 
 class NormTile(NamedTuple):
@@ -77,6 +78,7 @@ def _power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
+@functools.cache
 def norm_tile(width: int) -> NormTile:
     columns = _power_of_two(width)
     rows = max(4096 // columns, 1)
@@ -84,6 +86,7 @@ def norm_tile(width: int) -> NormTile:
     return NormTile(rows, columns, warps, 3 if columns <= 4096 and not hardware.is_amd() else 1, 2)
 
 
+@functools.cache
 def rope_tile(heads: int, width: int, turned: int) -> tuple[int, int, int]:
     """How many pairs of channels, unturned channels and heads to take at once."""
     group = min(_power_of_two(heads), max(2048 // _power_of_two(width), 1))

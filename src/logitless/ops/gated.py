@@ -13,6 +13,7 @@ from logitless.kernels.sums import Sum
 from logitless.ops import checks
 from logitless.ops.layer_route import has_kernels, is_traced, wide
 from logitless.ops.low_rank import total
+from logitless.ops.products import as_matrix
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -62,8 +63,8 @@ def product(inputs: Sequence[Sum], activation: str) -> Tensor:
         return formula(*_totals(inputs), activation)
     from logitless.kernels import gated as kernel
 
-    gate, up = _matrices(inputs)
-    out = gate.base.new_empty((*inputs[0].base.shape[:-1], gate.base.shape[1]))
+    gate, up = _gate_and_up(inputs)
+    out = gate.base.new_empty((*inputs[0].base.shape[:-1], gate.base.shape[-1]))
     kernel.forward(gate, up, out, activation)
     return out
 
@@ -77,19 +78,24 @@ def gradients(
         return _gradients(gate, up, total(dout), activation), formula(gate, up, activation) if again else None
     from logitless.kernels import gated as kernel
 
-    dout, bases = dout._replace(base=dout.base.contiguous()), [each.base for each in inputs]
-    spare_inputs = spare_inputs and all(each.is_contiguous() for each in bases)
-    takes_dout = spare_dout and not (again or spare_inputs) and len(inputs) == 2
-    results = [dout.base] * takes_dout
-    results += [each.detach() if spare_inputs else each.new_empty(each.shape) for each in bases[takes_dout:]]
+    if not dout.base.is_contiguous():
+        dout = dout._replace(base=dout.base.contiguous())
+    bases = [each.base for each in inputs]
+    if spare_inputs and bases[0].is_contiguous() and bases[-1].is_contiguous():
+        results = [each.detach() for each in bases]
+    elif spare_dout and not again and len(bases) == 2:
+        results = [dout.base, torch.empty_like(dout.base)]
+    else:
+        results = [each.new_empty(each.shape) for each in bases]
     out = None if not again else dout.base if spare_dout else torch.empty_like(dout.base)
-    (first, second), (dgate, dup) = _matrices(inputs), _matrices([Sum(each) for each in results])
-    kernel.backward(first, second, dout, dgate.base, dup.base, out, activation)
+    (first, second), (dgate, dup) = _gate_and_up(inputs), results if len(results) == 2 else _halves(results[0])
+    kernel.backward(first, second, dout, dgate, dup, out, activation)
     return results, out
 
 
 def _has_kernels(sums: Sequence[Sum]) -> bool:
-    return has_kernels(sums[0].base, *(tensor for each in sums for tensor in each[:3]))
+    """A sum's factors come from where its base does."""
+    return has_kernels(*[each.base for each in sums])
 
 
 def _totals(inputs: Sequence[Sum]) -> tuple[Tensor, Tensor | None]:
@@ -113,11 +119,19 @@ def _gradients(gate: Tensor, up: Tensor | None, dout: Tensor, activation: str) -
     return [torch.cat(results, -1)] if up is None else results
 
 
-def _matrices(inputs: Sequence[Sum]) -> list[Sum]:
-    """Gate and up as views with one contiguous row for each token, or copies where the strides allow no such view."""
+def _halves(packed: Tensor) -> Sequence[Tensor]:
+    return as_matrix(packed).chunk(2, 1)
+
+
+def _gate_and_up(inputs: Sequence[Sum]) -> list[Sum]:
+    """As the kernels take them: views with one contiguous row for each token, or copies where there is no such view."""
     halves = inputs[0].halves() if len(inputs) == 1 else inputs
-    rows = [each.base.reshape(-1, each.base.shape[-1]) for each in halves]
-    return [Sum(x if x.stride(1) == 1 else x.contiguous(), *each[1:]) for x, each in zip(rows, halves, strict=True)]
+    return [each if each.base.is_contiguous() else each._replace(base=_in_rows(each.base)) for each in halves]
+
+
+def _in_rows(x: Tensor) -> Tensor:
+    x = as_matrix(x)
+    return x if x.stride(1) == 1 else x.contiguous()
 
 
 class _Gated(torch.autograd.Function):

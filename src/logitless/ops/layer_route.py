@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitless.ops.routes import choose_route
+from logitless.ops.routes import uses_triton
+
+_PLAIN = Tensor, torch.nn.Parameter
 
 
 def is_traced() -> bool:
@@ -17,15 +19,17 @@ def is_traced() -> bool:
 
 def has_kernels(x: Tensor, *others: Tensor | None) -> bool:
     """Asked inside a Function. Gradients are on there only in a backward pass that will itself be differentiated."""
-    if torch.is_grad_enabled() or choose_route(x.device, x.dtype, None).name == "torch":
+    if torch.is_grad_enabled() or not uses_triton(x.device, x.dtype) or not x.numel():
         return False
-    return all(each is None or is_readable(each) for each in (x, *others))
+    for each in (x, *others):
+        if each is not None and (not is_readable(each) or each.dtype is torch.float64):
+            return False
+    return True
 
 
 def is_readable(tensor: Tensor) -> bool:
     """A gradient can arrive as a subclass without memory of its own, such as the result of a pending collective."""
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
-    return is_plain and tensor.numel() > 0 and tensor.dtype != torch.float64
+    return type(tensor) in _PLAIN and torch._C._has_storage(tensor)
 
 
 def without_autocast(backward: Callable[..., Any]) -> Any:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from logitless.kernels.sums import Sum
 from logitless.ops.layer_route import is_readable, without_autocast
-from logitless.ops.links import fill, new_link
-from logitless.ops.low_rank import down_gradient, total, up_gradient
+from logitless.ops.links import Compute, apply_saving_first, result_or_link
+from logitless.ops.low_rank import scaled_product, total
 from logitless.ops.products import as_matrix
 from logitless.ops.witness import Witness
 
@@ -30,72 +30,65 @@ class Linear(NamedTuple):
     def down(self, x: Tensor) -> Tensor | None:
         return None if self.first is None else F.linear(x, self.first)
 
-    def sum(self, base: Tensor, down: Tensor | None) -> Sum:
-        return Sum(base, down, None if self.second is None else self.second.T, self.scale)
-
     def result(self, x: Tensor, down: Tensor | None) -> Tensor:
         """For use inside a Function, as are the rest."""
-        return total(self.sum(F.linear(x, self.weight, self.bias), down))
+        return total(Sum(F.linear(x, self.weight, self.bias), down, self.second, self.scale))
 
     def down_gradient(self, dy: Tensor) -> Tensor | None:
-        return None if self.second is None else down_gradient(dy, self.second.T, self.scale)
+        return None if self.second is None else scaled_product(dy, self.second, self.scale)
 
     def gradients(self, needs: Sequence[bool], x: Any, down: Any, dy: Tensor, ddown: Any) -> list[Tensor | None]:
-        """Of the four tensors, where needed."""
-        dsecond = up_gradient(dy, down, self.scale).T if needs[3] else None
-        return [*_own_gradients(needs, x, dy, ddown), dsecond]
+        """Of the four tensors, where needed, from matrices."""
+        return [*_own_gradients(needs, x, dy, ddown), scaled_product(dy.T, down, self.scale) if needs[3] else None]
 
 
 def adapted(x: Tensor, linear: Linear, witness: Witness | None) -> Tensor:
     """A layer with LoRA. A `witness` is checked before any gradient is computed."""
     with torch.no_grad():
         down = linear.down(x)
-    return fill(_Adapted.apply(x, down, witness, *linear), lambda: linear.result(x, down))
+    return apply_saving_first(_Adapted, lambda: linear.result(x, down), x, down, witness, *linear)
 
 
 def sums(x: Tensor, linears: Sequence[Linear], witness: Witness | None) -> list[Sum]:
     """Each layer's result, with its update left for the next kernel to add."""
-    results = _Shared.apply(x, witness, *(tensor for each in linears for tensor in each[:3]))
-    return [each.sum(*results[2 * index : 2 * index + 2]) for index, each in enumerate(linears)]
+    results = _Shared.apply(x, witness, *[tensor for each in linears for tensor in each[:3]])
+    return [Sum(results[2 * at], results[2 * at + 1], each.second, each.scale) for at, each in enumerate(linears)]
 
 
-def _own_gradients(needs: Sequence[bool], x: Any, dy: Tensor, ddown: Any) -> list[Tensor | None]:
+def _own_gradients(needs: Sequence[bool], x: Any, dy: Any, ddown: Any) -> list[Tensor | None]:
     """Of a layer's weight, bias and first factor."""
-    return [
-        as_matrix(dy).T @ as_matrix(x) if needs[0] else None,
-        as_matrix(dy).sum(0) if needs[1] else None,
-        as_matrix(ddown).T @ as_matrix(x) if needs[2] else None,
-    ]
+    return [dy.T @ x if needs[0] else None, dy.sum(0) if needs[1] else None, ddown.T @ x if needs[2] else None]
 
 
 def _input_gradient(pairs: Sequence[tuple[Any, Any]]) -> Tensor:
-    """The sum of each `gradient @ weight`. The thin ones come first, as a large product hides the time of adding."""
-    (dy, weight), *rest = sorted((pair for pair in pairs if pair[1] is not None), key=lambda pair: pair[1].shape[0])
-    dx = as_matrix(dy) @ weight
+    """The sum of each `gradient @ weight`. Give the thin ones first, as a large product hides the time of adding."""
+    (dy, weight), *rest = [pair for pair in pairs if pair[1] is not None]
+    dx = dy @ weight
     for dy, weight in rest:
         # A batch of gradients, or one that is a subclass, has no product in place.
-        dx = dx.addmm_(as_matrix(dy), weight) if is_readable(dy) else dx + as_matrix(dy) @ weight
-    return dx.view(*dy.shape[:-1], weight.shape[1])
+        dx = dx.addmm_(dy, weight) if is_readable(dy) else dx + dy @ weight
+    return dx
 
 
 class _Adapted(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, down: Tensor, witness: Witness | None, *linear: Any) -> Tensor:
-        ctx.witness, ctx.scale = witness, linear[4]
-        ctx.save_for_backward(x, down, linear[0], None, *linear[2:4])
-        return new_link(x, linear[0].shape[0])
+    def forward(ctx: Any, compute: Compute | None, x: Tensor, down: Tensor, witness: Any, *linear: Any) -> Tensor:
+        weight, _, first, second, ctx.scale = linear
+        ctx.witness = witness
+        ctx.save_for_backward(x, down, weight, first, second)
+        return result_or_link(compute, x, weight.shape[0])
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, dy: Tensor) -> Any:
         if ctx.witness is not None:
             ctx.witness.check()
-        x, down, *tensors = ctx.saved_tensors
-        linear = Linear._make([*tensors, ctx.scale])
-        down = linear.down(x) if torch.is_grad_enabled() else down  # A second derivative needs its graph.
+        (x, down, weight, first, second), needs = ctx.saved_tensors, ctx.needs_input_grad
+        linear, rows, dy = Linear(weight, None, first, second, ctx.scale), as_matrix(x), as_matrix(dy)
+        down = linear.down(rows) if torch.is_grad_enabled() else as_matrix(down)  # A second derivative needs its graph.
         ddown = linear.down_gradient(dy)
-        dx = _input_gradient([(dy, linear.weight), (ddown, linear.first)]) if ctx.needs_input_grad[0] else None
-        return dx, None, None, *linear.gradients(ctx.needs_input_grad[3:], x, down, dy, ddown), None
+        dx = _input_gradient([(ddown, first), (dy, weight)]).view(x.shape) if needs[1] else None
+        return None, dx, None, None, *linear.gradients(needs[4:], rows, down, dy, ddown), None
 
 
 class _Shared(torch.autograd.Function):
@@ -103,18 +96,23 @@ class _Shared(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, witness: Witness | None, *tensors: Any) -> Any:
-        linears = [Linear(*tensors[at : at + 3]) for at in range(0, len(tensors), 3)]
-        trains = any(ctx.needs_input_grad[2:])
-        ctx.witness = witness if trains else None
-        ctx.save_for_backward(x if trains else None, *(w for each in linears for w in (each.weight, each.first)))
-        return tuple(y for each in linears for y in (F.linear(x, each.weight, each.bias), each.down(x)))
+        weights, firsts, trains = tensors[::3], tensors[2::3], any(ctx.needs_input_grad[2:])
+        ctx.witness, ctx.shape = witness if trains else None, x.shape
+        ctx.save_for_backward(x if trains else None, *firsts, *weights)
+        results: list[Tensor | None] = []
+        for weight, bias, first in zip(weights, tensors[1::3], firsts, strict=True):
+            results += F.linear(x, weight, bias), None if first is None else F.linear(x, first)
+        return tuple(results)
 
     @staticmethod
     @without_autocast
-    def backward(ctx: Any, *dys: Any) -> Any:
+    def backward(ctx: Any, *gradients: Any) -> Any:
         if ctx.witness is not None:
             ctx.witness.check()
-        (x, *weights), needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        own = [_own_gradients(needs[3 * at :], x, *dys[2 * at : 2 * at + 2]) for at in range(len(dys) // 2)]
-        dx = _input_gradient(list(zip(dys, weights, strict=True))) if ctx.needs_input_grad[0] else None
-        return dx, None, *(gradient for each in own for gradient in each)
+        (x, *weights), needs = ctx.saved_tensors, ctx.needs_input_grad
+        x, *matrices = [each if each is None else as_matrix(each) for each in (x, *gradients)]
+        dys, ddowns, results = matrices[::2], matrices[1::2], []
+        for at, dy in enumerate(dys):
+            results += _own_gradients(needs[2 + 3 * at :], x, dy, ddowns[at])
+        dx = _input_gradient(list(zip(ddowns + dys, weights, strict=True))).view(ctx.shape) if needs[0] else None
+        return dx, None, *results

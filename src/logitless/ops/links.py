@@ -1,7 +1,7 @@
 """Saving for the backward pass first, and computing the result afterwards.
 
 Checkpointing stops recomputing at the last tensor saved, but a Function saves only when its forward has ended. So one
-Function saves and returns a link, which has the result's shape and no memory, and `fill` computes the result.
+Function saves and returns a link, which has the result's shape and no memory, and a second computes the result.
 """
 
 from collections.abc import Callable
@@ -10,20 +10,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Compute = Callable[[], Tensor]
+
 
 def new_link(like: Tensor, width: int) -> Tensor:
     return like.new_empty_strided((*like.shape[:-1], width), (0,) * like.dim())
 
 
-def fill(link: Tensor, compute: Callable[[], Tensor]) -> Tensor:
-    """What `compute` returns, with its gradient sent to `link`."""
-    return _Fill.apply(link, compute)
+def result_or_link(compute: Compute | None, like: Tensor, width: int) -> Tensor:
+    """What the forward of a Function that is given to `apply_saving_first` returns."""
+    # A Function's result that is a view, as `F.linear`'s can be, may not be edited in place.
+    return new_link(like, width) if compute is None else compute().detach()
+
+
+def apply_saving_first(function: Any, compute: Compute, *arguments: Any) -> Tensor:
+    """Outside a backward pass nothing is being recomputed, and the host is spared the second Function."""
+    if torch._C._current_graph_task_id() == -1:
+        return function.apply(compute, *arguments)
+    return _Fill.apply(function.apply(None, *arguments), compute)
 
 
 class _Fill(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, link: Tensor, compute: Callable[[], Tensor]) -> Tensor:
-        return compute().detach()  # A Function's result that is a view, as `F.linear`'s can be, may not be edited.
+    def forward(ctx: Any, link: Tensor, compute: Compute) -> Tensor:
+        return result_or_link(compute, link, link.shape[-1])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

@@ -1,6 +1,6 @@
 """`base + down @ up * scale`, LoRA's update, in one pass over base and none over its gradient."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -35,22 +35,22 @@ def total(parts: Sum) -> Tensor:
     if down is None or up is None:
         return base
     if not has_kernels(base, down, up):
-        return (base + down @ up * scale).to(base.dtype)
+        return (base + down @ up.T * scale).to(base.dtype)
     from logitless.kernels import low_rank as kernel
 
     return kernel.add(base, down, up, scale)
 
 
-def down_gradient(gradient: Tensor, up: Tensor, scale: float) -> Tensor:
-    return _scaled_product(as_matrix(gradient), up.T, scale).view(*gradient.shape[:-1], up.shape[0])
+def factor_gradients(parts: Sum, needs: Sequence[bool], gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """Of down and of up, where needed. `gradient` is the sum's, as a matrix."""
+    _, down, up, scale = parts
+    if down is None or up is None:
+        return None, None
+    ddown = scaled_product(gradient, up, scale).view(down.shape) if needs[0] else None
+    return ddown, scaled_product(gradient.T, as_matrix(down), scale) if needs[1] else None
 
 
-def up_gradient(gradient: Tensor, down: Tensor, scale: float) -> Tensor:
-    """Laid out as LoRA's weight, which is `up.T`."""
-    return _scaled_product(as_matrix(gradient).T, as_matrix(down), scale).T
-
-
-def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
+def scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
     """Scaled before it is rounded, so that a small scale cannot come too late for fp16."""
     return torch.addmm(left.new_empty(()), left, right, beta=0, alpha=scale)
 
@@ -69,14 +69,14 @@ class _Factors(torch.autograd.Function):
         if ctx.witness is not None:
             ctx.witness.check()
         down, up = ctx.saved_tensors
-        ddown = down_gradient(gradient, up, ctx.scale) if ctx.needs_input_grad[0] else None
-        return ddown, up_gradient(gradient, down, ctx.scale) if ctx.needs_input_grad[1] else None, None, None
+        ddown, dup = factor_gradients(Sum(gradient, down, up.T, ctx.scale), ctx.needs_input_grad, as_matrix(gradient))
+        return ddown, None if dup is None else dup.T, None, None
 
 
 class _Add(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, base: Tensor, link: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-        return total(Sum(base, down, up, scale))
+        return total(Sum(base, down, up.T, scale))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

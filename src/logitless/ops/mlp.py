@@ -14,8 +14,9 @@ from logitless.kernels.sums import Sum
 from logitless.ops import gated
 from logitless.ops.layer_route import without_autocast
 from logitless.ops.linear import Linear, sums
-from logitless.ops.links import fill, new_link
-from logitless.ops.low_rank import down_gradient, up_gradient
+from logitless.ops.links import Compute, apply_saving_first, result_or_link
+from logitless.ops.low_rank import factor_gradients
+from logitless.ops.products import as_matrix
 from logitless.ops.recompute import saving_hooks
 from logitless.ops.witness import Witness
 
@@ -28,8 +29,8 @@ def mlp(x: Tensor, first: Sequence[Linear], last: Linear, activation: str, witne
         product = gated.product(inputs, activation)
         return last.result(product, last.down(product))
 
-    scales = [each.scale for each in inputs], last.scale
-    return fill(_Gating.apply(activation, scales, *last[:4], *(part for each in inputs for part in each[:3])), compute)
+    scales, tensors = [last.scale, *[each.scale for each in inputs]], [part for each in inputs for part in each[:3]]
+    return apply_saving_first(_Gating, compute, activation, scales, *last[:4], *tensors)
 
 
 def _is_unseen() -> bool:
@@ -40,39 +41,29 @@ def _is_unseen() -> bool:
 
 
 class _Gating(torch.autograd.Function):
-    """From the last projection's four tensors, and the three of each input's sum, to a link."""
+    """Takes the last projection's four tensors, and the three of each input's sum."""
 
     @staticmethod
-    def forward(ctx: Any, activation: str, scales: Any, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, compute: Compute | None, activation: str, scales: list[float], *tensors: Any) -> Tensor:
         ctx.activation, ctx.scales, ctx.is_unseen = activation, scales, _is_unseen()
         ctx.save_for_backward(tensors[0], None, *tensors[2:])
-        return new_link(tensors[4], tensors[0].shape[0])
+        return result_or_link(compute, tensors[4], tensors[0].shape[0])
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, dy: Tensor) -> Any:
-        saved, needs, (scales, last_scale) = ctx.saved_tensors, ctx.needs_input_grad[2:], ctx.scales
-        last = Linear._make([*saved[:4], last_scale])
+        saved, needs, (scale, *scales) = ctx.saved_tensors, ctx.needs_input_grad[3:], ctx.scales
+        last, shape, dy = Linear._make([*saved[:4], scale]), (*dy.shape[:-1], saved[0].shape[1]), as_matrix(dy)
         inputs = [Sum._make([*saved[4 + 3 * at : 7 + 3 * at], scale]) for at, scale in enumerate(scales)]
-        ddown = last.down_gradient(dy)
+        ddown, dproduct = last.down_gradient(dy), (dy @ last.weight).view(shape)
+        dout = Sum(dproduct) if ddown is None else Sum(dproduct, ddown.view(*shape[:-1], ddown.shape[1]), saved[2].T)
         is_spare = ctx.is_unseen and _is_unseen() and not torch._C._autograd._get_current_graph_task_keep_graph()
         dinputs, product = gated.gradients(
-            inputs,
-            Sum(dy @ last.weight, ddown, last.first),
-            ctx.activation,
-            spare_inputs=is_spare,
-            spare_dout=True,
-            again=needs[0] or needs[2] or needs[3],
+            inputs, dout, ctx.activation, spare_inputs=is_spare, spare_dout=True, again=needs[0] or needs[2] or needs[3]
         )
+        product = None if product is None else as_matrix(product)
         down = last.down(product) if product is not None and needs[3] else None
         results = last.gradients(needs, product, down, dy, ddown)
-        for at, (each, gradient) in enumerate(zip(inputs, dinputs, strict=True)):
-            results += _sum_gradients(each, needs[4 + 3 * at :], gradient)
-        return None, None, *results
-
-
-def _sum_gradients(each: Sum, needs: Sequence[bool], gradient: Tensor) -> list[Tensor | None]:
-    if each.down is None or each.up is None:
-        return [gradient, None, None]
-    ddown = down_gradient(gradient, each.up, each.scale) if needs[1] else None
-    return [gradient, ddown, up_gradient(gradient, each.down, each.scale) if needs[2] else None]
+        for at, gradient in enumerate(dinputs):
+            results += gradient, *factor_gradients(inputs[at], needs[5 + 3 * at :], as_matrix(gradient))
+        return None, None, None, *results

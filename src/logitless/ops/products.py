@@ -16,7 +16,7 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
+    return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
 
 
 def spans(size: int, step: int, first: int = 0) -> list[slice]:

@@ -3,6 +3,7 @@
 Each linear layer is still called, on a stand-in that `F.linear` hands the weights to. The op runs within those calls.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from logitless.hf import binding
-from logitless.hf.layers.swap import Swap, is_plain
+from logitless.hf.layers.swap import Swap
 from logitless.ops.linear import Linear
 from logitless.ops.witness import Witness
 
 WATCHED = "other code, such as an engine's, has watched its projections"
+_CAST_BY_AUTOCAST = {torch.float32, torch.bfloat16, torch.float16}
 Op = Callable[[Tensor, list[Linear], Witness | None], Tensor]
 
 
@@ -27,25 +29,32 @@ class Projection(NamedTuple):
 
 def run(swap: Swap, x: Tensor, projections: Sequence[Projection | str], op: Op) -> Tensor | None:
     """The op's result, or None with the reason in the report. A string among the projections is such a reason."""
-    reasons = [each if isinstance(each, str) else _obstacle(each.linears) for each in projections]
+    usable = [each for each in projections if not isinstance(each, str)]
+    modules = [module for each in usable for module in each.linears]
     # Checkpointing must find the same path when it recomputes, and a hook may be gone by then.
-    swap.was_watched = swap.was_watched or WATCHED in reasons
-    outcome: Tensor | str | None = WATCHED if swap.was_watched else next(filter(None, reasons), None)
-    if outcome is None:
-        usable = [each for each in projections if not isinstance(each, str)]
-        modules = [module for each in usable for module in each.linears]
-        outcome = _within(modules, [], lambda tensors: _apply(op, x, usable, tensors))
-    swap.report.count_joining(swap.kind, outcome if isinstance(outcome, str) else None)
-    return None if isinstance(outcome, str) else outcome
+    swap.was_watched = swap.was_watched or WATCHED in projections or _is_watched(modules)
+    outcome = WATCHED if swap.was_watched else _obstacle(projections, modules)
+    result = outcome or _within(modules, [], lambda tensors: _apply(op, x, usable, tensors))
+    swap.report.count_joining(swap.kind, result if isinstance(result, str) else None)
+    return None if isinstance(result, str) else result
 
 
-def _obstacle(modules: Sequence[nn.Module]) -> str | None:
-    if any(type(module) is not nn.Linear for module in modules):
-        return "a projection is not a plain nn.Linear"
-    is_stock = F.linear is torch._C._nn.linear and binding.origin(nn.Linear.forward) == nn.Linear.__module__
-    if not is_stock or torch._C._is_torch_function_mode_enabled() or not all(map(binding.is_bare, modules)):
-        return WATCHED
-    return None
+def _is_watched(modules: Sequence[nn.Module]) -> bool:
+    scope = getattr(nn.Linear.forward, "__globals__", None)
+    if F.linear is not torch._C._nn.linear or scope is not vars(nn.modules.linear):
+        return True
+    return (
+        torch._C._is_torch_function_mode_enabled()
+        or binding.has_global_hooks()
+        or not all(map(binding.is_bare, modules))
+    )
+
+
+def _obstacle(projections: Sequence[Projection | str], modules: Sequence[nn.Module]) -> str | None:
+    for each in projections:
+        if isinstance(each, str):
+            return each
+    return None if set(map(type, modules)) == {nn.Linear} else "a projection is not a plain nn.Linear"
 
 
 class _Visitor:
@@ -66,20 +75,33 @@ def _within(modules: Sequence[nn.Module], found: list[Any], work: Callable[[list
 
 
 def _apply(op: Op, x: Tensor, projections: Sequence[Projection], tensors: list[Any]) -> Tensor | str:
-    present = [each for each in tensors if each is not None]
-    if not all(is_plain(each) and each.layout == torch.strided and each.device == x.device for each in present):
-        return "a weight is not a plain tensor on the input's device"
-    dtypes, kind = {x.dtype, *(each.dtype for each in present)}, x.device.type
-    is_cast = torch.is_autocast_enabled(kind) and torch.float64 not in dtypes
+    device, present = x.device, [each for each in tensors if each is not None]
+    if any(type(each) not in (Tensor, nn.Parameter) or each.layout != torch.strided for each in present):
+        return "a weight is not a plain tensor"
+    dtypes = {x.dtype, *[each.dtype for each in present]}
+    is_cast = dtypes <= _CAST_BY_AUTOCAST and torch.is_autocast_enabled(device.type)
+    dtype = torch.get_autocast_dtype(device.type) if is_cast else x.dtype
     if not is_cast and len(dtypes) > 1:
         return "its weights differ in dtype from the input, with no autocast"
-    dtype = torch.get_autocast_dtype(kind) if is_cast else x.dtype
-    tensors, linears = [each if each is None else each.to(dtype) for each in tensors], []
-    for modules, scale in projections:
-        (weight, bias, *factors), tensors = tensors[: 2 * len(modules)], tensors[2 * len(modules) :]
-        if any(each is not None for each in factors[1::2]):
-            return "a LoRA factor has a bias"
-        linears.append(Linear(weight, bias, *factors[::2])._replace(scale=scale))
+    if is_cast:
+        tensors = [each if each is None or each.dtype == dtype else each.to(dtype) for each in tensors]
+    linears = _linears(projections, tensors)
+    if linears is None:
+        return "a LoRA factor has a bias"
+    if x.dtype != dtype:
+        return op(x.to(dtype), linears, None)
     # PEFT would save a wide copy of the input, where we save the input itself.
-    is_shared = is_cast and x.dtype == dtype and any(each.first is not None for each in linears)
-    return op(x.to(dtype), linears, Witness(x, "lora") if is_shared else None)
+    return op(x, linears, Witness(x, "lora") if is_cast and len(tensors) > 2 * len(linears) else None)
+
+
+def _linears(projections: Sequence[Projection], tensors: list[Any]) -> list[Linear] | None:
+    linears, left = [], iter(tensors)
+    for modules, scale in projections:
+        if len(modules) == 1:
+            linears.append(Linear(next(left), next(left)))
+            continue
+        weight, bias, first, first_bias, second, second_bias = itertools.islice(left, 6)
+        if first_bias is not None or second_bias is not None:
+            return None
+        linears.append(Linear(weight, bias, first, second, scale))
+    return linears

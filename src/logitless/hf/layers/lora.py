@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from logitless.hf import adapters, binding
 from logitless.hf.layers import joining, trial
-from logitless.hf.layers.swap import NOT_ONE_TENSOR, at_work, only_input
+from logitless.hf.layers.swap import NOT_ONE_TENSOR, Swap, at_work, only_input
 from logitless.hf.shell import bare_copy
 from logitless.ops.linear import adapted
 from logitless.ops.low_rank import add_low_rank
@@ -40,15 +40,23 @@ def recognise(layer: Any) -> str:
 def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
     # Switched off or merged, PEFT's own forward only calls the base layer.
     if (swap := at_work(layer)) is not None and (names := adapters.active(layer, layer.lora_A)):
-        x = only_input(args, kwargs)
-        if reason := NOT_ONE_TENSOR if x is None else _obstacle(layer, names):
-            swap.decline(reason)
-        elif x is not None and swap.form(layer, x, (), lambda: _probe(layer)):
+        if (x := only_input(args, kwargs)) is None:
+            swap.decline(NOT_ONE_TENSOR)
+        elif (result := _run_either_way(swap, layer, names, x)) is not None:
             swap.count()
-            parts = [_projection(layer, names)]
-            joined = joining.run(swap, x, parts, lambda x, linears, witness: adapted(x, linears[0], witness))
-            return _run(layer, names, x) if joined is None else joined
+            return result
     return binding.call_inner(layer, *args, **kwargs)
+
+
+def _run_either_way(swap: Swap, layer: Any, names: list[str], x: Tensor) -> Tensor | None:
+    if reason := _oddity(layer, names):
+        return swap.decline(reason)
+    if not swap.form(layer, x, (), lambda: _probe(layer)):
+        return None
+    joined = joining.run(swap, x, [_projection(layer, names)], lambda x, each, witness: adapted(x, each[0], witness))
+    if joined is not None:
+        return joined
+    return swap.decline(reason) if (reason := _obstacle(layer, names)) else _run(layer, names, x)
 
 
 def projection(module: Any, like: Tensor) -> joining.Projection | str:
@@ -60,7 +68,7 @@ def projection(module: Any, like: Tensor) -> joining.Projection | str:
     if not (names := adapters.active(module, module.lora_A)):
         return "an adapter is switched off or merged"
     # Hooks on the factors are left for `joining` to find.
-    if any(_oddity(module, name) for name in names) or not swap.form(module, like, (), lambda: _probe(module)):
+    if _oddity(module, names) or not swap.form(module, like, (), lambda: _probe(module)):
         return "a LoRA layer is left to PEFT"
     return _projection(module, names)
 
@@ -84,16 +92,17 @@ def _is_variant(layer: Any, name: str) -> bool:
     return name in layer.lora_variant or bool(layer.lora_bias.get(name))
 
 
-def _oddity(layer: Any, name: str) -> str | None:
-    if _is_variant(layer, name):
-        return _VARIANT
-    return None if isinstance(layer.scaling[name], int | float) else "its scaling is not a number"
+def _oddity(layer: Any, names: list[str]) -> str | None:
+    for name in names:
+        if _is_variant(layer, name):
+            return _VARIANT
+        if not isinstance(layer.scaling[name], int | float):
+            return "its scaling is not a number"
+    return None
 
 
 def _obstacle(layer: Any, names: list[str]) -> str | None:
     for name in names:
-        if reason := _oddity(layer, name):
-            return reason
         factors = layer.lora_A[name], layer.lora_B[name]
         if not all(map(_is_linear, factors)):
             return "its factors are not linear layers"

@@ -5,7 +5,7 @@ needs a call of its own, the calls are joined into one op.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +54,7 @@ def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
         if (x := only_input(args, kwargs)) is None:
             swap.decline(NOT_ONE_TENSOR)
         elif gating := swap.form(module, x, (x.dim(), *_inside(module)), lambda: _probe(module, x)):
-            skipped = (each for name in gating.skipped for each in module._modules[name].modules())
+            skipped = (each for name in gating.skipped for each in _family(module._modules[name]))
             if not any(binding.onlooker(each, _ENGINES) for each in skipped):
                 swap.count()
                 joined = _run_joined(swap, module._modules, gating, x)
@@ -65,8 +65,13 @@ def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _inside(module: nn.Module) -> Iterator[Any]:
     """The settings of all that the probe runs. It has stand-ins for the projections."""
-    for child in module.children():
-        yield from [None] if hasattr(child, "out_features") else map(settings, child.modules())
+    for child in module._modules.values():
+        yield from [None] if child is None or hasattr(child, "out_features") else map(settings, _family(child))
+
+
+def _family(module: nn.Module) -> Iterable[nn.Module]:
+    """`module.modules()`, which takes long even to find that there are no others."""
+    return module.modules() if module._modules else (module,)
 
 
 def _run_joined(swap: Swap, children: Any, gating: Gating, x: Tensor) -> Tensor | None:

@@ -16,6 +16,7 @@ from logitless.ops.layer_route import is_traced
 from logitless.ops.routes import choose_route
 
 SWAP = "_logitless_swap"
+_SETTINGS = {float, bool}
 Form = TypeVar("Form")
 
 
@@ -37,13 +38,13 @@ class Swap:
 
     def form(self, module: nn.Module, x: Tensor, key: Hashable, probe: Callable[[], Form]) -> Form | None:
         """What `probe` finds for a call like this one. None means that the call is left to the stock forward."""
-        autocast = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
-        key = key, x.device, x.dtype, autocast, settings(module)
-        if key not in self.forms:
-            self.forms[key] = apart(lambda: attempt(probe), x.device, autocast)
-            route = choose_route(x.device, x.dtype, None)
+        device = x.device
+        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        key = key, device, x.dtype, autocast, settings(module)
+        if (form := self.forms.get(key)) is None:
+            form = self.forms[key] = apart(lambda: attempt(probe), device, autocast)
+            route = choose_route(device, x.dtype, None)
             self.report.layer_route = f"torch, as {route.reason}" if route.name == "torch" else "triton"
-        form = self.forms[key]
         return self.decline(form) if isinstance(form, str) else form
 
     def count(self) -> None:
@@ -74,7 +75,7 @@ def outlast_hub_kernels() -> None:
 def settings(module: nn.Module) -> tuple[Any, ...]:
     """What a probe's result can depend on. Not the integers: engines count every call in those."""
     forward = getattr(type(module), "forward", None)  # A scripted module's class has none to show.
-    return forward, *[value for value in module.__dict__.values() if type(value) in (float, bool)]
+    return forward, *[value for value in module.__dict__.values() if type(value) in _SETTINGS]
 
 
 def at_work(module: nn.Module) -> Swap | None:

@@ -1,6 +1,6 @@
 """The three ways to evaluate a tile of logits, and the one place that chooses among them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -13,13 +13,18 @@ from logitless.ops.routes import torch_rows
 from logitless.ops.routes.route import Route, RowFunction
 from logitless.ops.routes.rowwise import RowwiseRoute
 
+# With fewer positions, a smaller hidden size or fewer multiply-adds a product, FP8's extra passes cost what it gains.
+FP8_LEAST = 2048, 1536, 2**40
+
 _forced: list[str] = []
+_uses_triton: dict[tuple[object, ...], bool] = {}
 
 
 class Choice(NamedTuple):
     name: str  # "hopper", "general" or "torch"
     reason: str
     fp8: bool = False
+    fp8_obstacle: str = ""  # why it is not in FP8, if that was asked for
 
 
 def choose_route(
@@ -54,24 +59,50 @@ def choose_route(
     return Choice("hopper", "bfloat16 products on a Hopper GPU")
 
 
-def choose_fp8(exact: Choice, head: Head, options: LossOptions, scratch_bytes: int | None) -> Choice:
-    """The `exact` route with its backward products in FP8, or else as it is, with the reason."""
-    operands = [x for x in (head.hidden, head.weight) if x is not None]
+def uses_triton(device: torch.device, dtype: torch.dtype) -> bool:
+    """`choose_route` for the layer ops, which ask at every launch."""
+    key = device, dtype, *_forced
+    if key not in _uses_triton:
+        _uses_triton[key] = choose_route(device, dtype, None).name != "torch"
+    return _uses_triton[key]
+
+
+def option_against_fp8(
+    head: Head, options: LossOptions, scratch_bytes: int | None, uniform: bool = False
+) -> str | None:
+    """`uniform` says that per-token results will all get the same upstream gradient."""
     obstacles = {
-        "it needs the Hopper route": exact.name != "hopper",
-        "the hidden size is not a multiple of 16": head.hidden.shape[-1] % 16,
-        "an operand is float16": any(x.dtype == torch.float16 for x in operands),
-        "the weight's FP8 copy would take over half the scratch": head.vocab * head.hidden.shape[-1] > 2**30,
-        "the results are per token": options.reduction == "none",
-        "label smoothing would be rounded alike in every entry": options.label_smoothing,
+        "the results are per token, as with reduction='none'": options.reduction == "none" and not uniform,
+        f"label_smoothing={options.label_smoothing} would be rounded alike in every entry": options.label_smoothing,
         "the bias is trained": head.bias is not None and head.bias.requires_grad,
-        "the head is split over ranks": head.shard is not None,
-        "scratch_bytes is set": scratch_bytes is not None,
+        "scratch_bytes is set, and FP8 needs up to 2 GiB": scratch_bytes is not None,
     }
+    return _first(obstacles)
+
+
+def choose_fp8(exact: Choice, head: Head, option: str | None) -> Choice:
+    """The `exact` route with its backward products in FP8, or else as it is, with the reason."""
+    operands, depth = [x for x in (head.hidden, head.weight) if x is not None], head.hidden.shape[-1]
+    positions = head.hidden.numel() // depth
+    is_small = positions < FP8_LEAST[0] or depth < FP8_LEAST[1] or positions * depth * head.vocab < FP8_LEAST[2]
+    obstacles = {
+        f"it needs the Hopper route, and {exact.reason}": exact.name != "hopper",
+        "the hidden size is not a multiple of 16": depth % 16,
+        "an operand is float16": any(x.dtype == torch.float16 for x in operands),
+        "the weight's FP8 copy would take over half the scratch": head.vocab * depth > 2**30,
+        "the head is split over ranks": head.shard is not None,
+        "the head or the batch is too small to gain from it": is_small,
+    }
+    if obstacle := option or _first(obstacles):
+        return exact._replace(fp8_obstacle=obstacle)
+    return Choice(exact.name, f"{exact.reason}, with the softmax's light tail in FP8", fp8=True)
+
+
+def _first(obstacles: Mapping[str, object]) -> str | None:
     for obstacle, applies in obstacles.items():
         if applies:
-            return Choice(exact.name, f"{exact.reason}; not in FP8, as {obstacle}")
-    return Choice(exact.name, f"{exact.reason}, with the softmax's light tail in FP8", fp8=True)
+            return obstacle
+    return None
 
 
 @contextmanager
