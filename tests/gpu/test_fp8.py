@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from logitless.ops import engine
+from logitless.ops import engine, routes
 from tests.ops import reference
 from tests.ops.setups import HOPPER, watched_plans
 from tests.ops.test_fp8 import check, in_fp8
@@ -13,7 +13,8 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
-def hopper():
+def hopper(monkeypatch):
+    monkeypatch.setattr(routes, "FP8_LEAST", (0, 0, 0))
     with HOPPER.active():
         yield
     torch.cuda.empty_cache()

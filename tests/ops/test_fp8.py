@@ -1,14 +1,13 @@
 """The backward products in FP8: the exact route's loss, gradients within 6e-3, and a reason wherever it steps aside."""
 
+import warnings
+
 import pytest
 import torch
 
 import logitless
-from logitless.ops import engine, plan
+from logitless.ops import engine, plan, routes
 from logitless.ops.head import Head
-from logitless.ops.objective import LossOptions
-from logitless.ops.projection import project
-from logitless.ops.routes import Choice, choose_fp8
 from logitless.ops.targets import Targets
 from tests.ops import reference
 from tests.ops.setups import DEVICE, GENERAL, HOPPER, watched_plans
@@ -16,11 +15,12 @@ from tests.ops.test_plan import MIB
 
 fp8 = pytest.importorskip("logitless.ops.fp8")
 
-GRADIENT_ERROR = 6e-3
+GRADIENT_ERROR, LEAST = 6e-3, routes.FP8_LEAST
 
 
 @pytest.fixture(autouse=True)
-def hopper():
+def hopper(monkeypatch):
+    monkeypatch.setattr(routes, "FP8_LEAST", (0, 0, 0))
     with HOPPER.active():
         yield
 
@@ -40,15 +40,14 @@ def products(monkeypatch):
     return shapes
 
 
-def ask(hidden, weight, target, bias=None, *, logit_scale=1.0, softcap=None, scratch_bytes=None, **options):
-    head = Head(hidden, weight, bias, scale=logit_scale, softcap=softcap)
-    return project(head, Targets(target), LossOptions(**options), scratch_bytes=scratch_bytes, fp8=True)
+def ask(*tensors, **options):
+    return logitless.linear_cross_entropy(*tensors, **options, precision="fp8")
 
 
 def in_fp8(*tensors, **options):
-    result = ask(*tensors, **options)
-    assert result.route.fp8
-    return result.value
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "logitless: precision")
+        return ask(*tensors, **options)
 
 
 def check(tensors, upstream=None, **options):
@@ -126,7 +125,7 @@ def test_a_frozen_head_and_frozen_inputs(products):
 def test_chunks_parts_and_slabs(chunks, products, monkeypatch):
     monkeypatch.setattr(plan, "NARROW_ENTRIES", 0)
     monkeypatch.setattr(plan._Planner, "fits", lambda self, sweep: sweep.rows <= 80 // chunks)
-    monkeypatch.setattr(fp8, "_part_rows", lambda rows, depth: -(-rows // 2))
+    monkeypatch.setattr(fp8, "_part_rows", lambda rows, columns: -(-rows // 2))
     monkeypatch.setattr(fp8, "SLAB_ROWS", 128)
     with watched_plans() as ran:
         check(HOPPER.inputs(80, 32, 200, ignored=0))
@@ -170,44 +169,66 @@ def test_a_second_backward_pass_is_exact(products):
 
 def test_compiled(products):
     tensors = HOPPER.inputs()
-    compiled = torch.compile(lambda *each: ask(*each).value, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(ask, fullgraph=True, backend="aot_eager")
     assert all(map(torch.equal, reference.evaluate(compiled, tensors), check(tensors)))
     assert len(products) == 4
 
 
-OBSTACLES = {
-    "multiple of 16": (HOPPER, {"depth": 24}, {}),
-    "per token": (HOPPER, {}, {"reduction": "none"}),
-    "label smoothing": (HOPPER, {}, {"label_smoothing": 0.1}),
-    "bias is trained": (HOPPER, {"bias": True}, {}),
-    "scratch_bytes": (HOPPER, {}, {"scratch_bytes": 64 * MIB}),
-    "needs the Hopper route": (GENERAL[1], {}, {}),
-}
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"reduction": "none"}, "reduction='none'"),
+        ({"label_smoothing": 0.1}, "label_smoothing=0.1"),
+        ({"bias": torch.zeros(150, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)}, "bias is trained"),
+        ({"scratch_bytes": 64 * MIB}, "scratch_bytes"),
+        ({"precision": "bf16"}, "got 'bf16'"),
+        ({"precision": True}, "got True"),
+    ],
+)
+def test_an_option_that_it_cannot_take_is_refused(options, words):
+    with pytest.raises(ValueError, match=words):
+        logitless.linear_cross_entropy(*HOPPER.inputs()[:3], **{"precision": "fp8", **options})
 
 
+OBSTACLES = {"multiple of 16": (HOPPER, 24), "needs the Hopper route": (GENERAL[1], 32), "too small": (HOPPER, 32)}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("words", OBSTACLES)
-def test_what_it_cannot_do_is_exact_and_says_why(words, products):
-    setup, sizes, options = OBSTACLES[words]
-    tensors = setup.inputs(**sizes)
-    with setup.active():
-        route = ask(*tensors, **options).route
-        got = reference.evaluate(lambda *each: ask(*each, **options).value, tensors)
-        assert all(map(torch.equal, got, setup.check(tensors, **options)))
-    assert not route.fp8 and words in route.reason and not products
+def test_where_it_cannot_run_or_gain_it_is_exact_and_says_why(words, compiled, products, monkeypatch):
+    monkeypatch.setattr(routes, "FP8_LEAST", LEAST)
+    setup, depth = OBSTACLES[words]
+    tensors = setup.inputs(depth=depth)
+    torch.compiler.reset()
+    function = torch.compile(ask, fullgraph=True, backend="aot_eager") if compiled else ask
+    with setup.active(), pytest.warns(UserWarning, match=words):
+        assert all(map(torch.equal, reference.evaluate(function, tensors), setup.check(tensors)))
+    assert not products
 
 
-def test_fp16_operands_under_autocast_are_exact():
+def test_fp16_operands_under_autocast_are_exact(products):
     hidden, weight, target, _ = GENERAL[2].inputs()
-    with torch.autocast(DEVICE.type, torch.bfloat16):
-        result = ask(hidden, weight, target)
-        assert result.value == logitless.linear_cross_entropy(hidden, weight, target)
-    assert not result.route.fp8 and "float16" in result.route.reason.partition("not in FP8")[2]
+    with torch.autocast(DEVICE.type, torch.bfloat16), pytest.warns(UserWarning, match="float16"):
+        assert ask(hidden, weight, target) == logitless.linear_cross_entropy(hidden, weight, target)
+    assert not products
 
 
-@pytest.mark.parametrize(("depth", "vocab", "fits"), [(8192, 128256, True), (8192, 256000, False)])
-def test_a_head_too_large_to_copy_is_exact(depth, vocab, fits):
-    head = Head(*(torch.empty(rows, depth, dtype=torch.bfloat16, device="meta") for rows in (1, vocab)))
-    assert choose_fp8(Choice("hopper", ""), head, LossOptions(), None).fp8 == fits
+@pytest.mark.parametrize(
+    ("tokens", "depth", "vocab", "gains"),
+    [
+        (16384, 4096, 128256, True),
+        (8192, 2304, 256000, True),
+        (8192, 8192, 128256, True),
+        (8192, 8192, 256000, False),
+        (16384, 896, 151936, False),
+        (512, 4096, 256000, False),
+        (4096, 2048, 32000, False),
+    ],
+)
+def test_which_real_heads_get_it(tokens, depth, vocab, gains, monkeypatch):
+    monkeypatch.setattr(routes, "FP8_LEAST", LEAST)
+    head = Head(*(torch.empty(rows, depth, dtype=torch.bfloat16, device="meta") for rows in (tokens, vocab)))
+    assert routes.choose_fp8(routes.Choice("hopper", ""), head, None).fp8 == gains
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,12 @@ CASES = {
     case.name: case
     for case in (
         Case("train", "Forward and backward", default_contenders=tuple(CROSS_ENTROPY)),
-        Case("frozen", "Frozen head, against two products", gradients=("dX",)),
+        Case(
+            "frozen",
+            "Frozen head, against two products",
+            default_contenders=("logitless", "logitless-fp8"),
+            gradients=("dX",),
+        ),
         Case("eval", "Evaluation, against one product", gradients=()),
         _against_all("tight", "Forward and backward, in the memory of Liger's default", TIGHT),
         _against_all("sft", "Mean of log-probs, with entropy", SFT),

@@ -46,8 +46,8 @@ def _add_head(parser: argparse.ArgumentParser) -> None:
         "small, scaling (default: all; on a CPU train, frozen, eval and ignored). "
         "small is the first shape with 1024 tokens; scaling is that shape with 1, 8 and 10 times its tokens",
         "--shapes": "A, B, C, D, or tokens, hidden size and vocabulary as NxHxV (default: A to D; one small on a CPU)",
-        "--contenders": "logitless, eager, compile, liger, liger-best, torch-chunked, cce, trl, in every chosen "
-        "case that has them (default: each case's own). The floor always runs",
+        "--contenders": "logitless, logitless-fp8, eager, compile, liger, liger-best, torch-chunked, cce, trl, in "
+        "every chosen case that has them (default: each case's own). The floor always runs",
     }
     for flag, text in lists.items():
         parser.add_argument(flag, nargs="+", default=[], metavar="NAME", help=text)

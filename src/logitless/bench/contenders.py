@@ -14,7 +14,8 @@ from torch import Tensor
 
 from logitless import linear_cross_entropy
 from logitless.bench.inputs import Inputs
-from logitless.ops.routes import choose_route
+from logitless.ops.head import Head
+from logitless.ops.routes import choose_fp8, choose_route
 
 Loss = Callable[[Tensor, Tensor, Tensor], Any]  # the loss, or `Outputs` with it under "loss"
 Contender = Callable[[Inputs], dict[str, Loss]]
@@ -38,6 +39,14 @@ def route_name(inputs: Inputs) -> str:
 
 def ours(inputs: Inputs) -> dict[str, Loss]:
     return {route_name(inputs): linear_cross_entropy}
+
+
+def ours_in_fp8(inputs: Inputs) -> dict[str, Loss]:
+    hidden = inputs.hidden
+    route = choose_fp8(choose_route(hidden.device, hidden.dtype, hidden.shape[-1]), Head(hidden, inputs.weight), None)
+    if not route.fp8:
+        raise Unavailable(route.fp8_obstacle)
+    return {"": partial(linear_cross_entropy, precision="fp8")}
 
 
 def eager(inputs: Inputs) -> dict[str, Loss]:
@@ -84,6 +93,7 @@ def require_gpu(inputs: Inputs) -> None:
 
 CROSS_ENTROPY: dict[str, Contender] = {
     "logitless": ours,
+    "logitless-fp8": ours_in_fp8,
     "eager": eager,
     "compile": compiled,
     "liger": liger,

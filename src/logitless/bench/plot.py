@@ -13,6 +13,7 @@ from logitless.bench.shapes import MODELS, parse_shape
 # Label, marker and colour. The colours stay distinct for colour-blind readers.
 STYLES = {
     OURS: ("logitless", "*", "#D55E00"),
+    "logitless-fp8": ('logitless, precision="fp8"', "P", "#D55E00"),
     "eager": ("PyTorch eager", "s", "#555555"),
     "compile": ("torch.compile", "D", "#009E73"),
     "liger": ("Liger, default", "o", "#0072B2"),

@@ -68,6 +68,7 @@ class Settings:
     completions: int = 3
     lora: dict[str, Any] | None = None
     training: dict[str, Any] = dataclasses.field(default_factory=dict)
+    precision: Literal["exact", "fp8"] = "exact"
 
 
 SECTIONS = {"fim": Fim, "hub": Hub, "guard": Limits}
@@ -198,6 +199,10 @@ def check_ranges(config: Config) -> None:
 def check_combinations(config: Config) -> None:
     if config.eval_fraction is not None and config.eval_data is not None:
         raise InputError(f"{config.file}: give eval_data or eval_fraction, not both.")
+    if config.precision == "fp8" and not config.patch:
+        raise InputError(f"{config.file}: precision 'fp8' is for the fused head, which `patch: false` switches off.")
+    if config.precision == "fp8" and (smoothing := config.training.get("label_smoothing_factor")):
+        raise InputError(f"{config.file}: precision 'fp8' cannot be combined with label_smoothing_factor {smoothing}.")
     if config.dtype == "float16" and config.lora is None:
         raise InputError(
             f"{config.file}: dtype 'float16' is for LoRA only, since the optimizer's state underflows in it. "

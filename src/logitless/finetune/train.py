@@ -57,7 +57,7 @@ def train(config: Config, *, overwrite: bool = False, skip_check: bool = False) 
     transformers.set_seed(args.seed)  # LoRA's initial weights are random.
     model = load_model(config, args, checked.tokenizer, checked.new_rows)
     display.say(describe_model(config, model, args))
-    report = logitless.patch(model) if config.patch else None
+    report = logitless.patch(model, precision=config.precision) if config.patch else None
     trainer = build_trainer(config, model, checked, args, [display, Claim(overwrite), LogEnds(), *guards(config)])
     if resume:
         display.say(

@@ -26,9 +26,9 @@ class Request:
     token_scaling: bool = field(default=False, kw_only=True)
     """Whether the loss weights each token by its probability. The head then gives each token's cross-entropy."""
 
-    def answer(self, head: Head, targets: Targets, link: torch.Tensor) -> Result:
+    def answer(self, head: Head, targets: Targets, link: torch.Tensor, fp8: bool) -> Result:
         divisor = self.divisor.to(link.device).reshape(()) if torch.is_tensor(self.divisor) else self.divisor
-        return project(head, targets, self.options, divisor=divisor, outputs=self.outputs, link=link)
+        return project(head, targets, self.options, divisor=divisor, outputs=self.outputs, link=link, fp8=fp8)
 
 
 @dataclass

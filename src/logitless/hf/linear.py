@@ -28,8 +28,9 @@ def fuse(call: Call, linear: Any, hidden: torch.Tensor, weight: Any) -> torch.Te
     device = head.hidden.device
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else weight.dtype
     call.sent = call.report.count_fused_call(link_values(call.aligned.numel(), device, dtype))
-    call.result = call.request.answer(head, call.targets, call.sent.view(*hidden.shape[:-1], 1))
-    call.report.route, call.report.route_reason = call.result.route.name, call.result.route.reason
+    fp8 = call.report.precision == "fp8"
+    call.result = call.request.answer(head, call.targets, call.sent.view(*hidden.shape[:-1], 1), fp8)
+    call.report.record_route(call.result.route)
     link = call.result.link
     assert link is not None
     call.link_version = version(link)

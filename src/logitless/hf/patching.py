@@ -16,24 +16,33 @@ from logitless.hf.layers import swapping
 from logitless.hf.loss import loss_function
 from logitless.hf.report import FallbackWarning, Report, UnsupportedModelError
 from logitless.hf.state import STATE, State, examine, positional_names
+from logitless.ops.checks import asks_for_fp8
 from logitless.ops.routes import choose_route
 
 _UNDO = "_logitless_undo"
 
 
 def patch(
-    model: nn.Module, *, head: bool = True, layers: bool | Collection[str] = True, strict: bool = False
+    model: nn.Module,
+    *,
+    head: bool = True,
+    layers: bool | Collection[str] = True,
+    strict: bool = False,
+    precision: str = "exact",
 ) -> Report:
     """Make this one model compute its loss without logits and run faster layers, in place, and report what was fused.
 
     `model` is a transformers model with an LM head, or a PEFT, DDP, FSDP, DeepSpeed or compiled wrapper of one. A head
     that cannot be fused stays stock, with one warning; with `strict` it raises UnsupportedModelError, now or on the
-    call. `layers` may list some of "rms_norm", "rope", "swiglu", "geglu" and "lora".
+    call. `layers` may list some of "rms_norm", "rope", "swiglu", "geglu" and "lora". `precision="fp8"` runs most of
+    the head's backward products in FP8, on calls that gain from it.
     Patching again brings the same report up to date.
     """
     for name, value in (("head", head), ("strict", strict)):
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
+    if asks_for_fp8(precision) and not head:
+        raise ValueError("precision='fp8' is for the fused head, and head=False leaves that stock")
     kinds, target = swapping.chosen_kinds(layers), find_model(model)
     report = swapping.report_of(target) or Report(type(target).__name__)
     state = vars(target).get(STATE) or State(report, trainer.install, positional_names(target))
@@ -42,7 +51,7 @@ def patch(
     else:
         _leave_stock(target, state.report, "head=False")
     swapping.swap_layers(target, kinds, state.report)
-    state.logits_in_eval = False
+    state.logits_in_eval, state.report.precision = False, precision if state.report.fused else "exact"
     state.layer_kinds, state.adapters = kinds, swapping.adapters_of(target)
     return state.report
 
@@ -90,6 +99,7 @@ def _restore(target: Any) -> None:
         if STATE not in vars(module):
             binding.unbind(module)
     state.report.fused, state.report.head, state.report.expected_route = False, "unpatched", None
+    state.report.precision = "exact"
 
 
 def find_model(model: nn.Module) -> Any:

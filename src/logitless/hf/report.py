@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from logitless.ops.routes import Choice
+
 _LOCK = threading.Lock()
 _KEYS = itertools.count()
 _REPORTS: weakref.WeakValueDictionary[int, "Report"] = weakref.WeakValueDictionary()
@@ -58,6 +60,8 @@ class Report:
     """How many calls of MLPs and LoRA layers ran their projections within one op, for each kind."""
     unjoined_calls: dict[str, int] = field(default_factory=dict)
     """How many ran them one by one, for each reason."""
+    precision: str = "exact"
+    """As asked for. The notes say why any call with gradients did not get it."""
 
     def __post_init__(self) -> None:
         self._key = next(_KEYS)
@@ -73,6 +77,7 @@ class Report:
             rows.append(("route", f"{self.route} ({self.route_reason})"))
         elif self.expected_route is not None:
             rows.append(("route", f"{self.expected_route} if the head stays as it is now ({self.route_reason})"))
+        rows += [("backward", f"{self.precision} where it gains")] if self.precision != "exact" else []
         rows.append(("layers", f"{self.layers} ({self.layer_route})" if self.layer_route else self.layers))
         rows += [("", f"stock: {count} x {reason}") for reason, count in self.stock_layers.items()]
         rows += [("", f"fell back: {count} x {reason}") for reason, count in self.layer_fallbacks.items()]
@@ -101,6 +106,14 @@ class Report:
             count = self.fallbacks[reason] = self.fallbacks.get(reason, 0) + 1
         if count == 1:
             warnings.warn(f"logitless: a call of {self.model} is not fused, as {reason}", FallbackWarning, stacklevel=1)
+
+    def record_route(self, route: Choice) -> None:
+        obstacle = route.fp8_obstacle
+        self.route, self.route_reason = route.name, f"{route.reason}; not in FP8" if obstacle else route.reason
+        if obstacle and torch.compiler.is_compiling():
+            self.route_reason += f", as {obstacle}"  # A note's warning would break the graph.
+        elif obstacle:
+            self.note(f"precision='fp8' gave way to the exact route, as {obstacle}")
 
     def count_layer_call(self, kind: str) -> None:
         with _LOCK:

@@ -99,7 +99,7 @@ class Scoring:
             }
         return TokenScores(**found, aux_loss=output.get("aux_loss"), router_logits=output.get("router_logits"))
 
-    def score(self, head: Head, targets: Targets, link: Tensor | None) -> Result:
+    def score(self, head: Head, targets: Targets, link: Tensor | None, fp8: bool = False) -> Result:
         score_ids, support_ids = (
             None if ids is None else ids.to(head.hidden.device) for ids in (self.score_ids, self.support_ids)
         )
@@ -112,6 +112,7 @@ class Scoring:
             uniform_upstream=self.uniform_upstream,
             link=link,
             scratch_bytes=self.scratch_bytes,
+            fp8=fp8,
         )
         names = (*self.outputs, *(() if score_ids is None else ("score_log_probs",)))
         return Result(scores.log_probs, link, {name: getattr(scores, name) for name in names}, route)
@@ -121,8 +122,8 @@ class Scoring:
 class _Request(Request):
     scoring: Scoring = Scoring()
 
-    def answer(self, head: Head, targets: Targets, link: Tensor) -> Result:
-        return self.scoring.score(head, targets, link)
+    def answer(self, head: Head, targets: Targets, link: Tensor, fp8: bool) -> Result:
+        return self.scoring.score(head, targets, link, fp8)
 
 
 def _take_labels(inputs: dict[str, Any], state: State) -> tuple[Tensor, bool]:

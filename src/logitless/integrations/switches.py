@@ -58,7 +58,8 @@ def switch_on(
     if head and vars(target).get("_loss_function") is loss_from_logits:
         target.loss_function = ForCausalLMLoss
     layers = {kind for kind in LAYERS if on[kind]} | _layers_so_far(target)
-    report = patch(model, head=head, layers=layers, strict=was_fused and state_of(target).report.strict)
+    before = state_of(target).report if was_fused else Report("")
+    report = patch(model, head=head, layers=layers, strict=before.strict, precision=before.precision)
     if report.fused:
         state = state_of(target)
         state.logits_in_eval = logits_in_eval

@@ -16,7 +16,7 @@ from torch import Tensor
 FP8 = torch.float8_e4m3fn
 LARGEST, SLOTS = tl.constexpr(448.0), tl.constexpr(32)
 UNITS = tl.constexpr(448.0 * 31)
-BLOCK, TILE = tl.constexpr(4096), tl.constexpr(128)
+BLOCK, TILE = tl.constexpr(2048), tl.constexpr(128)
 
 
 def padded(size: int) -> int:

@@ -70,6 +70,12 @@ def check_options(head: Head, options: LossOptions, outputs: Sequence[str], scra
         check_number("scratch_bytes", scratch_bytes, positive=True)
 
 
+def asks_for_fp8(precision: str) -> bool:
+    if not isinstance(precision, str) or precision not in ("exact", "fp8"):
+        raise ValueError(f"precision must be 'exact' or 'fp8', got {precision!r}")
+    return precision == "fp8"
+
+
 def check_outputs(outputs: Sequence[str], known: Sequence[str]) -> None:
     if not isinstance(outputs, (tuple, list, set)):
         raise TypeError(f"outputs must be a tuple of names, such as ('entropy',), got {outputs!r}")

@@ -1,11 +1,14 @@
 """The cross-entropy loss, with and without the logits."""
 
+import warnings
+
 from torch import Tensor
 
 from logitless.ops import checks
 from logitless.ops.head import Head
 from logitless.ops.objective import LossOptions
 from logitless.ops.projection import project
+from logitless.ops.routes import option_against_fp8
 from logitless.ops.targets import Targets
 
 
@@ -24,19 +27,35 @@ def linear_cross_entropy(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     scratch_bytes: int | None = None,
+    precision: str = "exact",
 ) -> Tensor:
     """Cross-entropy of `softcap * tanh(logit_scale * (hidden @ weight.T + bias) / softcap)`, which is never built.
 
     `hidden` is `[..., H]`, `weight` `[V, H]` and `target` `[...]`. Options shared with torch's `cross_entropy`
     mean the same; `class_weight` is its `weight`. `z_loss` adds `z_loss * logsumexp**2` to each token's loss, and
     `token_weight` multiplies that loss without changing the mean's divisor. `scratch_bytes` caps the working memory.
+    `precision="fp8"` runs most of the two backward products in FP8, and warns where the card or the shape rules it out.
 
     The loss is fp32, or fp64 for fp64 inputs. With no target at all it is 0, as is every gradient; torch gives NaN.
     """
     checks.check_direct_call(hidden, weight, target)
     head = Head(hidden, weight, bias, scale=logit_scale, softcap=softcap)
     options = LossOptions(reduction, label_smoothing, z_loss, class_weight, token_weight)
-    return project(head, Targets(target, ignore_index), options, scratch_bytes=scratch_bytes).value
+    if (fp8 := checks.asks_for_fp8(precision)) and (option := option_against_fp8(head, options, scratch_bytes)):
+        raise ValueError(f"precision='fp8' cannot be used, as {option}")
+    result = project(head, Targets(target, ignore_index), options, scratch_bytes=scratch_bytes, fp8=fp8)
+    if result.route.fp8_obstacle:
+        _warn_of_exact_route(result.route.fp8_obstacle)
+    return result.value
+
+
+def _warn_of_exact_route(obstacle: str) -> None:
+    warnings.warn(f"logitless: precision='fp8' gives way to the exact route, as {obstacle}", stacklevel=3)
+
+
+# What `torch.compiler.assume_constant_result` sets, without its import of the compiler, which takes seconds.
+# The function then runs while a graph is traced, and does not break it.
+_warn_of_exact_route._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def cross_entropy(

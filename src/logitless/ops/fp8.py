@@ -20,6 +20,8 @@ from logitless.ops.sweep import Projector, Task
 
 # The weight's gradient is made this many rows at a time, each from a transposed copy of the tail's columns.
 SLAB_ROWS = 32768
+# For a part's bf16 block. The weight's FP8 copy takes about as much next, and smaller parts would wait for the host.
+PART_BYTES = 600 * 2**20
 SLOTS = fp8.SLOTS.value
 
 
@@ -66,9 +68,9 @@ def _product(out: Tensor, tail: Tensor, other: Tensor, peak: Tensor) -> None:
     torch._scaled_mm(tail, other.T, *scales, out_dtype=out.dtype, use_fast_accum=False, out=out)
 
 
-def _part_rows(rows: int, depth: int) -> int:
-    """Rows to exponentiate at once. At half the depth, they take what the weight's FP8 copy will take next."""
-    most = max(1024, depth // 2 // ROW_MULTIPLE * ROW_MULTIPLE)
+def _part_rows(rows: int, columns: int) -> int:
+    """Rows to exponentiate at once, in nearly equal parts."""
+    most = max(PART_BYTES // (2 * columns) // ROW_MULTIPLE, 1) * ROW_MULTIPLE
     return min(rows, -(-rows // (-(-rows // most) * ROW_MULTIPLE)) * ROW_MULTIPLE)
 
 
@@ -79,7 +81,7 @@ class Fp8Route(HopperRoute):
     depth: int
 
     def scratch_bytes(self, rows: int, columns: int, *, stats: int, block: bool) -> int:
-        part, width, slab = _part_rows(rows, self.depth), fp8.padded(columns), min(columns, SLAB_ROWS)
+        part, width, slab = _part_rows(rows, columns), fp8.padded(columns), min(columns, SLAB_ROWS)
         splitting = 2 * part * width + super().scratch_bytes(part, columns, stats=stats, block=block)
         for_inputs = self.depth * (width + 4 * rows)
         for_weights = slab * (fp8.padded(rows) + 4 * self.depth) + 3 * rows * self.depth + 8 * columns
@@ -100,7 +102,7 @@ class Fp8Projector(Projector):
         lists = (x.new_empty((len(x), SLOTS), dtype=dtype) for dtype in (torch.int32, torch.float32))
         tail = buffer.as_strided((len(x), fp8.padded(len(w))), buffer.stride())
         split, factor = Split(tail, *lists), x.new_empty(len(x), dtype=torch.float32)
-        scratch = x.new_empty((_part_rows(*x.shape), tail.shape[1]))
+        scratch = x.new_empty((_part_rows(len(x), len(w)), tail.shape[1]))
         scratch[:, len(w) :] = 0
         for rows in spans(len(x), len(scratch)):
             guess = tile.guess if rows.start == 0 else None

@@ -80,6 +80,7 @@ def score(
     uniform_upstream: bool = False,
     link: Tensor | None = None,
     scratch_bytes: int | None = None,
+    fp8: bool = False,
 ) -> tuple[Scores, Tensor | None, Choice]:
     """`linear_log_probs` for a `Head`, with `project`'s link and route."""
     checks.check_head(head, targets.labels)
@@ -99,6 +100,7 @@ def score(
         uniform_upstream=uniform_upstream,
         link=link,
         scratch_bytes=scratch_bytes,
+        fp8=fp8,
     )
     fields = {name: result.outputs[name] for name in outputs if name != "log_probs"} | {"log_probs": 0 - result.value}
     if chosen:

@@ -14,7 +14,7 @@ from logitless.ops.head import Head
 from logitless.ops.job import Constants, Job, Needs, Operands, Teacher
 from logitless.ops.objective import LossOptions
 from logitless.ops.products import widened
-from logitless.ops.routes import Choice, choose_fp8, choose_route
+from logitless.ops.routes import Choice, choose_fp8, choose_route, option_against_fp8
 from logitless.ops.targets import Targets, WrongGuess
 
 
@@ -62,8 +62,11 @@ def project(
         capped_smoothing=head.softcap is not None and options.label_smoothing > 0,
         divergence=teacher is not None,
     )
-    if fp8:
-        route = choose_fp8(route, head, options, scratch_bytes)
+    operands = Operands(head.hidden, head.weight, _wide_bias(head, dtype), *(head.low_rank or (None, None)))
+    needs = Needs(*(x is not None and x.requires_grad and torch.is_grad_enabled() for x in operands))
+    if fp8 and any(needs):
+        is_foreseen = uniform_upstream and ids is None
+        route = choose_fp8(route, head, option_against_fp8(head, options, scratch_bytes, is_foreseen))
     job = Job(
         route.name,
         dtype,
@@ -81,8 +84,6 @@ def project(
         uniform=uniform_upstream,
         shard=head.shard,
     )
-    operands = Operands(head.hidden, head.weight, _wide_bias(head, dtype), *(head.low_rank or (None, None)))
-    needs = Needs(*(x is not None and x.requires_grad and torch.is_grad_enabled() for x in operands))
     theirs = () if teacher is None else (other.hidden.detach(), other.weight, _wide_bias(other, dtype))
     constants = Constants(options.class_weight, options.token_weight, divisor, ids, *theirs)
     run = _project_eagerly

@@ -79,12 +79,12 @@ def _with_a_bias(head: Any) -> Iterator[None]:
 class _Request(Request):
     teacher: Teacher | None = None
 
-    def answer(self, head: Head, targets: Targets, link: Tensor) -> Result:
+    def answer(self, head: Head, targets: Targets, link: Tensor, fp8: bool) -> Result:
         assert self.teacher is not None
         head = dataclasses.replace(head, temperature=self.teacher.head.temperature)
         divisor = self.divisor.to(head.hidden.device).reshape(()) if isinstance(self.divisor, Tensor) else self.divisor
         return project(
-            head, targets, self.options, teacher=self.teacher, divisor=divisor, outputs=self.outputs, link=link
+            head, targets, self.options, teacher=self.teacher, divisor=divisor, outputs=self.outputs, link=link, fp8=fp8
         )
 
 

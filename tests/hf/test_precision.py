@@ -1,0 +1,84 @@
+"""`patch(model, precision="fp8")`: the FP8 products run where they can, and the report says where they did not."""
+
+import pytest
+import torch
+
+import logitless
+from logitless.hf.scores import Scoring
+from logitless.integrations.switches import switch_on
+from logitless.ops import routes
+from tests.hf import tiny
+from tests.hf.test_layers import batch, on_device
+from tests.ops.setups import HOPPER
+from tests.ops.test_fp8 import products  # noqa: F401
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    monkeypatch.setattr(routes, "FP8_LEAST", (0, 0, 0))
+    with HOPPER.active():
+        yield
+
+
+def pair(family="llama"):
+    """A model on the exact route, one in FP8, and the latter's report."""
+    exact, model = on_device(*(tiny.model(family).bfloat16() for _ in range(2)))
+    logitless.patch(exact, layers=False)
+    return exact, model, logitless.patch(model, layers=False, precision="fp8")
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_the_loss_is_the_exact_route_s_and_the_head_s_gradient_is_close(any_size, products, family):  # noqa: F811
+    *models, report = pair(family)
+    (want, want_gradients), (got, gradients) = (tiny.step(model, batch()) for model in models)
+    error = (gradients["lm_head.weight"] - want_gradients["lm_head.weight"]).norm()
+    assert got.loss == want.loss and 0 < error < 6e-3 * want_gradients["lm_head.weight"].norm()
+    assert len(products) == 2 and "in FP8" in report.route_reason and not report.notes
+
+
+def test_log_probs_get_it_only_if_their_gradients_are_known_to_agree(any_size, products):  # noqa: F811
+    *models, report = pair()
+    for model in models:  # As TRL's SFT asks.
+        model(**batch(), scoring=Scoring(("entropy",), uniform_upstream=True)).log_probs.sum().backward()
+    want, got = (model.lm_head.weight.grad for model in models)
+    assert (got - want).norm() < 6e-3 * want.norm() and len(products) == 2 and not report.notes
+    with pytest.warns(UserWarning, match="per token"):
+        logitless.token_scores(models[1], **batch()).log_probs.sum().backward()
+    assert len(products) == 2
+
+
+def test_a_call_that_cannot_have_it_is_exact_and_noted_once():
+    stock, model = tiny.model(), tiny.model()
+    report = logitless.patch(model, precision="fp8", strict=True)
+    with torch.no_grad():
+        model(**tiny.batch())
+    assert not report.notes
+    with pytest.warns(UserWarning, match="gave way to the exact route, as it needs the Hopper route") as caught:
+        for _ in range(2):
+            tiny.assert_same_step(stock, model)
+    assert len([each for each in caught if "fp8" in str(each.message)]) == len(report.notes) == 1
+    assert "not in FP8" in report.route_reason and report.notes[0] in str(report)
+
+
+def test_under_compile_the_reason_is_in_the_route_s():
+    model = tiny.model()
+    report = logitless.patch(model, precision="fp8")
+    torch.compile(model, fullgraph=True, backend="aot_eager")(**tiny.batch()).loss.backward()
+    assert "not in FP8, as it needs the Hopper route" in report.route_reason
+
+
+def test_a_trainer_s_switch_keeps_it_and_patching_again_sets_it():
+    model = tiny.model()
+    report = logitless.patch(model, precision="fp8")
+    assert switch_on(model, {}).precision == "fp8" and "fp8" in str(report)
+    assert logitless.patch(model).precision == "exact" and "fp8" not in str(report)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"), [({"precision": "FP8"}, "got 'FP8'"), ({"precision": "fp8", "head": False}, "head=False")]
+)
+def test_a_bad_choice_is_named_and_changes_nothing(options, words):
+    model = tiny.model()
+    with pytest.raises(ValueError, match=words):
+        logitless.patch(model, **options)
+    assert torch.is_tensor(model(**tiny.batch()).logits)
