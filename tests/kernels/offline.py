@@ -128,6 +128,7 @@ def call_layers():
         results = [
             logitless.rms_norm(*leaves((2, 3584), 3584)),
             logitless.rms_norm(*leaves((2, 128), 128)),
+            logitless.rms_norm(*leaves((2, 896), 896)),
             *logitless.rms_norm(wide, weight, residual=wide),
             logitless.swiglu(*leaves((2, 32))),
             logitless.geglu(*leaves((2, 32))),

@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from logitless.kernels import hardware, tiles
-from logitless.kernels.logits import UNFUSED, exp
-from logitless.kernels.low_rank import place, product, updated
+from logitless.kernels import tiles
+from logitless.kernels.launch import launch
+from logitless.kernels.logits import exp
+from logitless.kernels.low_rank import fetch, place, product, updated
 from logitless.kernels.sums import Sum
 
 
@@ -45,11 +46,11 @@ def _share_and_slope(gate, ACTIVATION: tl.constexpr, STORED: tl.constexpr):
 
 
 @triton.jit
-def _sum(base, down_ptr, up_ptr, scale, rows, columns, height, width, RANK: tl.constexpr, BY_RANK: tl.constexpr):
-    """The backward has no bits of eager torch's to match, and rounding each step would make it bound by arithmetic."""
+def _sum(base, first, down_ptr, up_ptr, scale, where, RANK: tl.constexpr, BY_RANK: tl.constexpr):
+    """In fp32: the backward has no bits of eager torch's to match."""
     total = base.to(tl.float32)
     if RANK > 0:
-        total += scale * product(down_ptr, up_ptr, rows, columns, height, width, RANK, BY_RANK)
+        total += scale * product(first, down_ptr, up_ptr, where, RANK, BY_RANK)
     return total
 
 
@@ -62,8 +63,11 @@ def _gated(
     rows, columns, inside = place(height, width, ROWS, COLUMNS)
     gate = tl.load(gate_ptr + rows * gate_stride + columns, inside)
     up = tl.load(up_ptr + rows * up_stride + columns, inside)
-    gate = updated(gate, gate_down_ptr, gate_up_ptr, gate_scale, rows, columns, height, width, GATE_RANK, False)
-    up = updated(up, up_down_ptr, up_up_ptr, up_scale, rows, columns, height, width, UP_RANK, False)
+    where = rows, columns, height, width
+    gate_first = fetch(gate_down_ptr, gate_up_ptr, where, GATE_RANK, False)
+    up_first = fetch(up_down_ptr, up_up_ptr, where, UP_RANK, False)
+    gate = updated(gate, gate_first, gate_down_ptr, gate_up_ptr, gate_scale, where, GATE_RANK, False)
+    up = updated(up, up_first, up_down_ptr, up_up_ptr, up_scale, where, UP_RANK, False)
     gate, up = gate.to(tl.float32), up.to(tl.float32)
     share, _ = _share_and_slope(gate, ACTIVATION, gate_ptr.dtype.element_ty)
     activated = (gate * share).to(out_ptr.dtype.element_ty).to(tl.float32)
@@ -82,9 +86,13 @@ def _gated_backward(
     gate = tl.load(gate_ptr + rows * gate_stride + columns, inside)
     up = tl.load(up_ptr + rows * up_stride + columns, inside)
     dout = tl.load(dout_ptr + rows * width + columns, inside)
-    gate = _sum(gate, gate_down_ptr, gate_up_ptr, gate_scale, rows, columns, height, width, GATE_RANK, False)
-    up = _sum(up, up_down_ptr, up_up_ptr, up_scale, rows, columns, height, width, UP_RANK, False)
-    dout = _sum(dout, dout_down_ptr, dout_up_ptr, dout_scale, rows, columns, height, width, DOUT_RANK, True)
+    where = rows, columns, height, width
+    gate_first = fetch(gate_down_ptr, gate_up_ptr, where, GATE_RANK, False)
+    up_first = fetch(up_down_ptr, up_up_ptr, where, UP_RANK, False)
+    dout_first = fetch(dout_down_ptr, dout_up_ptr, where, DOUT_RANK, True)
+    gate = _sum(gate, gate_first, gate_down_ptr, gate_up_ptr, gate_scale, where, GATE_RANK, False)
+    up = _sum(up, up_first, up_down_ptr, up_up_ptr, up_scale, where, UP_RANK, False)
+    dout = _sum(dout, dout_first, dout_down_ptr, dout_up_ptr, dout_scale, where, DOUT_RANK, True)
     share, slope = _share_and_slope(gate, ACTIVATION, gate_ptr.dtype.element_ty)
     tl.debug_barrier()  # A result may take the place of an input that it does not depend on.
     tl.store(dgate_ptr + rows * d_stride + columns, dout * up * (share + gate * slope), inside)
@@ -104,28 +112,28 @@ def _row_stride(x: Tensor) -> int:
     return x.shape[-1] if x.is_contiguous() else x.stride(0)
 
 
-def _launch(
-    kernel: Any, like: Tensor, tile: tiles.MatrixTile, activation: str, *arguments: Any, **options: Any
-) -> None:
+def _extent(like: Tensor, activation: str, tile: tiles.MatrixTile) -> tuple[int, tuple[Any, ...]]:
+    """The number of programs, and the kernels' last arguments."""
     width = like.shape[-1]
     height = like.numel() // width
-    with hardware.launching_on(like.device):
-        kernel[(tile.programs(height, width),)](
-            *arguments, height, width, activation, tile.rows, tile.columns, num_warps=tile.warps, **options
-        )
+    return tile.programs(height, width), (height, width, activation, tile.rows, tile.columns)
 
 
 def forward(gate: Sum, up: Sum, out: Tensor, activation: str) -> None:
     """Fills `out`, which is contiguous."""
-    tile, options = (tiles.GATED, {}) if gate.up is None and up.up is None else (tiles.GATED_LOW_RANK, UNFUSED)
-    strides = _row_stride(gate.base), _row_stride(up.base)
-    _launch(_gated, out, tile, activation, *_arguments(gate), *_arguments(up), out, *strides, **options)
+    is_plain = gate.up is None and up.up is None
+    tile = tiles.GATED if is_plain else tiles.GATED_LOW_RANK
+    (programs, extent), strides = _extent(out, activation, tile), (_row_stride(gate.base), _row_stride(up.base))
+    launch(
+        _gated, programs, *_arguments(gate), *_arguments(up), out, *strides, *extent, warps=tile.warps, fuse=is_plain
+    )
 
 
 def backward(gate: Sum, up: Sum, dout: Sum, dgate: Tensor, dup: Tensor, out: Tensor | None, activation: str) -> None:
     """Fills `dgate` and `dup`, which have the same strides. `dout` and `out` are contiguous. Any may be an input."""
-    tile = tiles.GATED if gate.up is None and up.up is None and dout.up is None else tiles.GATED_LOW_RANK
+    tile = tiles.GATED if gate.up is None and up.up is None and dout.up is None else tiles.GATED_LOW_RANK_BACKWARD
     # What widens a gradient is LoRA's first factor, which is stored by rank.
     sums = *_arguments(gate), *_arguments(up), *_arguments(dout, by_rank=True)
     strides = _row_stride(gate.base), _row_stride(up.base), _row_stride(dgate)
-    _launch(_gated_backward, dgate, tile, activation, *sums, dgate, dup, out, *strides)
+    programs, extent = _extent(dgate, activation, tile)
+    launch(_gated_backward, programs, *sums, dgate, dup, out, *strides, *extent, warps=tile.warps)

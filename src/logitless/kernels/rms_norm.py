@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from logitless.kernels import hardware, tiles
+from logitless.kernels.launch import launch
 
 SHARE_ROWS, SHARE_COLUMNS = tl.constexpr(512), tl.constexpr(16)
 
@@ -124,11 +125,8 @@ def forward(
     width = x.shape[-1]
     height, tile = x.numel() // width, tiles.norm_tile(width)
     y, total = torch.empty_like(x, dtype=dtype), None if residual is None else torch.empty_like(x)
-    shape = width, tile.rows, tile.columns
-    with hardware.launching_on(x.device):
-        _rms_norm[(-(-height // tile.rows),)](
-            x, weight, residual, y, total, height, eps, offset, *shape, stepwise, num_warps=tile.warps
-        )
+    numbers = height, eps, offset, width, tile.rows, tile.columns, stepwise
+    launch(_rms_norm, -(-height // tile.rows), x, weight, residual, y, total, *numbers, warps=tile.warps)
     return y, total
 
 
@@ -140,13 +138,10 @@ def backward(
     height, tile = x.numel() // width, tiles.norm_tile(width)
     programs = min(-(-height // tile.rows), tile.per_multiprocessor * hardware.multiprocessors(x.device))
     dx, shares = torch.empty_like(x), x.new_empty((programs, width), dtype=torch.float32) if trains else None
-    shape = width, tile.rows, tile.columns, tile.stages
-    with hardware.launching_on(x.device):
-        _rms_norm_backward[(programs,)](
-            x, weight, dy, dtotal, dx, shares, height, eps, offset, *shape, num_warps=tile.warps
-        )
-        if shares is None or weight is None:
-            return dx, None
-        dweight = torch.empty_like(weight)
-        _add_shares[(-(-width // SHARE_COLUMNS.value),)](shares, dweight, programs, width)
+    numbers = height, eps, offset, width, tile.rows, tile.columns, tile.stages
+    launch(_rms_norm_backward, programs, x, weight, dy, dtotal, dx, shares, *numbers, warps=tile.warps)
+    if shares is None or weight is None:
+        return dx, None
+    dweight = torch.empty_like(weight)
+    launch(_add_shares, -(-width // SHARE_COLUMNS.value), shares, dweight, programs, width)
     return dx, dweight

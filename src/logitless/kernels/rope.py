@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from logitless.kernels import hardware, tiles
-from logitless.kernels.logits import UNFUSED
+from logitless.kernels import tiles
+from logitless.kernels.launch import launch
 
 
 @triton.jit
@@ -61,11 +61,11 @@ def _rope(
     q_out_ptr,
     k_out_ptr,
     q_batch_stride,
-    q_token_stride,
     q_head_stride,
+    q_token_stride,
     k_batch_stride,
-    k_token_stride,
     k_head_stride,
+    k_token_stride,
     table_batch_stride,
     length,
     Q_HEADS: tl.constexpr,
@@ -117,14 +117,12 @@ def turn(
     backward: bool,
 ) -> tuple[Tensor, Tensor]:
     """`q` and `k` are `[batch, heads, length, width]`. `cos` and `sin` are `[batch or 1, length, turned]`."""
-    q, k = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k))
+    q, k = q if q.stride(3) == 1 else q.contiguous(), k if k.stride(3) == 1 else k.contiguous()
     (batch, heads, length, width), turned = q.shape, cos.shape[-1]
     q_out, k_out = _by_token(q, dtypes[0]), _by_token(k, dtypes[1])
-    strides = [x.stride(axis) for x in (q, k) for axis in (0, 2, 1)]
+    strides = *q.stride()[:3], *k.stride()[:3]
     shape = heads, k.shape[1], width, turned, interleaved, stepwise, backward, *tiles.rope_tile(heads, width, turned)
-    table_stride = length * turned if len(cos) > 1 else 0
-    with hardware.launching_on(q.device):
-        _rope[(batch * length,)](
-            q, k, cos.contiguous(), sin.contiguous(), q_out, k_out, *strides, table_stride, length, *shape, **UNFUSED
-        )
+    table_stride = length * turned if cos.shape[0] > 1 else 0
+    tensors = q, k, cos.contiguous(), sin.contiguous(), q_out, k_out
+    launch(_rope, batch * length, *tensors, *strides, table_stride, length, *shape, fuse=False)
     return q_out, k_out

@@ -59,7 +59,8 @@ class MatrixTile(NamedTuple):
         return -(-height // self.rows) * -(-width // self.columns)
 
 
-GATED, GATED_LOW_RANK, LOW_RANK = MatrixTile(1, 1024, 4), MatrixTile(32, 64, 4), MatrixTile(32, 128, 4)
+GATED, LOW_RANK = MatrixTile(1, 1024, 4), MatrixTile(32, 128, 4)
+GATED_LOW_RANK, GATED_LOW_RANK_BACKWARD = MatrixTile(32, 64, 4), MatrixTile(16, 128, 4)
 
 
 class NormTile(NamedTuple):
@@ -81,9 +82,11 @@ def _power_of_two(least: int) -> int:
 @functools.cache
 def norm_tile(width: int) -> NormTile:
     columns = _power_of_two(width)
-    rows = max(4096 // columns, 1)
-    warps = rows * columns // (1024 if hardware.is_amd() else 512)
-    return NormTile(rows, columns, warps, 3 if columns <= 4096 and not hardware.is_amd() else 1, 2)
+    # At these widths a larger tile's backward takes so many registers that only one program fits a multiprocessor.
+    entries = 2048 if 512 <= columns <= 2048 else max(columns, 4096)
+    warps = entries // (1024 if hardware.is_amd() else 512)
+    stages = 3 if columns <= 4096 and not hardware.is_amd() else 1
+    return NormTile(entries // columns, columns, warps, stages, 4 if entries == 2048 else 2)
 
 
 @functools.cache

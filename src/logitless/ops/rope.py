@@ -47,14 +47,14 @@ def rope(
 
 def misfit(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_first: bool) -> str | None:
     """What is wrong with these tensors' shapes or devices, if anything."""
-    axis = 2 if heads_first else 1
-    if q.dim() != 4 or k.dim() != 4 or any(q.shape[each] != k.shape[each] for each in (0, axis, 3)):
-        return f"q and k must have four dimensions and differ only in their heads, got {[*q.shape]} and {[*k.shape]}"
-    batch, length, width = q.shape[0], q.shape[axis], q.shape[3]
-    fits = cos.dim() == 3 and cos.shape[0] in (1, batch) and cos.shape[1] == length and cos.shape[2] <= width
-    if not fits or cos.shape[2] % 2 or sin.shape != cos.shape:
+    axis, q_shape, k_shape, table = 2 if heads_first else 1, q.shape, k.shape, cos.shape
+    if len(q_shape) != 4 or len(k_shape) != 4 or (q_shape[::3], q_shape[axis]) != (k_shape[::3], k_shape[axis]):
+        return f"q and k must have four dimensions and differ only in their heads, got {[*q_shape]} and {[*k_shape]}"
+    batch, length, width = q_shape[0], q_shape[axis], q_shape[3]
+    fits = len(table) == 3 and table[0] in (1, batch) and table[1] == length and table[2] <= width
+    if not fits or table[2] % 2 or sin.shape != table:
         wanted = f"[{batch} or 1, {length}, an even number up to {width}]"
-        return f"cos and sin must have shape {wanted}, got {[*cos.shape]} and {[*sin.shape]}"
+        return f"cos and sin must have shape {wanted}, got {[*table]} and {[*sin.shape]}"
     if not q.device == k.device == cos.device == sin.device:
         return f"q, k, cos and sin must be on one device, got {q.device}, {k.device}, {cos.device} and {sin.device}"
     return None
@@ -100,14 +100,17 @@ def _either_way(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotati
 class _Turn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> Any:
-        ctx.back = rotation._replace(dtypes=(q.dtype, k.dtype), stepwise=False)
+        ctx.back = Rotation(rotation.heads_first, rotation.interleaved, (q.dtype, k.dtype))
         ctx.save_for_backward(cos, sin)
-        results = _either_way(q, k, cos, sin, rotation, backward=False)
+        q_out, k_out = _either_way(q, k, cos, sin, rotation, backward=False)
         # Eager torch gives a contiguous result for a contiguous input, and callers may view it as such.
-        results = tuple(y.contiguous() if x.is_contiguous() else y for x, y in zip((q, k), results, strict=True))
-        # Or attention would compute a gradient for a frozen projection.
-        ctx.mark_non_differentiable(*(each for each, x in zip(results, (q, k), strict=True) if not x.requires_grad))
-        return results
+        q_out, k_out = (
+            q_out.contiguous() if q.is_contiguous() else q_out,
+            k_out.contiguous() if k.is_contiguous() else k_out,
+        )
+        if q.requires_grad != k.requires_grad:  # Or attention would compute a gradient for a frozen projection.
+            ctx.mark_non_differentiable(k_out if q.requires_grad else q_out)
+        return q_out, k_out
 
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> Any:

@@ -13,8 +13,8 @@ from logitless.ops.routes import torch_rows
 from logitless.ops.routes.route import Route, RowFunction
 from logitless.ops.routes.rowwise import RowwiseRoute
 
-# With fewer positions, a smaller hidden size or fewer multiply-adds a product, FP8's extra passes cost what it gains.
-FP8_LEAST = 2048, 1536, 2**40
+# The least positions, hidden size and multiply-adds a product at which FP8 was seen to gain.
+FP8_LEAST = 2048, 896, 10**12
 
 _forced: list[str] = []
 _uses_triton: dict[tuple[object, ...], bool] = {}

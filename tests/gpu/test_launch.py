@@ -1,0 +1,41 @@
+"""A repeated launch skips Triton's search, and still gets the kernel that was compiled for its arguments."""
+
+import pytest
+import torch
+
+import logitless
+from tests.ops.test_layers import eager_norm
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    from triton.runtime.jit import JITFunction
+
+    from logitless.kernels import launch
+
+    calls, run = [], JITFunction.run
+    monkeypatch.setattr(launch, "_runners", {})
+    monkeypatch.setattr(JITFunction, "run", lambda *args, **kwargs: calls.append(1) or run(*args, **kwargs))
+    return calls
+
+
+def test_only_a_new_dtype_alignment_size_or_option_is_searched_for(searches):
+    cases = [(torch.float32, 0, 16, 0.1), (torch.float16, 0, 16, 0.1), (torch.float32, 1, 16, 0.1)]
+    cases += [(torch.float32, 0, 17, 0.1), (torch.float32, 0, 16, 0.5)]
+    for dtype, start, rows, eps in cases * 3:
+        x = torch.randn(start + rows * 64, device="cuda", dtype=dtype)[start:].view(rows, 64)
+        torch.testing.assert_close(logitless.rms_norm(x, eps=eps), eager_norm(x, eps=eps))
+    assert len(searches) == len(cases)
+
+
+def test_a_repeated_launch_follows_the_current_stream(searches):
+    x = torch.randn(16, 64, device="cuda")
+    logitless.rms_norm(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = logitless.rms_norm(x)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(y, eager_norm(x))
+    assert len(searches) == 1
