@@ -1,5 +1,6 @@
 """An MLP's or a LoRA layer's projections run as one op only where no other code could tell."""
 
+import functools
 import pickle
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import logitless
 from logitless.hf.layers.joining import WATCHED
@@ -39,6 +41,48 @@ def test_lora_is_joined_and_equals_stock(checkpointing, family, options):
     passes = 2 if checkpointing else 1
     assert set(report.joined_calls) == set(report.fused_layers) - {"rms_norm", "rope"} and not report.unjoined_calls
     assert report.layer_calls["lora"] >= report.fused_layers["lora"] and min(report.joined_calls.values()) >= passes
+
+
+@pytest.mark.usefixtures("route")
+@pytest.mark.parametrize("kept", [[], [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]], ids=["none", "mm"])
+def test_selective_checkpointing(kept):
+    contexts = functools.partial(create_selective_checkpoint_contexts, kept)
+    stock, patched, report = lora_twins(checkpointing={"use_reentrant": False, "context_fn": contexts})
+    tiny.assert_same_step(stock, patched, batch())
+    assert report.joined_calls == {"lora": 16, "swiglu": 4} and report.layer_calls["lora"] == 28
+
+
+class Wrapped(torch.Tensor):
+    pass
+
+
+def in_a_subclass(model):
+    return model(**batch()).loss.as_subclass(Wrapped)
+
+
+def around_a_watched_evaluation(model):
+    loss = model(**batch()).loss
+    with (
+        model.get_submodule("base_model.model.model.layers.0.mlp.up_proj").register_forward_hook(doubled),
+        torch.no_grad(),
+    ):
+        model(**batch())
+    return loss
+
+
+def with_a_default_device(model):
+    inputs = batch()
+    with inputs["labels"].device:
+        return model(**inputs).loss
+
+
+@pytest.mark.parametrize("loss_of", [in_a_subclass, around_a_watched_evaluation, with_a_default_device])
+def test_checkpointing_finds_the_same_path_again(loss_of):
+    *models, report = lora_twins(checkpointing={"use_reentrant": False})
+    for model in models:
+        loss_of(model).backward()
+    want, got = ({name: p.grad for name, p in model.named_parameters() if p.requires_grad} for model in models)
+    assert tiny.largest_error(got, want)[0] < 2e-5 and report.joined_calls["swiglu"] >= 4
 
 
 def doubled(module, args, output):
@@ -125,10 +169,6 @@ def test_a_weight_is_read_only_within_its_module_s_call(monkeypatch):
     monkeypatch.setattr(nn.Module, "__getattr__", watched_get)
     tiny.step(patched, batch())
     assert not outside and report.joined_calls == {"lora": 16, "swiglu": 4}
-
-
-class Wrapped(torch.Tensor):
-    pass
 
 
 @pytest.mark.parametrize(

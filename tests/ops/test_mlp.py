@@ -1,5 +1,7 @@
 """A whole MLP and a LoRA layer from their weights, against eager torch in fp64."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -119,6 +121,31 @@ def test_second_derivatives(op):
         return torch.autograd.grad(sum(each.square().sum() for each in firsts), tensors)
 
     assert_close(*map(curvature, functions))
+
+
+def test_second_derivatives_whose_graph_runs_after_the_first_s(op):
+    """Autograd orders nodes by a count for each thread, and on a GPU the backward pass has a thread of its own."""
+    *functions, tensors = op
+
+    def penalised(function):
+        score = function(*tensors).mean()
+        with ThreadPoolExecutor(1) as pool:
+            (slope,) = pool.submit(torch.autograd.grad, score, tensors[0], create_graph=True).result()
+        return torch.autograd.grad(score + 100 * slope.square().sum(), tensors)
+
+    assert_close(*map(penalised, functions))
+
+
+@pytest.mark.parametrize(("trained", "saves"), [("second", False), ("bias", False), ("first", True), ("weight", True)])
+def test_the_input_is_saved_only_if_a_gradient_needs_it(op, trained, saves):
+    ours, _, (x, *tensors) = op
+    fields = [*Linear._fields[: 2 if len(tensors) == 6 else 4]] * 3
+    for tensor, field in zip(tensors, fields, strict=False):
+        tensor.requires_grad_(field == trained)
+    places = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda y: places.append(y.data_ptr()) or y, lambda y: y):
+        ours(x, *tensors).sum().backward()
+    assert (x.data_ptr() in places) == (saves and trained in fields)
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])

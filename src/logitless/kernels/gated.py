@@ -105,7 +105,7 @@ def _arguments(each: Sum, by_rank: bool = False) -> tuple[Any, ...]:
     base, down, up, scale = each
     if down is None or up is None:
         return base, None, None, None, 0
-    return base, down.contiguous(), (up.T if by_rank else up).contiguous(), scale, up.shape[1]
+    return base, down.contiguous(), (up.T if by_rank else up).contiguous(), float(scale), up.shape[1]
 
 
 def _row_stride(x: Tensor) -> int:

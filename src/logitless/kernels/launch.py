@@ -17,7 +17,10 @@ _runners: dict[tuple[Any, ...], Any] = {}
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, warps: int = 4, fuse: bool = True) -> None:
-    """All of the kernel's arguments, by position, and a tensor first. `fuse` allows fused multiply-adds."""
+    """All of the kernel's arguments, by position, and a tensor first. `fuse` allows fused multiply-adds.
+
+    1 and 1.0 count as the same value, so a number must always come as the same type.
+    """
     index = arguments[0].get_device()
     forms = [each if type(each) in _VALUES else (each.dtype, each.data_ptr() % 16) for each in arguments]
     key = id(kernel), index, programs, warps, fuse, *forms

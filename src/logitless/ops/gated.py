@@ -83,6 +83,7 @@ def gradients(
     bases = [each.base for each in inputs]
     if spare_inputs and bases[0].is_contiguous() and bases[-1].is_contiguous():
         results = [each.detach() for each in bases]
+        torch.autograd.graph.increment_version(results)  # Should any node still need them, it will raise.
     elif spare_dout and not again and len(bases) == 2:
         results = [dout.base, torch.empty_like(dout.base)]
     else:

@@ -13,7 +13,7 @@ from torch import Tensor
 from logitless.kernels.sums import Sum
 from logitless.ops.layer_route import is_readable, without_autocast
 from logitless.ops.links import Compute, apply_saving_first, result_or_link
-from logitless.ops.low_rank import scaled_product, total
+from logitless.ops.low_rank import add_low_rank, scaled_product, total
 from logitless.ops.products import as_matrix
 from logitless.ops.witness import Witness
 
@@ -44,8 +44,12 @@ class Linear(NamedTuple):
 
 def adapted(x: Tensor, linear: Linear, witness: Witness | None) -> Tensor:
     """A layer with LoRA. A `witness` is checked before any gradient is computed."""
+    weight, bias, first, second, scale = linear
+    assert first is not None and second is not None
+    if torch.is_grad_enabled() and not (first.requires_grad or weight.requires_grad):  # Then x need not be saved.
+        return add_low_rank(lambda: F.linear(x, weight, bias), F.linear(x, first), second.T, scale)
     with torch.no_grad():
-        down = linear.down(x)
+        down = F.linear(x, first)
     return apply_saving_first(_Adapted, lambda: linear.result(x, down), x, down, witness, *linear)
 
 
@@ -96,9 +100,10 @@ class _Shared(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, witness: Witness | None, *tensors: Any) -> Any:
-        weights, firsts, trains = tensors[::3], tensors[2::3], any(ctx.needs_input_grad[2:])
-        ctx.witness, ctx.shape = witness if trains else None, x.shape
-        ctx.save_for_backward(x if trains else None, *firsts, *weights)
+        weights, firsts, needs = tensors[::3], tensors[2::3], ctx.needs_input_grad[2:]
+        needs_x = any(needs[::3]) or any(needs[2::3])
+        ctx.witness, ctx.shape = witness if needs_x else None, x.shape
+        ctx.save_for_backward(x if needs_x else None, *firsts, *weights)
         results: list[Tensor | None] = []
         for weight, bias, first in zip(weights, tensors[1::3], firsts, strict=True):
             results += F.linear(x, weight, bias), None if first is None else F.linear(x, first)
@@ -109,10 +114,10 @@ class _Shared(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> Any:
         if ctx.witness is not None:
             ctx.witness.check()
-        (x, *weights), needs = ctx.saved_tensors, ctx.needs_input_grad
+        (x, *firsts_and_weights), needs = ctx.saved_tensors, ctx.needs_input_grad
         x, *matrices = [each if each is None else as_matrix(each) for each in (x, *gradients)]
         dys, ddowns, results = matrices[::2], matrices[1::2], []
         for at, dy in enumerate(dys):
             results += _own_gradients(needs[2 + 3 * at :], x, dy, ddowns[at])
-        dx = _input_gradient(list(zip(ddowns + dys, weights, strict=True))).view(ctx.shape) if needs[0] else None
-        return dx, None, *results
+        pairs = list(zip(ddowns + dys, firsts_and_weights, strict=True))
+        return _input_gradient(pairs).view(ctx.shape) if needs[0] else None, None, *results

@@ -24,8 +24,11 @@ def result_or_link(compute: Compute | None, like: Tensor, width: int) -> Tensor:
 
 
 def apply_saving_first(function: Any, compute: Compute, *arguments: Any) -> Tensor:
-    """Outside a backward pass nothing is being recomputed, and the host is spared the second Function."""
-    if torch._C._current_graph_task_id() == -1:
+    """Outside a backward pass nothing is being recomputed, and the host is spared the second Function.
+
+    But not under a dispatch mode: that of selective checkpointing must see the same ops in both passes.
+    """
+    if torch._C._current_graph_task_id() == -1 and not torch._C._len_torch_dispatch_stack():
         return function.apply(compute, *arguments)
     return _Fill.apply(function.apply(None, *arguments), compute)
 

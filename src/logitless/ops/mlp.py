@@ -40,30 +40,38 @@ def _is_unseen() -> bool:
     return is_known and not torch._C._len_torch_dispatch_stack()
 
 
+def _in_threes(values: Sequence[Any]) -> list[Sequence[Any]]:
+    return [values[start : start + 3] for start in range(0, len(values), 3)]
+
+
 class _Gating(torch.autograd.Function):
-    """Takes the last projection's four tensors, and the three of each input's sum."""
+    """Takes the last projection's four tensors, and then the three of each input's sum."""
 
     @staticmethod
     def forward(ctx: Any, compute: Compute | None, activation: str, scales: list[float], *tensors: Any) -> Tensor:
+        weight, _, first, second, gate, *rest = tensors
         ctx.activation, ctx.scales, ctx.is_unseen = activation, scales, _is_unseen()
-        ctx.save_for_backward(tensors[0], None, *tensors[2:])
-        return result_or_link(compute, tensors[4], tensors[0].shape[0])
+        ctx.save_for_backward(weight, first, second, gate, *rest)
+        return result_or_link(compute, gate, weight.shape[0])
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, dy: Tensor) -> Any:
-        saved, needs, (scale, *scales) = ctx.saved_tensors, ctx.needs_input_grad[3:], ctx.scales
-        last, shape, dy = Linear._make([*saved[:4], scale]), (*dy.shape[:-1], saved[0].shape[1]), as_matrix(dy)
-        inputs = [Sum._make([*saved[4 + 3 * at : 7 + 3 * at], scale]) for at, scale in enumerate(scales)]
-        ddown, dproduct = last.down_gradient(dy), (dy @ last.weight).view(shape)
-        dout = Sum(dproduct) if ddown is None else Sum(dproduct, ddown.view(*shape[:-1], ddown.shape[1]), saved[2].T)
-        is_spare = ctx.is_unseen and _is_unseen() and not torch._C._autograd._get_current_graph_task_keep_graph()
+        (weight, first, second, *parts), (scale, *scales) = ctx.saved_tensors, ctx.scales
+        last_needs, input_needs = ctx.needs_input_grad[3:7], _in_threes(ctx.needs_input_grad[7:])
+        last, shape, dy = Linear(weight, None, first, second, scale), dy.shape[:-1], as_matrix(dy)
+        inputs = [Sum._make([*each, scale]) for each, scale in zip(_in_threes(parts), scales, strict=True)]
+        # The graph of a second derivative saves gate and up itself, and may outlast this node's.
+        ctx.is_unseen = ctx.is_unseen and _is_unseen() and not torch.is_grad_enabled()
+        is_spare = ctx.is_unseen and not torch._C._autograd._get_current_graph_task_keep_graph()
+        ddown, dproduct = last.down_gradient(dy), (dy @ weight).view(*shape, weight.shape[1])
+        dout = Sum(dproduct) if ddown is None else Sum(dproduct, ddown.view(*shape, first.shape[0]), first.T)
         dinputs, product = gated.gradients(
-            inputs, dout, ctx.activation, spare_inputs=is_spare, spare_dout=True, again=needs[0] or needs[2] or needs[3]
+            inputs, dout, ctx.activation, spare_inputs=is_spare, spare_dout=True, again=any(last_needs)
         )
         product = None if product is None else as_matrix(product)
-        down = last.down(product) if product is not None and needs[3] else None
-        results = last.gradients(needs, product, down, dy, ddown)
-        for at, gradient in enumerate(dinputs):
-            results += gradient, *factor_gradients(inputs[at], needs[5 + 3 * at :], as_matrix(gradient))
+        down = last.down(product) if product is not None and last_needs[3] else None
+        results = last.gradients(last_needs, product, down, dy, ddown)
+        for each, needs, gradient in zip(inputs, input_needs, dinputs, strict=True):
+            results += gradient, *factor_gradients(each, needs[1:], as_matrix(gradient))
         return None, None, None, *results

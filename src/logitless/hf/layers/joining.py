@@ -5,11 +5,13 @@ Each linear layer is still called, on a stand-in that `F.linear` hands the weigh
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._device import DeviceContext
 
 from logitless.hf import binding
 from logitless.hf.layers.swap import Swap
@@ -18,6 +20,7 @@ from logitless.ops.witness import Witness
 
 WATCHED = "other code, such as an engine's, has watched its projections"
 _CAST_BY_AUTOCAST = {torch.float32, torch.bfloat16, torch.float16}
+_NO_CHANGE = nullcontext()
 Op = Callable[[Tensor, list[Linear], Witness | None], Tensor]
 
 
@@ -31,23 +34,30 @@ def run(swap: Swap, x: Tensor, projections: Sequence[Projection | str], op: Op) 
     """The op's result, or None with the reason in the report. A string among the projections is such a reason."""
     usable = [each for each in projections if not isinstance(each, str)]
     modules = [module for each in usable for module in each.linears]
-    # Checkpointing must find the same path when it recomputes, and a hook may be gone by then.
-    swap.was_watched = swap.was_watched or WATCHED in projections or _is_watched(modules)
-    outcome = WATCHED if swap.was_watched else _obstacle(projections, modules)
-    result = outcome or _within(modules, [], lambda tensors: _apply(op, x, usable, tensors))
-    swap.report.count_joining(swap.kind, result if isinstance(result, str) else None)
-    return None if isinstance(result, str) else result
+    is_watched = swap.was_watched or WATCHED in projections or _is_watched(modules)
+    if is_watched and torch.is_grad_enabled():
+        swap.was_watched = True  # Checkpointing must find the same path when it recomputes, even if a hook has gone.
+
+    def counted(x: Tensor, linears: list[Linear], witness: Witness | None) -> Tensor:
+        swap.report.count_joining(swap.kind, None)  # First, since a recomputation stops within the op.
+        return op(x, linears, witness)
+
+    # The backward pass of a loss that is a tensor subclass runs with `__torch_function__` switched off.
+    with _NO_CHANGE if torch._C._is_torch_function_enabled() else torch._C._EnableTorchFunction():
+        reason = WATCHED if is_watched else _obstacle(projections, modules)
+        result = reason or _within(modules, [], lambda tensors: _apply(counted, x, usable, tensors))
+    if isinstance(result, str):
+        swap.report.count_joining(swap.kind, result)
+        return None
+    return result
 
 
 def _is_watched(modules: Sequence[nn.Module]) -> bool:
     scope = getattr(nn.Linear.forward, "__globals__", None)
-    if F.linear is not torch._C._nn.linear or scope is not vars(nn.modules.linear):
+    if F.linear is not torch._C._nn.linear or scope is not vars(nn.modules.linear) or binding.has_global_hooks():
         return True
-    return (
-        torch._C._is_torch_function_mode_enabled()
-        or binding.has_global_hooks()
-        or not all(map(binding.is_bare, modules))
-    )
+    modes = torch.overrides._get_current_function_mode_stack() if torch._C._is_torch_function_mode_enabled() else ()
+    return any(type(mode) is not DeviceContext for mode in modes) or not all(map(binding.is_bare, modules))
 
 
 def _obstacle(projections: Sequence[Projection | str], modules: Sequence[nn.Module]) -> str | None:
@@ -90,8 +100,9 @@ def _apply(op: Op, x: Tensor, projections: Sequence[Projection], tensors: list[A
         return "a LoRA factor has a bias"
     if x.dtype != dtype:
         return op(x.to(dtype), linears, None)
+    has_lora = any(each.first is not None for each in linears)
     # PEFT would save a wide copy of the input, where we save the input itself.
-    return op(x, linears, Witness(x, "lora") if is_cast and len(tensors) > 2 * len(linears) else None)
+    return op(x, linears, Witness(x, "lora") if is_cast and has_lora else None)
 
 
 def _linears(projections: Sequence[Projection], tensors: list[Any]) -> list[Linear] | None:

@@ -15,7 +15,7 @@ from logitless.hf import adapters, binding
 from logitless.hf.layers import joining, trial
 from logitless.hf.layers.swap import NOT_ONE_TENSOR, Swap, at_work, only_input
 from logitless.hf.shell import bare_copy
-from logitless.ops.linear import adapted
+from logitless.ops.linear import Linear, adapted
 from logitless.ops.low_rank import add_low_rank
 from logitless.ops.witness import Witness
 
@@ -43,7 +43,6 @@ def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
         if (x := only_input(args, kwargs)) is None:
             swap.decline(NOT_ONE_TENSOR)
         elif (result := _run_either_way(swap, layer, names, x)) is not None:
-            swap.count()
             return result
     return binding.call_inner(layer, *args, **kwargs)
 
@@ -53,27 +52,34 @@ def _run_either_way(swap: Swap, layer: Any, names: list[str], x: Tensor) -> Tens
         return swap.decline(reason)
     if not swap.form(layer, x, (), lambda: _probe(layer)):
         return None
-    joined = joining.run(swap, x, [_projection(layer, names)], lambda x, each, witness: adapted(x, each[0], witness))
-    if joined is not None:
-        return joined
-    return swap.decline(reason) if (reason := _obstacle(layer, names)) else _run(layer, names, x)
+
+    def joined(x: Tensor, linears: list[Linear], witness: Witness | None) -> Tensor:
+        swap.count()
+        return adapted(x, linears[0], witness)
+
+    if (result := joining.run(swap, x, [_joinable(layer, names)], joined)) is not None:
+        return result
+    if reason := _factors_obstacle(layer, names):
+        return swap.decline(reason)
+    swap.count()
+    return _run(layer, names, x)
 
 
-def projection(module: Any, like: Tensor) -> joining.Projection | str:
+def as_projection(module: Any, like: Tensor) -> joining.Projection | str:
     """For a layer that joins this module's call, whether or not it has LoRA, with others."""
     if not is_candidate(module) or (swap := at_work(module)) is None:
         return joining.Projection((module,))
     if not binding.is_bare(module):
         return joining.WATCHED
     if not (names := adapters.active(module, module.lora_A)):
-        return "an adapter is switched off or merged"
+        return "a LoRA layer has no adapter at work"
     # Hooks on the factors are left for `joining` to find.
     if _oddity(module, names) or not swap.form(module, like, (), lambda: _probe(module)):
         return "a LoRA layer is left to PEFT"
-    return _projection(module, names)
+    return _joinable(module, names)
 
 
-def _projection(layer: Any, names: list[str]) -> joining.Projection | str:
+def _joinable(layer: Any, names: list[str]) -> joining.Projection | str:
     if len(names) > 1:
         return "several adapters are active"
     (name,), dropout = names, layer.lora_dropout[names[0]]
@@ -101,7 +107,7 @@ def _oddity(layer: Any, names: list[str]) -> str | None:
     return None
 
 
-def _obstacle(layer: Any, names: list[str]) -> str | None:
+def _factors_obstacle(layer: Any, names: list[str]) -> str | None:
     for name in names:
         factors = layer.lora_A[name], layer.lora_B[name]
         if not all(map(_is_linear, factors)):

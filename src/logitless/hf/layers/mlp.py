@@ -16,8 +16,10 @@ from logitless.hf.layers import joining, lora, trial
 from logitless.hf.layers.swap import NOT_ONE_TENSOR, SWAP, Swap, at_work, is_plain, only_input, settings
 from logitless.hf.shell import bare_copy, has_weights
 from logitless.ops.gated import ACTIVATIONS, formula, gated
+from logitless.ops.linear import Linear
 from logitless.ops.mlp import mlp
 from logitless.ops.recompute import recomputing
+from logitless.ops.witness import Witness
 
 # These hook every module, to move or gather weights that an activation does not have.
 _ENGINES = ("accelerate.hooks", "deepspeed.")
@@ -77,16 +79,17 @@ def _family(module: nn.Module) -> Iterable[nn.Module]:
 def _run_joined(swap: Swap, children: Any, gating: Gating, x: Tensor) -> Tensor | None:
     names = gating.inputs if gating.gate_first else gating.inputs[::-1]
     modules = [children[name] for name in (*names, gating.down)]
-    parts = [lora.projection(module, x) for module in modules]
+    parts = [lora.as_projection(module, x) for module in modules]
     if len(names) == 1 and not gating.gate_first:
         parts.append("it packs up before gate")
-    joined = joining.run(
-        swap, x, parts, lambda x, each, witness: mlp(x, each[:-1], each[-1], gating.activation, witness)
-    )
-    for module in modules if joined is not None else ():
-        if SWAP in module.__dict__:  # A LoRA layer, whose work has been done for it.
-            module.__dict__[SWAP].count()
-    return joined
+
+    def joined(x: Tensor, linears: list[Linear], witness: Witness | None) -> Tensor:
+        for module in modules:
+            if SWAP in module.__dict__:  # A LoRA layer, whose work is done here.
+                module.__dict__[SWAP].count()
+        return mlp(x, linears[:-1], linears[-1], gating.activation, witness)
+
+    return joining.run(swap, x, parts, joined)
 
 
 def _run(children: Any, gating: Gating, x: Tensor) -> Any:
