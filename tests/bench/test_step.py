@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -18,6 +20,14 @@ def test_a_run_on_cpu(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert cli.main(["bench", "show", str(saved)]) == 0
     assert capsys.readouterr().out == printed and "liger not timed on tiny: needs a GPU" in printed
+
+
+def test_a_process_serves_a_contender_s_jobs_until_one_fails(monkeypatch):
+    pools, problems = [], iter([None, "out of memory", None])
+    monkeypatch.setattr(step, "_new_process", lambda: ThreadPoolExecutor(1))
+    monkeypatch.setattr(step, "_measure_in", lambda pool, *_: pools.append(pool) or Row("", problem=next(problems)))
+    assert len(list(step.run_jobs(["tiny"] * 3, ["stock"], torch.device("cpu"), 1))) == 3
+    assert pools[0] is pools[1] is not pools[2]
 
 
 def test_a_contender_with_another_loss_is_not_timed():

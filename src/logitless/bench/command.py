@@ -155,7 +155,9 @@ def _collect(found: Iterator[results.Result], total: int, report: results.Report
 
 
 def _status(report: results.Report) -> int:
-    return int(any(row.problem for result in report.results for row in result.rows if row.contender == results.OURS))
+    rows = [row for result in report.results for row in result.rows if row.problem]
+    is_wrong_in_fp8 = any(row.contender.startswith(results.OURS) and "wrong result" in str(row.problem) for row in rows)
+    return int(is_wrong_in_fp8 or any(row.contender == results.OURS for row in rows))
 
 
 def _show(args: argparse.Namespace) -> int:

@@ -30,4 +30,4 @@ JOBS = {
     "tiny": Job("A tiny Llama, LoRA", _config("llama", 2048, 64, 128, 2, 4, 2, tied=True), 2, 64, lora=True),
 }
 GPU_JOBS, CPU_JOBS = ("0.5b", "1b", "7b", "7b-lora"), ("tiny",)
-CONTENDERS = ("logitless", "stock", "liger", "compile")
+CONTENDERS = ("logitless", "stock", "liger", "compile", "logitless-fp8")

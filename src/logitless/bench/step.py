@@ -4,7 +4,7 @@ import importlib
 import multiprocessing
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -17,31 +17,33 @@ MAX_LOSS_ERROR = 1e-2
 
 
 def run_jobs(names: Sequence[str], contenders: Sequence[str], device: Any, steps: int) -> Iterator[Result]:
-    with _processes("training", contenders) as pools:
+    with ExitStack() as stack:
+        pools = {contender: stack.enter_context(_new_process()) for contender in contenders}
+        # Importing takes longer than measuring, so all do that at once.
+        wait([pool.submit(_load, "training") for pool in pools.values()])
         for name in names:
-            rows = [_measure_in(pool, "training", JOBS[name], each, device, steps) for each, pool in pools]
+            rows = []
+            for contender in contenders:
+                rows.append(_measure_in(pools[contender], "training", JOBS[name], contender, device, steps))
+                if rows[-1].problem:  # The process may be dead, or still hold the model.
+                    pools[contender].shutdown()
+                    pools[contender] = stack.enter_context(_new_process())
             _compare_losses(rows)
             yield Result(CASE, JOBS[name].title, name, "bf16", rows)
 
 
 def run_longest(names: Sequence[str], contenders: Sequence[str], device: Any, gib: float | None) -> Iterator[Result]:
     for name in names:
-        with _processes("longest", contenders) as pools:
-            for contender, pool in pools:
-                with pool:  # The process ends here, and leaves the whole card to the next.
-                    row = _measure_in(pool, "longest", JOBS[name], contender, device, gib)
-                yield Result(LONGEST, JOBS[name].title, name, "bf16", [row])
+        # One at a time: each can take minutes, and a waiting process may hold some of the card's memory.
+        for contender in contenders:
+            with _new_process() as pool:
+                row = _measure_in(pool, "longest", JOBS[name], contender, device, gib)
+            yield Result(LONGEST, JOBS[name].title, name, "bf16", [row])
 
 
-@contextmanager
-def _processes(module: str, contenders: Sequence[str]) -> Iterator[list[tuple[str, ProcessPoolExecutor]]]:
-    """One for each contender, since Liger patches whole classes."""
-    context = multiprocessing.get_context("spawn")  # Importing the peers can start CUDA, which does not survive a fork.
-    with ExitStack() as stack:
-        pools = [(name, stack.enter_context(ProcessPoolExecutor(1, context))) for name in contenders]
-        # Importing takes longer than measuring, so all do that at once.
-        wait([pool.submit(_load, module) for _, pool in pools])
-        yield pools
+def _new_process() -> ProcessPoolExecutor:
+    """Each contender has its own, since Liger patches whole classes. Spawned, as CUDA does not survive a fork."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def _measure_in(pool: ProcessPoolExecutor, module: str, job: Job, contender: str, *rest: Any) -> Row:
@@ -62,7 +64,7 @@ def _measure(module: str, *arguments: Any) -> Row:
 def _compare_losses(rows: list[Row]) -> None:
     """Against the stock model's first loss, or if that did not run, against any other peer's."""
     peers = [row for row in rows if row.loss is not None]
-    peers.sort(key=lambda row: (row.contender != "stock", row.contender == OURS))
+    peers.sort(key=lambda row: (row.contender != "stock", row.contender.startswith(OURS)))
     for row in peers[1:]:
         row.errors["loss"] = abs(row.loss / peers[0].loss - 1)  # type: ignore[operator]
         if not row.errors["loss"] <= MAX_LOSS_ERROR:
@@ -112,7 +114,7 @@ def save_plot(report: Report, path: Path) -> None:
 
     from logitless.bench.plot import STYLES
 
-    figure = Figure(figsize=(9.6, 1.0 + 1.5 * -(-len(report.results) // 2)), dpi=150, layout="constrained")
+    figure = Figure(figsize=(9.6, 1.0 + 1.7 * -(-len(report.results) // 2)), dpi=150, layout="constrained")
     for index, result in enumerate(report.results, start=1):
         axes = figure.add_subplot(-(-len(report.results) // 2), 2, index)
         rows = [row for row in reversed(result.rows) if not row.problem]

@@ -33,7 +33,7 @@ def calls_per_sample(call_ms: float) -> int:
 
 
 def time_each(step: Callable[[], object], calls: int, device: torch.device) -> list[float]:
-    """The milliseconds of each of several calls made back to back, after an untimed one. The host never waits."""
+    """The milliseconds of each of several calls made back to back. On a GPU an untimed one comes first."""
     if device.type != "cuda":
         return [time_calls(step, 1, device) for _ in range(calls)]
     ends = [torch.cuda.Event(enable_timing=True) for _ in range(calls + 1)]

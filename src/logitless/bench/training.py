@@ -19,6 +19,7 @@ from logitless.bench.timing import time_each
 
 # The first step compiles, and the second is the first to hold the optimiser's state throughout.
 WARM_UP_STEPS = 2
+PRECISIONS = {OURS: "exact", f"{OURS}-fp8": "fp8"}
 
 
 class Trainee:
@@ -26,7 +27,9 @@ class Trainee:
 
     def __init__(self, job: Job, contender: str, device: torch.device) -> None:
         self.job, self.device, self.model = job, device, _build(job, contender, device)
-        self.report = logitless.patch(self.model, strict=True) if contender == OURS else None
+        self.report = None
+        if contender in PRECISIONS:
+            self.report = logitless.patch(self.model, strict=True, precision=PRECISIONS[contender])
         trained = [each for each in self.model.parameters() if each.requires_grad]
         self.optimiser = torch.optim.AdamW(trained, lr=1e-5, fused=True)
 
@@ -54,6 +57,8 @@ class Trainee:
             return ""
         if not report.fused_calls or set(report.layer_calls) != set(report.fused_layers) or report.layer_fallbacks:
             raise RuntimeError(f"the step was not fused throughout: {report}")
+        if report.precision == "fp8" and not report.ran_in_fp8:
+            raise Unavailable("; ".join(report.notes))
         return f"{report.route} route"
 
 
