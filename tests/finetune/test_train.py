@@ -47,7 +47,7 @@ def test_patched_and_stock_curves_agree_over_30_steps(configure, tmp_path, capsy
 def test_fp8_is_asked_of_the_patch_and_the_summary_says_why_a_tiny_model_did_not_get_it(configure, capsys, monkeypatch):
     reports = record_reports(monkeypatch)
     printed = succeed(configure({"max_steps": 1}, precision="fp8"), capsys)
-    assert reports[0].precision == "fp8" and "precision='fp8' gave way to the exact route, as " in printed
+    assert reports[0].precision == "fp8" and "precision='fp8' gives way to the exact route, as " in printed
 
 
 @pytest.mark.parametrize(

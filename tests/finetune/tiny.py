@@ -111,5 +111,7 @@ def curve(output_dir, key="loss"):
 def record_reports(monkeypatch):
     """The reports of every `logitless.patch` from now on, which count the calls of the fused head."""
     reports, patch = [], logitless.patch
-    monkeypatch.setattr(logitless, "patch", lambda model: reports.append(patch(model)) or reports[-1])
+    monkeypatch.setattr(
+        logitless, "patch", lambda model, **options: reports.append(patch(model, **options)) or reports[-1]
+    )
     return reports

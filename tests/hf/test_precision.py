@@ -33,7 +33,9 @@ def test_the_loss_is_the_exact_route_s_and_the_head_s_gradient_is_close(any_size
     (want, want_gradients), (got, gradients) = (tiny.step(model, batch()) for model in models)
     error = (gradients["lm_head.weight"] - want_gradients["lm_head.weight"]).norm()
     assert got.loss == want.loss and 0 < error < 6e-3 * want_gradients["lm_head.weight"].norm()
-    assert len(products) == 2 and "in FP8" in report.route_reason and not report.notes
+    with torch.no_grad():
+        models[1](**batch())
+    assert len(products) == 2 and report.ran_in_fp8 and "backward fp8\n" in str(report) and not report.notes
 
 
 def test_log_probs_get_it_only_if_their_gradients_are_known_to_agree(any_size, products):  # noqa: F811
@@ -53,18 +55,22 @@ def test_a_call_that_cannot_have_it_is_exact_and_noted_once():
     with torch.no_grad():
         model(**tiny.batch())
     assert not report.notes
-    with pytest.warns(UserWarning, match="gave way to the exact route, as it needs the Hopper route") as caught:
+    with pytest.warns(UserWarning, match="gives way to the exact route, as the route is torch") as caught:
         for _ in range(2):
             tiny.assert_same_step(stock, model)
     assert len([each for each in caught if "fp8" in str(each.message)]) == len(report.notes) == 1
-    assert "not in FP8" in report.route_reason and report.notes[0] in str(report)
+    assert report.ran_in_fp8 is False and report.notes[0] in str(report)
 
 
-def test_under_compile_the_reason_is_in_the_route_s():
-    model = tiny.model()
+@pytest.mark.parametrize("options", [{}, {"scoring": Scoring(uniform_upstream=True)}], ids=["loss", "log-probs"])
+def test_under_compile_a_call_that_does_not_get_it_is_noted(any_size, products, options):  # noqa: F811
+    (model,) = on_device(tiny.model().to(torch.bfloat16 if options else torch.float32))
     report = logitless.patch(model, precision="fp8")
-    torch.compile(model, fullgraph=True, backend="aot_eager")(**tiny.batch()).loss.backward()
-    assert "not in FP8, as it needs the Hopper route" in report.route_reason
+    torch.compiler.reset()
+    with pytest.warns(UserWarning, match="per token" if options else "the route is general"):
+        output = torch.compile(model, fullgraph=not options, backend="aot_eager")(**batch(), **options)
+    (output.log_probs.sum() if options else output.loss).backward()
+    assert report.ran_in_fp8 is False and len(report.notes) == 1 and not products
 
 
 def test_a_trainer_s_switch_keeps_it_and_patching_again_sets_it():

@@ -167,9 +167,11 @@ def test_a_second_backward_pass_is_exact(products):
     assert len(products) == 2
 
 
-def test_compiled(products):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled(products, dynamic):
     tensors = HOPPER.inputs()
-    compiled = torch.compile(ask, fullgraph=True, backend="aot_eager")
+    torch.compiler.reset()
+    compiled = torch.compile(ask, fullgraph=True, backend="aot_eager", dynamic=dynamic)
     assert all(map(torch.equal, reference.evaluate(compiled, tensors), check(tensors)))
     assert len(products) == 4
 
@@ -190,7 +192,7 @@ def test_an_option_that_it_cannot_take_is_refused(options, words):
         logitless.linear_cross_entropy(*HOPPER.inputs()[:3], **{"precision": "fp8", **options})
 
 
-OBSTACLES = {"multiple of 16": (HOPPER, 24), "needs the Hopper route": (GENERAL[1], 32), "too small": (HOPPER, 32)}
+OBSTACLES = {"multiple of 16": (HOPPER, 24), "the route is general": (GENERAL[1], 32), "too small": (HOPPER, 32)}
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -220,6 +222,7 @@ def test_fp16_operands_under_autocast_are_exact(products):
         (8192, 2304, 256000, True),
         (8192, 8192, 128256, True),
         (8192, 8192, 256000, False),
+        (8192, 16384, 65536, False),
         (16384, 896, 151936, True),
         (65536, 576, 49152, False),
         (512, 4096, 256000, False),
@@ -240,3 +243,11 @@ def test_real_heads_take_few_chunks(tokens, depth, vocab, chunks):
     budget = plan.Budget(engine.IN_FP8, strict=False)
     (sweep,) = plan.plan(size, fp8.Fp8Route(depth), budget, inputs=True, weights=True)
     assert tokens == chunks * sweep.rows and not sweep.wide
+
+
+@pytest.mark.parametrize(("depth", "vocab"), [(8192, 2**17), (8192, 32000), (4096, 2**18), (896, 2**20)])
+@pytest.mark.parametrize("tokens", [8192, 2**20])
+def test_the_largest_heads_that_get_it_fit_the_scratch(tokens, depth, vocab):
+    size = plan.Size(tokens, vocab, depth, 2, 4, depth, depth, 2 * depth, False, 3, True, block_item=1)
+    (sweep,) = plan.plan(size, fp8.Fp8Route(depth), plan.Budget(engine.IN_FP8, False), inputs=True, weights=True)
+    assert sweep.columns == vocab and sweep.rows >= 896

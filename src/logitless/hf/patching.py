@@ -51,7 +51,8 @@ def patch(
     else:
         _leave_stock(target, state.report, "head=False")
     swapping.swap_layers(target, kinds, state.report)
-    state.logits_in_eval, state.report.precision = False, precision if state.report.fused else "exact"
+    state.logits_in_eval = False
+    state.report.precision, state.report.ran_in_fp8 = precision if state.report.fused else "exact", None
     state.layer_kinds, state.adapters = kinds, swapping.adapters_of(target)
     return state.report
 

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
-from logitless.ops.routes import Choice
+from logitless.ops.routes import Choice, why_exact
+from logitless.ops.tracing import runs_while_tracing
 
 _LOCK = threading.Lock()
+_FP8_OUTCOMES = {None: "fp8 is asked for", True: "fp8", False: "exact, though fp8 is asked for"}
 _KEYS = itertools.count()
 _REPORTS: weakref.WeakValueDictionary[int, "Report"] = weakref.WeakValueDictionary()
 
@@ -61,7 +63,9 @@ class Report:
     unjoined_calls: dict[str, int] = field(default_factory=dict)
     """How many ran them one by one, for each reason."""
     precision: str = "exact"
-    """As asked for. The notes say why any call with gradients did not get it."""
+    """As asked for, while the head is fused."""
+    ran_in_fp8: bool | None = None
+    """Whether the last call with gradients got FP8, if it asked. The notes say why any did not."""
 
     def __post_init__(self) -> None:
         self._key = next(_KEYS)
@@ -77,7 +81,7 @@ class Report:
             rows.append(("route", f"{self.route} ({self.route_reason})"))
         elif self.expected_route is not None:
             rows.append(("route", f"{self.expected_route} if the head stays as it is now ({self.route_reason})"))
-        rows += [("backward", f"{self.precision} where it gains")] if self.precision != "exact" else []
+        rows += [("backward", _FP8_OUTCOMES[self.ran_in_fp8])] if self.precision == "fp8" else []
         rows.append(("layers", f"{self.layers} ({self.layer_route})" if self.layer_route else self.layers))
         rows += [("", f"stock: {count} x {reason}") for reason, count in self.stock_layers.items()]
         rows += [("", f"fell back: {count} x {reason}") for reason, count in self.layer_fallbacks.items()]
@@ -108,12 +112,11 @@ class Report:
             warnings.warn(f"logitless: a call of {self.model} is not fused, as {reason}", FallbackWarning, stacklevel=1)
 
     def record_route(self, route: Choice) -> None:
-        obstacle = route.fp8_obstacle
-        self.route, self.route_reason = route.name, f"{route.reason}; not in FP8" if obstacle else route.reason
-        if obstacle and torch.compiler.is_compiling():
-            self.route_reason += f", as {obstacle}"  # A note's warning would break the graph.
-        elif obstacle:
-            self.note(f"precision='fp8' gave way to the exact route, as {obstacle}")
+        self.route, self.route_reason = route.name, route.reason
+        if route.fp8 or route.fp8_obstacle:
+            self.ran_in_fp8 = route.fp8
+        if route.fp8_obstacle:
+            _note_by_key(self._key, why_exact(route))
 
     def count_layer_call(self, kind: str) -> None:
         with _LOCK:
@@ -133,6 +136,11 @@ class Report:
         if text not in self.notes:
             self.notes.append(text)
             warnings.warn(f"logitless: {text}", stacklevel=2)
+
+
+@runs_while_tracing
+def _note_by_key(key: int, text: str) -> None:
+    _REPORTS[key].note(text)
 
 
 @torch.library.custom_op("logitless::count_fused_call", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))

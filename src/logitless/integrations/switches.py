@@ -58,8 +58,9 @@ def switch_on(
     if head and vars(target).get("_loss_function") is loss_from_logits:
         target.loss_function = ForCausalLMLoss
     layers = {kind for kind in LAYERS if on[kind]} | _layers_so_far(target)
-    before = state_of(target).report if was_fused else Report("")
-    report = patch(model, head=head, layers=layers, strict=before.strict, precision=before.precision)
+    before = state_of(target).report if was_fused else None
+    kept: dict[str, Any] = {} if before is None else {"strict": before.strict, "precision": before.precision}
+    report = patch(model, head=head, layers=layers, **kept)
     if report.fused:
         state = state_of(target)
         state.logits_in_eval = logits_in_eval

@@ -8,8 +8,9 @@ from logitless.ops import checks
 from logitless.ops.head import Head
 from logitless.ops.objective import LossOptions
 from logitless.ops.projection import project
-from logitless.ops.routes import option_against_fp8
+from logitless.ops.routes import option_against_fp8, why_exact
 from logitless.ops.targets import Targets
+from logitless.ops.tracing import runs_while_tracing
 
 
 def linear_cross_entropy(
@@ -42,20 +43,17 @@ def linear_cross_entropy(
     head = Head(hidden, weight, bias, scale=logit_scale, softcap=softcap)
     options = LossOptions(reduction, label_smoothing, z_loss, class_weight, token_weight)
     if (fp8 := checks.asks_for_fp8(precision)) and (option := option_against_fp8(head, options, scratch_bytes)):
-        raise ValueError(f"precision='fp8' cannot be used, as {option}")
+        given = f"{reduction=}, {label_smoothing=}, {scratch_bytes=}"
+        raise ValueError(f"precision='fp8' cannot be used, as {option} (got {given})")
     result = project(head, Targets(target, ignore_index), options, scratch_bytes=scratch_bytes, fp8=fp8)
     if result.route.fp8_obstacle:
-        _warn_of_exact_route(result.route.fp8_obstacle)
+        _warn(why_exact(result.route))
     return result.value
 
 
-def _warn_of_exact_route(obstacle: str) -> None:
-    warnings.warn(f"logitless: precision='fp8' gives way to the exact route, as {obstacle}", stacklevel=3)
-
-
-# What `torch.compiler.assume_constant_result` sets, without its import of the compiler, which takes seconds.
-# The function then runs while a graph is traced, and does not break it.
-_warn_of_exact_route._dynamo_marked_constant = True  # type: ignore[attr-defined]
+@runs_while_tracing
+def _warn(text: str) -> None:
+    warnings.warn(f"logitless: {text}", stacklevel=3)
 
 
 def cross_entropy(

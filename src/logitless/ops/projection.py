@@ -65,7 +65,8 @@ def project(
     operands = Operands(head.hidden, head.weight, _wide_bias(head, dtype), *(head.low_rank or (None, None)))
     needs = Needs(*(x is not None and x.requires_grad and torch.is_grad_enabled() for x in operands))
     if fp8 and any(needs):
-        is_foreseen = uniform_upstream and ids is None
+        # FP8 is for gradients that the forward pass computes. See `_early_needs` in autograd.py, and compiled.py.
+        is_foreseen = uniform_upstream and ids is None and not torch.compiler.is_compiling()
         route = choose_fp8(route, head, option_against_fp8(head, options, scratch_bytes, is_foreseen))
     job = Job(
         route.name,

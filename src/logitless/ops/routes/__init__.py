@@ -73,7 +73,7 @@ def option_against_fp8(
     """`uniform` says that per-token results will all get the same upstream gradient."""
     obstacles = {
         "the results are per token, as with reduction='none'": options.reduction == "none" and not uniform,
-        f"label_smoothing={options.label_smoothing} would be rounded alike in every entry": options.label_smoothing,
+        "label smoothing would be rounded alike in every entry": options.label_smoothing > 0,
         "the bias is trained": head.bias is not None and head.bias.requires_grad,
         "scratch_bytes is set, and FP8 needs up to 2 GiB": scratch_bytes is not None,
     }
@@ -86,16 +86,20 @@ def choose_fp8(exact: Choice, head: Head, option: str | None) -> Choice:
     positions = head.hidden.numel() // depth
     is_small = positions < FP8_LEAST[0] or depth < FP8_LEAST[1] or positions * depth * head.vocab < FP8_LEAST[2]
     obstacles = {
-        f"it needs the Hopper route, and {exact.reason}": exact.name != "hopper",
+        f"the route is {exact.name} ({exact.reason})": exact.name != "hopper",
         "the hidden size is not a multiple of 16": depth % 16,
         "an operand is float16": any(x.dtype == torch.float16 for x in operands),
-        "the weight's FP8 copy would take over half the scratch": head.vocab * depth > 2**30,
+        "the head is too large for 2 GiB of scratch": head.vocab * depth > 2**30 or depth > 8192,
         "the head is split over ranks": head.shard is not None,
         "the head or the batch is too small to gain from it": is_small,
     }
     if obstacle := option or _first(obstacles):
         return exact._replace(fp8_obstacle=obstacle)
-    return Choice(exact.name, f"{exact.reason}, with the softmax's light tail in FP8", fp8=True)
+    return exact._replace(fp8=True)
+
+
+def why_exact(choice: Choice) -> str:
+    return f"precision='fp8' gives way to the exact route, as {choice.fp8_obstacle}"
 
 
 def _first(obstacles: Mapping[str, object]) -> str | None:
