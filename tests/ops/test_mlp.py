@@ -1,7 +1,5 @@
 """A whole MLP and a LoRA layer from their weights, against eager torch in fp64."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -123,17 +121,18 @@ def test_second_derivatives(op):
     assert_close(*map(curvature, functions))
 
 
-def test_second_derivatives_whose_graph_runs_after_the_first_s(op):
-    """Autograd orders nodes by a count for each thread, and on a GPU the backward pass has a thread of its own."""
-    *functions, tensors = op
+def test_second_derivatives_whose_graph_outlasts_the_first_s(op):
+    """On a GPU that can happen within one backward pass too, as autograd orders nodes by a count for each thread."""
+    *functions, (x, *weights) = op
+    last = weights[-2 if len(weights) == 6 else -4]
 
-    def penalised(function):
-        score = function(*tensors).mean()
-        with ThreadPoolExecutor(1) as pool:
-            (slope,) = pool.submit(torch.autograd.grad, score, tensors[0], create_graph=True).result()
-        return torch.autograd.grad(score + 100 * slope.square().sum(), tensors)
+    def penalty_gradient(function):
+        score = function(x, *weights).sum()
+        (slope,) = torch.autograd.grad(score, x, create_graph=True)
+        torch.autograd.grad(score, last)
+        return torch.autograd.grad(slope.square().mean(), last)
 
-    assert_close(*map(penalised, functions))
+    assert_close(*map(penalty_gradient, functions))
 
 
 @pytest.mark.parametrize(("trained", "saves"), [("second", False), ("bias", False), ("first", True), ("weight", True)])
