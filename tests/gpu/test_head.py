@@ -177,9 +177,11 @@ def test_on_a_gpu_that_is_not_the_current_one(setup):
 
 SMALL_RUN = """
 import torch
-from tests.ops import test_divergence, test_fp8, test_layers, test_log_probs
+from tests.ops import test_divergence, test_fp8, test_layers, test_log_probs, test_mlp
 from tests.ops.setups import DEVICE, GENERAL, HOPPER
 from logitless.kernels import hardware
+from logitless.ops import routes
+routes.FP8_LEAST = 0, 0, 0
 for setup in [HOPPER] * hardware.is_hopper(DEVICE) + GENERAL[1:]:
     with setup.active():
         setup.check(setup.inputs(131, 72, 4099, bias=True), label_smoothing=0.1)
@@ -195,6 +197,7 @@ with GENERAL[1].active() as setup:
     test_layers.test_gated(setup, "swiglu", packed=True)
     test_layers.test_rope(setup, {"turned": 10})
     test_layers.test_low_rank(setup, 40)
+    test_mlp.test_mlp(setup, (3, 16, 40))
 print("checked")
 """
 
