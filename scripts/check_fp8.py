@@ -121,8 +121,11 @@ def main() -> None:
     args = parser.parse_args()
     routes.FP8_LEAST = 0, 0, 0  # These heads are too small to gain, and would be given the exact route.
     warnings.filterwarnings("error", "logitless: precision")
-    with hopper_route():
-        args.run(args)
+    try:
+        with hopper_route():
+            args.run(args)
+    except UserWarning as warning:
+        sys.exit(f"{warning}\nThis needs a Hopper GPU, or TRITON_INTERPRET=1.")
 
 
 if __name__ == "__main__":
