@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -84,3 +85,9 @@ def test_public_names():
     assert all(getattr(logitless, name) for name in logitless.__all__)
     with pytest.raises(AttributeError, match="'pach'"):
         logitless.pach  # noqa: B018
+
+
+def test_collecting_the_tests_leaves_the_hub_online():
+    """Some tests download a model, and a warm cache would hide that they no longer can."""
+    constants = pytest.importorskip("huggingface_hub.constants")
+    assert not constants.HF_HUB_OFFLINE or {"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"} & set(os.environ)

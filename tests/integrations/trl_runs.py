@@ -22,9 +22,8 @@ datasets, trl, utils, distillation_trainer = (
     for name in ("datasets", "trl", "trl.trainer.utils", "trl.trainer.distillation_trainer")
 )
 
-# TRL's trainers report their use to the hub.
+# TRL's trainers report their use to the hub. Offline mode would also stop other tests' downloads.
 huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
-huggingface_hub.constants.HF_HUB_OFFLINE = True
 datasets.disable_progress_bars()
 
 STEPS = 2
