@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from logitless import cli
-from logitless.bench import longest, results, step, training
+from logitless.bench import command, longest, results, step, training
 from logitless.bench.jobs import JOBS
 from logitless.bench.results import Row
 
@@ -28,6 +28,22 @@ def test_a_process_serves_a_contender_s_jobs_until_one_fails(monkeypatch):
     monkeypatch.setattr(step, "_measure_in", lambda pool, *_: pools.append(pool) or Row("", problem=next(problems)))
     assert len(list(step.run_jobs(["tiny"] * 3, ["stock"], torch.device("cpu"), 1))) == 3
     assert pools[0] is pools[1] is not pools[2]
+
+
+@pytest.mark.parametrize(
+    ("contender", "problem", "status"),
+    [
+        ("logitless", None, 0),
+        ("logitless", "out of memory", 1),
+        ("logitless-fp8", None, 0),
+        ("logitless-fp8", "the route is general", 0),
+        ("logitless-fp8", "wrong result: its first loss is nan", 1),
+        ("liger", "wrong result: its first loss is nan", 0),
+    ],
+)
+def test_only_a_fault_of_ours_fails_the_command(contender, problem, status):
+    result = results.Result(step.CASE, "", "tiny", "bf16", [Row("stock"), Row(contender, problem=problem)])
+    assert command._status(results.Report("cpu", {}, [result])) == status
 
 
 def test_a_contender_with_another_loss_is_not_timed():

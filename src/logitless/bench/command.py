@@ -155,9 +155,14 @@ def _collect(found: Iterator[results.Result], total: int, report: results.Report
 
 
 def _status(report: results.Report) -> int:
-    rows = [row for result in report.results for row in result.rows if row.problem]
-    is_wrong_in_fp8 = any(row.contender.startswith(results.OURS) and "wrong result" in str(row.problem) for row in rows)
-    return int(is_wrong_in_fp8 or any(row.contender == results.OURS for row in rows))
+    return int(any(_is_our_fault(row) for result in report.results for row in result.rows))
+
+
+def _is_our_fault(row: results.Row) -> bool:
+    if row.contender == results.OURS:
+        return bool(row.problem)
+    # FP8 does not run on every card or shape, so only its wrong results count.
+    return row.contender.startswith(results.OURS) and "wrong result" in str(row.problem)
 
 
 def _show(args: argparse.Namespace) -> int:
