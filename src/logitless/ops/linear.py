@@ -49,7 +49,7 @@ def adapted(x: Tensor, linear: Linear, witness: Witness | None) -> Tensor:
     if torch.is_grad_enabled() and not (first.requires_grad or weight.requires_grad):  # Then x need not be saved.
         return add_low_rank(lambda: F.linear(x, weight, bias), F.linear(x, first), second.T, scale)
     with torch.no_grad():
-        down = F.linear(x, first)
+        down = linear.down(x)
     return apply_saving_first(_Adapted, lambda: linear.result(x, down), x, down, witness, *linear)
 
 
