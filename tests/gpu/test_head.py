@@ -1,16 +1,11 @@
 """What only a real GPU can show. On a GPU, tests/ops also runs the real kernels."""
 
-import shutil
-import subprocess
-import sys
-
 import pytest
 import torch
 
 import logitless
 from logitless.kernels import hardware
 from logitless.ops.routes import choose_route
-from tests.kernels.test_compile import launched_kernels
 from tests.ops import reference
 from tests.ops.setups import DEVICE, GENERAL, HOPPER, TORCH, watched_plans
 from tests.ops.test_divergence import check as check_divergence
@@ -173,41 +168,3 @@ def test_a_target_on_the_cpu_is_named(setup):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_on_a_gpu_that_is_not_the_current_one(setup):
     setup.check([x.to("cuda:1") for x in setup.inputs(bias=True)])
-
-
-SMALL_RUN = """
-import torch
-from tests.ops import test_divergence, test_fp8, test_layers, test_log_probs, test_mlp
-from tests.ops.setups import DEVICE, GENERAL, HOPPER
-from logitless.kernels import hardware
-from logitless.ops import routes
-routes.FP8_LEAST = 0, 0, 0
-for setup in [HOPPER] * hardware.is_hopper(DEVICE) + GENERAL[1:]:
-    with setup.active():
-        setup.check(setup.inputs(131, 72, 4099, bias=True), label_smoothing=0.1)
-        setup.check(setup.inputs(5, 8, 129, spread=60.0 if setup is HOPPER else 3.0), reduction="none")
-        ids = torch.tensor([[149, -1]] * 5, device=DEVICE)
-        test_log_probs.check(setup, setup.inputs(5, 8, 150), score_ids=ids, outputs=("entropy", "predicted"))
-if hardware.is_hopper(DEVICE):
-    test_fp8.check(HOPPER.inputs(131, 1040, 4099))
-with GENERAL[1].active() as setup:
-    test_divergence.check(setup, test_divergence.inputs(setup, 5, 4099)[0], kind="jsd")
-    test_layers.test_rms_norm(setup, (3, 50, 96), 0.0)
-    test_layers.test_rms_norm_with_a_residual(setup)
-    test_layers.test_gated(setup, "swiglu", packed=True)
-    test_layers.test_rope(setup, {"turned": 10})
-    test_layers.test_low_rank(setup, 40)
-    test_mlp.test_mlp(setup, (3, 16, 40))
-print("checked")
-"""
-
-
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_compute_sanitizer(tool, monkeypatch):
-    # Torch's allocator would hide an access past a tensor's end inside its own large blocks.
-    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
-    ours = f"regex=^({'|'.join(sorted(launched_kernels()))})"
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--kernel-name", ours]
-    done = subprocess.run([*command, sys.executable, "-c", SMALL_RUN], capture_output=True, text=True)
-    assert done.returncode == 0 and "checked" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]

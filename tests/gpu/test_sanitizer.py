@@ -1,0 +1,77 @@
+"""Small runs of every kernel under compute-sanitizer. Each part is this file run as a program."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from logitless.kernels import hardware
+from logitless.ops import routes
+from tests.kernels.test_compile import launched_kernels
+from tests.ops import test_divergence, test_fp8, test_layers, test_log_probs, test_mlp
+from tests.ops.setups import DEVICE, GENERAL, HOPPER
+
+pytestmark = pytest.mark.gpu
+BF16, FP16 = GENERAL[1:]
+
+
+def mean_loss(setup):
+    setup.check(setup.inputs(131, 72, 4099, bias=True), label_smoothing=0.1)
+
+
+def token_losses(setup):
+    setup.check(setup.inputs(5, 8, 129, spread=60.0 if setup is HOPPER else 3.0), reduction="none")
+
+
+def scores(setup):
+    ids = torch.tensor([[149, -1]] * 5, device=DEVICE)
+    test_log_probs.check(setup, setup.inputs(5, 8, 150), score_ids=ids, outputs=("entropy", "predicted"))
+
+
+def fp8(setup):
+    routes.FP8_LEAST = 0, 0, 0
+    test_fp8.check(setup.inputs(131, 1040, 4099))
+
+
+def divergence(setup):
+    test_divergence.check(setup, test_divergence.inputs(setup, 5, 4099)[0], kind="jsd")
+
+
+PARTS = {
+    **{
+        f"{run.__name__}-{name}": (setup, run)
+        for name, setup in {"hopper": HOPPER, "bf16": BF16, "fp16": FP16}.items()
+        for run in (mean_loss, token_losses, scores)
+    },
+    "fp8": (HOPPER, fp8),
+    "divergence": (BF16, divergence),
+    "norm": (BF16, lambda setup: test_layers.test_rms_norm(setup, (3, 50, 96), 0.0)),
+    "norm_and_residual": (BF16, test_layers.test_rms_norm_with_a_residual),
+    "gated": (BF16, lambda setup: test_layers.test_gated(setup, "swiglu", packed=True)),
+    "rope": (BF16, lambda setup: test_layers.test_rope(setup, {"turned": 10})),
+    "low_rank": (BF16, lambda setup: test_layers.test_low_rank(setup, 40)),
+    "mlp": (BF16, lambda setup: test_mlp.test_mlp(setup, (3, 16, 40))),
+}
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer(tool, part, monkeypatch):
+    if PARTS[part][0] is HOPPER and not hardware.is_hopper(DEVICE):
+        pytest.skip("needs Hopper")
+    # Torch's allocator would hide an access past a tensor's end inside its own large blocks.
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
+    ours = f"regex=^({'|'.join(sorted(launched_kernels()))})"
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--kernel-name", ours]
+    done = subprocess.run([*command, sys.executable, "-m", __name__, part], capture_output=True, text=True)
+    assert done.returncode == 0 and "checked" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]
+
+
+if __name__ == "__main__":
+    setup, run = PARTS[sys.argv[1]]
+    with setup.active():
+        run(setup)
+    print("checked")
