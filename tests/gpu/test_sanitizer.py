@@ -32,7 +32,7 @@ def scores(setup):
 
 def fp8(setup):
     routes.FP8_LEAST = 0, 0, 0
-    test_fp8.check(setup.inputs(131, 1040, 4099))
+    test_fp8.check(setup.inputs(37, 1040, 2100))  # Just past one block of the sparse product, and one of the split.
 
 
 def divergence(setup):
@@ -64,8 +64,10 @@ def test_compute_sanitizer(tool, part, monkeypatch):
         pytest.skip("needs Hopper")
     # Torch's allocator would hide an access past a tensor's end inside its own large blocks.
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
-    ours = f"regex=^({'|'.join(sorted(launched_kernels()))})"
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--kernel-name", ours]
+    # Racecheck 2025.3 crashes in some of cuBLAS's Hopper kernels if the filter leaves them out, even in plain torch.
+    watched = sorted(launched_kernels()) + ["nvjet"] * (tool == "racecheck")
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
+    command += ["--kernel-name", f"regex=^({'|'.join(watched)})"]
     done = subprocess.run([*command, sys.executable, "-m", __name__, part], capture_output=True, text=True)
     assert done.returncode == 0 and "checked" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]
 
