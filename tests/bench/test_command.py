@@ -1,5 +1,6 @@
 import argparse
 import json
+from pathlib import Path
 
 import pytest
 
@@ -121,3 +122,9 @@ def test_plot_has_a_panel_a_shape_with_memory_across_and_time_up(report):
     assert points["logitless"] == [[300, 1.1]]
     assert points["Liger, larger chunks"] == [[900, 1.5]]
     assert [[250, 2.0], [900, 1.5]] in points.values()
+
+
+@pytest.mark.parametrize("name", ["head", "step", "longest", "layers"])
+def test_the_manual_s_saved_runs_still_open(name, capsys):
+    assert bench("show", Path(__file__).parents[2] / f"docs/results/{name}.json") == 0
+    assert "| logitless" in capsys.readouterr().out

@@ -6,6 +6,7 @@ import torch
 from logitless import cli
 from logitless.bench import command, longest, results, step, training
 from logitless.bench.jobs import JOBS
+from logitless.bench.measure import failure_noted
 from logitless.bench.results import Row
 
 
@@ -31,18 +32,22 @@ def test_a_process_serves_a_contender_s_jobs_until_one_fails(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("contender", "problem", "status"),
+    ("contender", "error", "status"),
     [
         ("logitless", None, 0),
-        ("logitless", "out of memory", 1),
+        ("logitless", torch.OutOfMemoryError(), 1),
         ("logitless-fp8", None, 0),
-        ("logitless-fp8", "the route is general", 0),
-        ("logitless-fp8", "wrong result: its first loss is nan", 1),
-        ("liger", "wrong result: its first loss is nan", 0),
+        ("logitless-fp8", training.Unavailable("the route is general"), 0),
+        ("logitless-fp8", RuntimeError("an illegal memory access"), 1),
+        ("liger", RuntimeError("an illegal memory access"), 0),
     ],
 )
-def test_only_a_fault_of_ours_fails_the_command(contender, problem, status):
-    result = results.Result(step.CASE, "", "tiny", "bf16", [Row("stock"), Row(contender, problem=problem)])
+def test_only_a_fault_of_ours_fails_the_command(contender, error, status):
+    row = Row(contender)
+    with failure_noted(row):
+        if error:
+            raise error
+    result = results.Result(step.CASE, "", "tiny", "bf16", [Row("stock"), row])
     assert command._status(results.Report("cpu", {}, [result])) == status
 
 

@@ -159,10 +159,7 @@ def _status(report: results.Report) -> int:
 
 
 def _is_our_fault(row: results.Row) -> bool:
-    if row.contender == results.OURS:
-        return bool(row.problem)
-    # FP8 does not run on every card or shape, so only its wrong results count.
-    return row.contender.startswith(results.OURS) and "wrong result" in str(row.problem)
+    return row.contender.startswith(results.OURS) and bool(row.problem) and not row.unavailable
 
 
 def _show(args: argparse.Namespace) -> int:

@@ -105,7 +105,7 @@ def failure_noted(row: Row) -> Iterator[None]:
     try:
         yield
     except Unavailable as error:
-        row.problem = str(error)
+        row.problem, row.unavailable = str(error), True
     except ModuleNotFoundError as error:
         row.problem = f"{error.name} is not installed"
     except torch.OutOfMemoryError:

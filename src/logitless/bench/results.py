@@ -26,6 +26,8 @@ class Row:
     host_ms: float | None = None
     tokens: int | None = None
     """In the longest sequence that fits."""
+    unavailable: bool = False
+    """The problem is no failure: the contender does not apply to this device or shape."""
 
 
 @dataclass
