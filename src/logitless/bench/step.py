@@ -114,7 +114,7 @@ def save_plot(report: Report, path: Path) -> None:
 
     from logitless.bench.plot import STYLES
 
-    figure = Figure(figsize=(9.6, 1.0 + 1.7 * -(-len(report.results) // 2)), dpi=150, layout="constrained")
+    figure = Figure(figsize=(11, 1.0 + 1.7 * -(-len(report.results) // 2)), dpi=150, layout="constrained")
     for index, result in enumerate(report.results, start=1):
         axes = figure.add_subplot(-(-len(report.results) // 2), 2, index)
         rows = [row for row in reversed(result.rows) if not row.problem]
@@ -123,7 +123,7 @@ def save_plot(report: Report, path: Path) -> None:
         bars = axes.barh([style[0] for style in styles], speeds, color=[style[2] for style in styles])
         peaks = [(row.peak_mib or 0) / 1024 for row in rows]
         axes.bar_label(bars, [f" {s:.1f}k, {p:.1f} GiB" for s, p in zip(speeds, peaks, strict=True)], fontsize=9)
-        axes.set(xticks=[], xlim=(0, 1.45 * max(speeds, default=1)))
+        axes.set(xticks=[], xlim=(0, 1.5 * max(speeds, default=1)))
         axes.set_title(result.title, fontsize=10, loc="left")
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.suptitle(f"Whole training steps: tokens a second, and peak memory\n{report.device}", fontsize=11)
