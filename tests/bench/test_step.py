@@ -51,6 +51,13 @@ def test_only_a_fault_of_ours_fails_the_command(contender, error, status):
     assert command._status(results.Report("cpu", {}, [result])) == status
 
 
+@pytest.mark.parametrize("unavailable", [False, True])
+def test_a_wrong_loss_fails_the_command_even_where_fp8_stepped_aside(unavailable):
+    rows = [Row("stock", loss=10.0), Row("logitless-fp8", loss=float("nan"), unavailable=unavailable)]
+    step._compare_losses(rows)
+    assert command._status(results.Report("cpu", {}, [results.Result(step.CASE, "", "tiny", "bf16", rows)])) == 1
+
+
 def test_a_contender_with_another_loss_is_not_timed():
     rows = [Row("logitless", loss=10.001), Row("stock", loss=10.0), Row("liger", loss=float("nan"))]
     step._compare_losses(rows)
