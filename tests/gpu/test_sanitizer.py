@@ -30,9 +30,9 @@ def scores(setup):
     test_log_probs.check(setup, setup.inputs(5, 8, 150), score_ids=ids, outputs=("entropy", "predicted"))
 
 
-def fp8(setup):
+def fp8(setup, *shape):
     routes.FP8_LEAST = 0, 0, 0
-    test_fp8.check(setup.inputs(37, 1040, 2100))  # Just past one block of the sparse product, and one of the split.
+    test_fp8.check(setup.inputs(*shape))
 
 
 def divergence(setup):
@@ -45,7 +45,8 @@ PARTS = {
         for name, setup in {"hopper": HOPPER, "bf16": BF16, "fp16": FP16}.items()
         for run in (mean_loss, token_losses, scores)
     },
-    "fp8": (HOPPER, fp8),
+    "fp8": (HOPPER, lambda setup: fp8(setup, 37, 1040, 2100)),
+    "large_fp8": (HOPPER, lambda setup: fp8(setup, 131, 1040, 4099)),
     "divergence": (BF16, divergence),
     "norm": (BF16, lambda setup: test_layers.test_rms_norm(setup, (3, 50, 96), 0.0)),
     "norm_and_residual": (BF16, test_layers.test_rms_norm_with_a_residual),
@@ -54,11 +55,12 @@ PARTS = {
     "low_rank": (BF16, lambda setup: test_layers.test_low_rank(setup, 40)),
     "mlp": (BF16, lambda setup: test_mlp.test_mlp(setup, (3, 16, 40))),
 }
+# Racecheck has to follow cuBLAS's products too, which is slow for large ones.
+RUNS = [("memcheck", part) for part in PARTS] + [("racecheck", part) for part in PARTS if part != "large_fp8"]
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("part", PARTS)
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize(("tool", "part"), RUNS)
 def test_compute_sanitizer(tool, part, monkeypatch):
     if PARTS[part][0] is HOPPER and not hardware.is_hopper(DEVICE):
         pytest.skip("needs Hopper")
