@@ -15,6 +15,7 @@ STYLES = {
     OURS: ("logitless", "*", "#D55E00"),
     "logitless-fp8": ('logitless, precision="fp8"', "P", "#D55E00"),
     "eager": ("PyTorch eager", "s", "#555555"),
+    "stock": ("Stock", "s", "#555555"),
     "compile": ("torch.compile", "D", "#009E73"),
     "liger": ("Liger, default", "o", "#0072B2"),
     "liger-best": ("Liger, larger chunks", "o", "#56B4E9"),

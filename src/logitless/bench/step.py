@@ -114,12 +114,11 @@ def save_plot(report: Report, path: Path) -> None:
 
     from logitless.bench.plot import STYLES
 
-    known = STYLES | {"stock": ("Stock", *STYLES["eager"][1:])}
     figure = Figure(figsize=(11, 1.0 + 1.7 * -(-len(report.results) // 2)), dpi=150, layout="constrained")
     for index, result in enumerate(report.results, start=1):
         axes = figure.add_subplot(-(-len(report.results) // 2), 2, index)
         rows = [row for row in reversed(result.rows) if not row.problem]
-        styles = [known[row.contender] for row in rows]
+        styles = [STYLES[row.contender] for row in rows]
         speeds = [_tokens_a_second(result, row) / 1e3 for row in rows]
         bars = axes.barh([style[0] for style in styles], speeds, color=[style[2] for style in styles])
         peaks = [(row.peak_mib or 0) / 1024 for row in rows]
