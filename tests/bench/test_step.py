@@ -31,6 +31,10 @@ def test_a_process_serves_a_contender_s_jobs_until_one_fails(monkeypatch):
     assert pools[0] is pools[1] is not pools[2]
 
 
+def status_of(rows):
+    return command._status(results.Report("cpu", {}, [results.Result(step.CASE, "", "tiny", "bf16", rows)]))
+
+
 @pytest.mark.parametrize(
     ("contender", "error", "status"),
     [
@@ -47,15 +51,15 @@ def test_only_a_fault_of_ours_fails_the_command(contender, error, status):
     with failure_noted(row):
         if error:
             raise error
-    result = results.Result(step.CASE, "", "tiny", "bf16", [Row("stock"), row])
-    assert command._status(results.Report("cpu", {}, [result])) == status
+    assert status_of([Row("stock"), row]) == status
 
 
+@pytest.mark.parametrize(("contender", "status"), [("logitless-fp8", 1), ("liger", 0)])
 @pytest.mark.parametrize("unavailable", [False, True])
-def test_a_wrong_loss_fails_the_command_even_where_fp8_stepped_aside(unavailable):
-    rows = [Row("stock", loss=10.0), Row("logitless-fp8", loss=float("nan"), unavailable=unavailable)]
+def test_only_our_wrong_loss_fails_the_command_even_where_fp8_stepped_aside(unavailable, contender, status):
+    rows = [Row("stock", loss=10.0), Row(contender, loss=float("nan"), unavailable=unavailable)]
     step._compare_losses(rows)
-    assert command._status(results.Report("cpu", {}, [results.Result(step.CASE, "", "tiny", "bf16", rows)])) == 1
+    assert status_of(rows) == status
 
 
 def test_a_contender_with_another_loss_is_not_timed():
