@@ -7,7 +7,6 @@ import sys
 import pytest
 import torch
 
-from logitless.kernels import hardware
 from logitless.ops import routes
 from tests.kernels.test_compile import launched_kernels
 from tests.ops import test_divergence, test_fp8, test_layers, test_log_probs, test_mlp
@@ -62,15 +61,14 @@ RUNS = [("memcheck", part) for part in PARTS] + [("racecheck", part) for part in
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize(("tool", "part"), RUNS)
 def test_compute_sanitizer(tool, part, monkeypatch):
-    if PARTS[part][0] is HOPPER and not hardware.is_hopper(DEVICE):
-        pytest.skip("needs Hopper")
     # Torch's allocator would hide an access past a tensor's end inside its own large blocks.
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
     # Racecheck 2025.3 crashes in some of cuBLAS's Hopper kernels if the filter leaves them out, even in plain torch.
     watched = sorted(launched_kernels()) + ["nvjet"] * (tool == "racecheck")
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
     command += ["--kernel-name", f"regex=^({'|'.join(watched)})"]
-    done = subprocess.run([*command, sys.executable, "-m", __name__, part], capture_output=True, text=True)
+    with PARTS[part][0].active():  # It skips a route that this card lacks.
+        done = subprocess.run([*command, sys.executable, "-m", __name__, part], capture_output=True, text=True)
     assert done.returncode == 0 and "checked" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]
 
 
