@@ -109,9 +109,9 @@ def run_train(args: argparse.Namespace) -> int:
 def run_check(args: argparse.Namespace) -> int:
     config = config_of(args)
     with contextlib.redirect_stdout(sys.stderr):  # Whatever a library prints must not get into the JSON.
-        from logitless.finetune.arguments import check_arguments
         from logitless.finetune.checks.run import check_config
-        from logitless.finetune.display import Display
+        from logitless.finetune.run.arguments import check_arguments
+        from logitless.finetune.run.display import Display
 
         display = Display(is_main_process=True)
         check_arguments(config)

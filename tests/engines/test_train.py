@@ -18,9 +18,9 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 from logitless.cli import main
-from logitless.finetune import ulysses
 from logitless.finetune.config import parse_yaml
 from logitless.finetune.errors import InputError
+from logitless.finetune.parallel import ulysses
 from tests.engines import test_train_ranks
 from tests.engines.launch import HANG_SECONDS, ROOT, environment, is_before, skip_deepspeed_with_lora_where_broken
 from tests.finetune.tiny import LIBRARY, curve, save_random_model, tiny_llama, train_tokenizer, write_config, write_rows

@@ -6,7 +6,7 @@ from tokenizers import AddedToken
 
 from logitless.finetune.config import config_from
 from logitless.finetune.data.build import build_data
-from logitless.finetune.data.vocabulary import Vocabulary
+from logitless.finetune.data.formats.vocabulary import Vocabulary
 from tests.finetune.tiny import (
     LIBRARY,
     QWEN_MARKERS,

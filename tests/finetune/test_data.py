@@ -3,9 +3,10 @@ import os
 import pytest
 
 from logitless.finetune.data import build as building
-from logitless.finetune.data import encoding, store, vocabulary
-from logitless.finetune.data.batches import Collator
+from logitless.finetune.data import encoding, store
+from logitless.finetune.data.formats import vocabulary
 from logitless.finetune.errors import InputError
+from logitless.finetune.tasks.sft import Collator
 from tests.finetune.tiny import infill_rows, write_rows
 
 TEXTS = [{"text": f"row {number} " * 12} for number in range(40)]

@@ -5,7 +5,7 @@ import pytest
 from tokenizers import SentencePieceBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
-from logitless.finetune.data.markers import FAMILIES
+from logitless.finetune.data.formats.markers import FAMILIES
 from tests.finetune.tiny import LIBRARY, MID, PRE, SUF
 
 SOURCE = (LIBRARY / "json" / "scanner.py").read_text()

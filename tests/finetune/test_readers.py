@@ -8,11 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from logitless.finetune import decoding
+from logitless.finetune import text_files as decoding
 from logitless.finetune.config import read_config
-from logitless.finetune.data import json_rows, vocabulary
 from logitless.finetune.data.build import build_data
-from logitless.finetune.data.vocabulary import Vocabulary
+from logitless.finetune.data.formats import vocabulary
+from logitless.finetune.data.formats.vocabulary import Vocabulary
+from logitless.finetune.data.readers import json_rows
 from logitless.finetune.errors import InputError
 from tests.finetune.tiny import MID, PRE, SUF, Built, write_config, write_rows
 

@@ -10,11 +10,11 @@ from typing import Any, Literal
 import yaml
 
 from logitless.finetune.data.documents import KNOWN_FIELDS
-from logitless.finetune.data.markers import FAMILIES
-from logitless.finetune.decoding import read_text
+from logitless.finetune.data.formats.markers import FAMILIES
 from logitless.finetune.errors import InputError, brief, repeated, suggestion
 from logitless.finetune.fields import checked_fields, checked_value
 from logitless.finetune.guard.history import Limits
+from logitless.finetune.text_files import read_text
 
 REQUIRED = {"model": "a hub name or a folder", "data": "a file of rows, a folder of source files or a hub name"}
 OFTEN_MISPLACED = ("output_dir", "learning_rate", "max_steps", "num_train_epochs", "seed", "bf16", "fp16", "deepspeed")

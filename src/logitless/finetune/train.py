@@ -10,23 +10,23 @@ import transformers
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
 import logitless
-from logitless.finetune import ulysses
-from logitless.finetune.arguments import checked_training, training_arguments
-from logitless.finetune.checkpoints import SealingTrainer, check_identity
 from logitless.finetune.checks.run import Checked, check_config
-from logitless.finetune.completions import complete, write_completions
 from logitless.finetune.config import Config
-from logitless.finetune.curves import logged, plot_curves
-from logitless.finetune.data.batches import Collator
-from logitless.finetune.display import Display
 from logitless.finetune.errors import InputError, counted
 from logitless.finetune.guard.callback import Guard
 from logitless.finetune.guard.history import Limits
 from logitless.finetune.guard.incident import GuardError
-from logitless.finetune.isolation import IsolationProbe
-from logitless.finetune.model import load_model
-from logitless.finetune.output import Claim, check_output, checkpoint_to_resume, release, save_model
-from logitless.finetune.summary import describe_model, describe_patch, describe_result
+from logitless.finetune.model.load import load_model
+from logitless.finetune.parallel import ulysses
+from logitless.finetune.run.arguments import checked_training, training_arguments
+from logitless.finetune.run.checkpoints import SealingTrainer, check_identity
+from logitless.finetune.run.completions import complete, write_completions
+from logitless.finetune.run.curves import logged, plot_curves
+from logitless.finetune.run.display import Display
+from logitless.finetune.run.output import Claim, check_output, checkpoint_to_resume, release, save_model
+from logitless.finetune.run.summary import describe_model, describe_patch, describe_result
+from logitless.finetune.tasks.isolation import IsolationProbe
+from logitless.finetune.tasks.sft import Collator
 
 # With these, training would crash or leave rows out, so --skip-check does not pass them.
 UNSKIPPABLE = (

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from axolotl.integrations.base import BasePlugin
 from torch.distributed.device_mesh import init_device_mesh
 
-from logitless.finetune.cpu_ranks import allow_engines_on_cpu
+from logitless.finetune.parallel.cpu import allow_engines_on_cpu
 
 
 def mesh_on_cpu(device_type, *sizes, **names):

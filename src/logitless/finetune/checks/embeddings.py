@@ -6,10 +6,10 @@ from typing import Any
 
 from logitless.finetune.checks.tables import Embeddings, Table, UnreadableTableError, trains
 from logitless.finetune.checks.untrained import Untrained, find_untrained
+from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.data.usage import Uses
-from logitless.finetune.data.vocabulary import Vocabulary
 from logitless.finetune.findings import Findings, Place
-from logitless.finetune.new_rows import NewRows
+from logitless.finetune.model.new_tokens import NewRows
 
 
 @dataclasses.dataclass

@@ -9,14 +9,14 @@ from logitless.finetune.checks.embeddings import EmbeddingCheck, check_positions
 from logitless.finetune.checks.report import PREVIEWS, CheckReport, Preview
 from logitless.finetune.checks.tables import empty_model, live_embeddings, stored_embeddings
 from logitless.finetune.checks.zero_faults import check_deepspeed
+from logitless.finetune.data.formats.tokens import check_ending, tokens_sample
+from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.data.samples import Sample
-from logitless.finetune.data.tokens import check_ending, tokens_sample
 from logitless.finetune.data.usage import Usage
-from logitless.finetune.data.vocabulary import Vocabulary
-from logitless.finetune.engines import read_deepspeed_file
 from logitless.finetune.errors import RowError, brief
 from logitless.finetune.findings import Findings, Place
-from logitless.finetune.loading import Pretrained
+from logitless.finetune.model.pretrained import Pretrained
+from logitless.finetune.parallel.engines import read_deepspeed_file
 
 REMEDY = (
     "After resize_token_embeddings, give the row a value of its own and of ordinary size. "

@@ -6,20 +6,20 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from logitless.finetune.arguments import checked_training
 from logitless.finetune.checks.embeddings import EmbeddingCheck, check_positions
 from logitless.finetune.checks.report import PREVIEWS, CheckReport, Preview
 from logitless.finetune.checks.tables import empty_model, stored_embeddings
 from logitless.finetune.checks.zero_faults import check_deepspeed
 from logitless.finetune.config import Config
 from logitless.finetune.data.build import Data, build_data
-from logitless.finetune.data.vocabulary import Vocabulary
-from logitless.finetune.engines import deepspeed_place, deepspeed_settings
+from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.errors import InputError
 from logitless.finetune.findings import Findings, Place
-from logitless.finetune.loading import pretrained
-from logitless.finetune.model import with_empty_lora
-from logitless.finetune.new_rows import NewRows
+from logitless.finetune.model.load import with_empty_lora
+from logitless.finetune.model.new_tokens import NewRows
+from logitless.finetune.model.pretrained import pretrained
+from logitless.finetune.parallel.engines import deepspeed_place, deepspeed_settings
+from logitless.finetune.run.arguments import checked_training
 
 REMEDY = "Set `repair_tokens: true`, which gives the token a new row and trains it, under LoRA too."
 MOST_NAMES = 12

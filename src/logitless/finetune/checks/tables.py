@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import cached_file
 
 from logitless.finetune.errors import InputError
-from logitless.finetune.loading import Pretrained
+from logitless.finetune.model.pretrained import Pretrained
 
 ROWS_PER_BLOCK = 4096
 CHECKPOINTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")

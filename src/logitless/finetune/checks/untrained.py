@@ -10,7 +10,7 @@ import dataclasses
 import torch
 
 from logitless.finetune.checks.tables import Table
-from logitless.finetune.new_rows import NEAR_ZERO
+from logitless.finetune.model.new_tokens import NEAR_ZERO
 
 # Of the median distance from the mean row. In SmolLM2-135M, untrained rows lie within 0.03 of another, and the
 # markers that instruction tuning has trained lie beyond 0.16.

@@ -16,11 +16,11 @@ import transformers
 from logitless.finetune.config import Config
 from logitless.finetune.data.cache import cached
 from logitless.finetune.data.encoding import encode_all
+from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.data.packing import pack
-from logitless.finetune.data.sources import Files, Source, open_sources
+from logitless.finetune.data.readers.sources import Files, Source, open_sources
 from logitless.finetune.data.store import Stored, Totals, Writer, read_blocks, stored_in, writing
 from logitless.finetune.data.usage import Usage, Uses
-from logitless.finetune.data.vocabulary import Vocabulary
 from logitless.finetune.errors import InputError, counted, printable
 from logitless.finetune.findings import Finding, Findings, Place
 

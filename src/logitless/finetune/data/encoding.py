@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from logitless.finetune.config import Config
 from logitless.finetune.data.documents import Document
-from logitless.finetune.data.formats import Encoded, Encoder
-from logitless.finetune.data.vocabulary import Vocabulary
+from logitless.finetune.data.formats.encoder import Encoded, Encoder
+from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.findings import Findings
 
 DOCUMENTS_PER_TASK = 128

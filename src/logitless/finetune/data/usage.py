@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from logitless.finetune.data.formats.tokens import ID_LIMIT
 from logitless.finetune.data.samples import IGNORE, Sample
-from logitless.finetune.data.tokens import ID_LIMIT
 from logitless.finetune.findings import Place
 
 # A sample's last token predicts nothing, so its input row has to exist but takes no gradient.

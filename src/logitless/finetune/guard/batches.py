@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from logitless.finetune.new_rows import NEAR_ZERO
+from logitless.finetune.model.new_tokens import NEAR_ZERO
 
 # Samples whose largest gradient is below this share of the step's largest are bystanders.
 BLAME_SHARE = 0.1

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from logitless.finetune.config import Config
-from logitless.finetune.decoding import read_text
 from logitless.finetune.errors import InputError, brief
 from logitless.finetune.findings import Place
+from logitless.finetune.text_files import read_text
 
 ZERO_STAGES = {"zero2": 2, "zero3": 3, "ulysses": 3}
 # Left out of a DeepSpeed config, these would not follow `training`.

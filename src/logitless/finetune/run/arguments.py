@@ -10,11 +10,11 @@ from packaging.version import Version
 from transformers import TrainingArguments
 
 from logitless.finetune.config import Config
-from logitless.finetune.cpu_ranks import allow_engines_on_cpu
-from logitless.finetune.engines import check_engine_choice, engine_arguments, launched_processes
 from logitless.finetune.errors import InputError, brief
 from logitless.finetune.fields import checked_fields
-from logitless.finetune.ulysses import parallelism
+from logitless.finetune.parallel.cpu import allow_engines_on_cpu
+from logitless.finetune.parallel.engines import check_engine_choice, engine_arguments, launched_processes
+from logitless.finetune.parallel.ulysses import parallelism
 
 DEFAULTS = {
     "logging_steps": 10,

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 from logitless.finetune.config import Config
 from logitless.finetune.errors import InputError
 from logitless.finetune.fields import checked_fields
-from logitless.finetune.loading import pretrained
-from logitless.finetune.new_rows import NewRows, training_rows, write_rows
+from logitless.finetune.model.new_tokens import NewRows, training_rows, write_rows
+from logitless.finetune.model.pretrained import pretrained
 
 
 def load_model(config: Config, args: Any, tokenizer: Any, rows: NewRows) -> Any:

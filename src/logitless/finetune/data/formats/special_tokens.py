@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from logitless.finetune.data.markers import FAMILIES, known_triples
-from logitless.finetune.data.vocabulary import Vocabulary
+from logitless.finetune.data.formats.markers import FAMILIES, known_triples
+from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.findings import Findings, Place
 
 TRIPLES = known_triples()

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from logitless.finetune.config import Config
-from logitless.finetune.data import spelling
-from logitless.finetune.data.chat import chat_sample, texts_in
 from logitless.finetune.data.documents import FORMATS, Document, format_of, normalised, text_field
-from logitless.finetune.data.infill import Parts, Repository, choose_middle, chunks, infill_sample
-from logitless.finetune.data.json_rows import list_field
-from logitless.finetune.data.messages import Message, alpaca_messages, alpaca_prompt, chat_messages
+from logitless.finetune.data.formats import special_tokens as spelling
+from logitless.finetune.data.formats.chat import chat_sample, texts_in
+from logitless.finetune.data.formats.fim import Parts, Repository, choose_middle, chunks, infill_sample
+from logitless.finetune.data.formats.messages import Message, alpaca_messages, alpaca_prompt, chat_messages
+from logitless.finetune.data.formats.tokens import check_ending, tokens_sample
+from logitless.finetune.data.formats.vocabulary import Vocabulary, joined
+from logitless.finetune.data.readers.json_rows import list_field
 from logitless.finetune.data.samples import (
     Sample,
     cut_oldest,
@@ -22,8 +24,6 @@ from logitless.finetune.data.samples import (
     shared_length,
     split_into_windows,
 )
-from logitless.finetune.data.tokens import check_ending, tokens_sample
-from logitless.finetune.data.vocabulary import Vocabulary, joined
 from logitless.finetune.errors import RowError, brief, counted
 from logitless.finetune.findings import Findings, Place
 

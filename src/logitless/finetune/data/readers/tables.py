@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from logitless.finetune import decoding
+from logitless.finetune import text_files as decoding
 from logitless.finetune.data.documents import Document, formats_with, normalised, plain_key, unknown_fields
 from logitless.finetune.errors import InputError, RowError, brief, repeated
 from logitless.finetune.findings import Findings, Place

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 from logitless.finetune.config import Config
 from logitless.finetune.data.documents import Document
-from logitless.finetune.data.folders import list_files, read_file, read_files, repository_of
-from logitless.finetune.data.json_rows import read_json
-from logitless.finetune.data.tables import read_csv, read_parquet
+from logitless.finetune.data.readers.folders import list_files, read_file, read_files, repository_of
+from logitless.finetune.data.readers.json_rows import read_json
+from logitless.finetune.data.readers.tables import read_csv, read_parquet
 from logitless.finetune.errors import InputError, brief
 from logitless.finetune.findings import Findings, Place
 

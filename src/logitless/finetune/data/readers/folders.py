@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from logitless.finetune.data.documents import Document, SourceFile
-from logitless.finetune.decoding import NotTextError, TooLargeError, read_text
 from logitless.finetune.errors import InputError
 from logitless.finetune.findings import Findings, Place
+from logitless.finetune.text_files import NotTextError, TooLargeError, read_text
 
 PROSE_SUFFIXES = ("", ".txt", ".text", ".md", ".rst")
 MOST_EARLIER_FILES = 64

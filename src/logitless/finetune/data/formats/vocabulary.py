@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from logitless.finetune.data.markers import FAMILIES, closest_family, known_triples
+from logitless.finetune.data.formats.markers import FAMILIES, closest_family, known_triples
 from logitless.finetune.errors import InputError
 
 # The tokenizer takes some hundred bytes for each character, so a long text goes through it in blocks.

@@ -13,9 +13,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from logitless.finetune.data.messages import Message
+from logitless.finetune.data.formats.messages import Message
+from logitless.finetune.data.formats.vocabulary import Vocabulary, joined
 from logitless.finetune.data.samples import Sample, shared_length
-from logitless.finetune.data.vocabulary import Vocabulary, joined
 from logitless.finetune.errors import RowError
 
 PRIVATE_CHARACTERS = range(0x100000, 0x10FFFE)

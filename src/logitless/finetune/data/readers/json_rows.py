@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from logitless.finetune import decoding
+from logitless.finetune import text_files as decoding
 from logitless.finetune.data.documents import Document
 from logitless.finetune.errors import RowError, brief, repeated
 from logitless.finetune.findings import Place

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from logitless.finetune import ulysses
 from logitless.finetune.config import Config
-from logitless.finetune.curves import logged
+from logitless.finetune.parallel import ulysses
+from logitless.finetune.run.curves import logged
 
 
 def describe_model(config: Config, model: Any, args: Any) -> str:

@@ -9,9 +9,9 @@ from typing import Any
 from accelerate import PartialState
 from transformers import TrainerCallback
 
-from logitless.finetune.checkpoints import checkpoints_in, delete, latest_checkpoint
 from logitless.finetune.config import Config
 from logitless.finetune.errors import InputError
+from logitless.finetune.run.checkpoints import checkpoints_in, delete, latest_checkpoint
 
 WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 # A run writes these too. Left behind by an earlier one, they would change how the new model loads.

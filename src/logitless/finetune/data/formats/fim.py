@@ -8,8 +8,8 @@ import numpy as np
 
 from logitless.finetune.config import Fim
 from logitless.finetune.data.documents import Document
+from logitless.finetune.data.formats.vocabulary import Vocabulary, blocks, joined
 from logitless.finetune.data.samples import Sample
-from logitless.finetune.data.vocabulary import Vocabulary, blocks, joined
 
 # The three markers and the end token, and the tokens that cutting a text in two places can add.
 OVERHEAD = 4 + 6

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from logitless.finetune.data.documents import normalised, plain_key, text_field
-from logitless.finetune.data.json_rows import list_field
+from logitless.finetune.data.readers.json_rows import list_field
 from logitless.finetune.errors import RowError, brief, suggestion
 
 Message = dict[str, Any]

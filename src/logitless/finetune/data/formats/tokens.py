@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from logitless.finetune.data.json_rows import list_field
+from logitless.finetune.data.formats.special_tokens import check_split
+from logitless.finetune.data.formats.vocabulary import Vocabulary
+from logitless.finetune.data.readers.json_rows import list_field
 from logitless.finetune.data.samples import IGNORE, Sample
-from logitless.finetune.data.spelling import check_split
-from logitless.finetune.data.vocabulary import Vocabulary
 from logitless.finetune.errors import RowError, brief
 from logitless.finetune.findings import Findings, Place
 

@@ -12,8 +12,8 @@ from torch.nn.functional import pad
 
 from logitless.finetune.config import Config
 from logitless.finetune.data.samples import IGNORE
-from logitless.finetune.engines import launched_processes
 from logitless.finetune.errors import InputError
+from logitless.finetune.parallel.engines import launched_processes
 
 FIRST_SOUND_TRAINER = "5.27"
 

@@ -1,0 +1,1 @@
+"""Encode each format of document as samples."""

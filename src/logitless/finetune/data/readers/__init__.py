@@ -1,0 +1,1 @@
+"""Read files, folders and hub data sets as documents."""

@@ -1,0 +1,1 @@
+"""Run on several processes: FSDP, DeepSpeed and Ulysses."""

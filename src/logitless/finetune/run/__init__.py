@@ -1,0 +1,1 @@
+"""One run: its arguments, its folder, its checkpoints and what it prints."""

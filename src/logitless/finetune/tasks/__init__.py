@@ -1,0 +1,1 @@
+"""One file for each objective: its batches and its trainer."""
