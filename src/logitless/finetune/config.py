@@ -54,7 +54,9 @@ class Settings:
     fim: Fim = Fim()
     hub: Hub = Hub()
     columns: dict[str, str] = dataclasses.field(default_factory=dict)
-    loss_on: Literal["targets", "all"] = "targets"
+    loss_on: Literal["targets", "last", "all"] = "targets"
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
     special_tokens: Literal["auto", "text", "tokens"] = "auto"
     packing: bool = False
     repair_tokens: bool = False
