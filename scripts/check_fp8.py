@@ -19,8 +19,8 @@ from tokenizers import ByteLevelBPETokenizer
 from torch import Tensor
 
 from logitless import linear_cross_entropy
-from logitless.bench.inputs import Inputs
-from logitless.bench.reference import head_reference, relative_error
+from logitless.bench.head.inputs import Inputs
+from logitless.bench.head.reference import head_reference, relative_error
 from logitless.ops import routes
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -9,7 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from logitless.bench import jobs, results, step
+from logitless.bench import results
+from logitless.bench.machine import choose_device, empty_report
+from logitless.bench.step import jobs
+from logitless.bench.step import run as step
 from logitless.bench.table import markdown, print_tables
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -81,15 +84,15 @@ def _add_longest(parser: argparse.ArgumentParser) -> None:
 
 
 def _head(args: argparse.Namespace) -> int:
-    from logitless.bench import head
+    from logitless.bench.head import run as head
 
-    device = head.choose_device(args.device)
+    device = choose_device(args.device)
     names = {flag: _split(getattr(args, flag)) for flag in ("cases", "shapes", "contenders")}
     planned = head.plan(device, dtype=args.dtype, rounds=args.rounds, **names)
     _require_package("rich")
     _check_output(args.json)
     _check_plot(args.plot)
-    report = _collect(head.run_jobs(planned, device), len(planned), head.empty_report(device), args.json)
+    report = _collect(head.run_jobs(planned, device), len(planned), empty_report(device), args.json)
     print_tables(report)
     _plot(report, args.plot)
     return _status(report)
@@ -121,9 +124,9 @@ def _chosen_jobs(
     args: argparse.Namespace, gpu_jobs: Sequence[str], gpu_contenders: Sequence[str]
 ) -> tuple[list[str], list[str], Any, results.Report]:
     """The jobs' names, the contenders, the device and an empty report."""
-    from logitless.bench import head
+    from logitless.bench.head import run as head
 
-    device = head.choose_device(args.device)
+    device = choose_device(args.device)
     gpu = device.type == "cuda"
     names = _split(args.jobs) or list(gpu_jobs if gpu else jobs.CPU_JOBS)
     contenders = _split(args.contenders) or list(gpu_contenders if gpu else jobs.CONTENDERS[:2])
@@ -131,15 +134,15 @@ def _chosen_jobs(
     head.require_known("contender", contenders, jobs.CONTENDERS)
     _require_package("peft")
     _check_output(args.json)
-    return names, contenders, device, head.empty_report(device, ("transformers", "peft"))
+    return names, contenders, device, empty_report(device, ("transformers", "peft"))
 
 
 def _layers(args: argparse.Namespace) -> int:
-    from logitless.bench import head, layers
+    from logitless.bench import layers
 
-    device = head.choose_device("cuda")
+    device = choose_device("cuda")
     _check_output(args.json)
-    report = _collect(layers.run(device), len(layers.KERNELS), head.empty_report(device, ()), args.json)
+    report = _collect(layers.run(device), len(layers.KERNELS), empty_report(device, ()), args.json)
     print(_markdown(report))
     return _status(report)
 

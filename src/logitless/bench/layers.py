@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import logitless
-from logitless.bench.measure import failure_noted
+from logitless.bench.failures import failure_noted
 from logitless.bench.results import FLOOR, OURS, Report, Result, Row
 from logitless.bench.timing import round_order, time_calls
 from logitless.kernels.sums import Sum

@@ -10,6 +10,8 @@ import torch
 
 T = TypeVar("T")
 
+MIB = 2**20
+
 
 def with_peak_bytes(call: Callable[[], T], device: torch.device) -> tuple[T, int]:
     # Collecting an earlier call's garbage in the middle of this one would hide part of its peak.

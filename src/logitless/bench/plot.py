@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from logitless.bench.head.shapes import MODELS, parse_shape
 from logitless.bench.results import FLOOR, OURS, Report, Result, Row
-from logitless.bench.shapes import MODELS, parse_shape
 
 # Label, marker and colour. The colours stay distinct for colour-blind readers.
 STYLES = {

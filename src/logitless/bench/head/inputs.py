@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitless.bench.shapes import Shape
+from logitless.bench.head.shapes import Shape
 
 IGNORE_INDEX = -100
 LOGIT_DEVIATION = 6.0

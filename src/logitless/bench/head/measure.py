@@ -2,23 +2,22 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from logitless.bench.cases import Case, Step
-from logitless.bench.contenders import Loss, Unavailable
-from logitless.bench.inputs import Inputs
-from logitless.bench.memory import with_peak_bytes
-from logitless.bench.reference import PER_TOKEN, Outputs, largest_error, relative_error
+from logitless.bench.failures import failure_noted
+from logitless.bench.head.cases import Case, Step
+from logitless.bench.head.contenders import Loss
+from logitless.bench.head.inputs import Inputs
+from logitless.bench.head.reference import PER_TOKEN, Outputs, largest_error, relative_error
+from logitless.bench.memory import MIB, with_peak_bytes
 from logitless.bench.results import FLOOR, Row
 from logitless.bench.timing import SETTLED_MS, calls_per_sample, round_order, time_calls
 
 # Rounding the logits to bf16 costs about 1e-2. Ten times that is a different function.
 MAX_ERROR = 0.1
-MIB = 2**20
 
 
 @dataclass
@@ -97,21 +96,6 @@ def time_in_rounds(entries: Sequence[Entry], rounds: int, device: torch.device) 
             with failure_noted(entry.row):
                 calls, lead_in = calls_per_sample(entry.call_ms), entry.call_ms < SETTLED_MS
                 entry.row.samples_ms.append(time_calls(entry.step, calls, device, lead_in))
-
-
-@contextmanager
-def failure_noted(row: Row) -> Iterator[None]:
-    """Other libraries can raise anything. That goes in their row, and the run goes on."""
-    try:
-        yield
-    except Unavailable as error:
-        row.problem, row.unavailable = str(error), True
-    except ModuleNotFoundError as error:
-        row.problem = f"{error.name} is not installed"
-    except torch.OutOfMemoryError:
-        row.problem = "out of memory"
-    except Exception as error:
-        row.problem = f"{type(error).__name__}: {' '.join(str(error).split())}"[:400]
 
 
 def _standing(entries: Sequence[Entry]) -> list[Entry]:

@@ -10,10 +10,11 @@ from dataclasses import replace
 
 import torch
 
-from logitless.bench import training
-from logitless.bench.jobs import Job
-from logitless.bench.measure import MIB, failure_noted
+from logitless.bench.failures import failure_noted
+from logitless.bench.memory import MIB
 from logitless.bench.results import Row
+from logitless.bench.step import training
+from logitless.bench.step.jobs import Job
 
 
 def measure(job: Job, contender: str, device: torch.device, gib: float | None) -> Row:

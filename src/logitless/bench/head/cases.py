@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from logitless.bench.contenders import CROSS_ENTROPY, Contender
-from logitless.bench.floor import product_floor
-from logitless.bench.inputs import Inputs, half_ignored, make_inputs, with_teacher, with_upstream
-from logitless.bench.reference import Outputs, head_reference
-from logitless.bench.score_contenders import DIVERGENCE, ENTROPY, LOG_PROBS, SFT, TIGHT
-from logitless.bench.shapes import Shape
+from logitless.bench.head.contenders import CROSS_ENTROPY, Contender
+from logitless.bench.head.floor import product_floor
+from logitless.bench.head.inputs import Inputs, half_ignored, make_inputs, with_teacher, with_upstream
+from logitless.bench.head.reference import Outputs, head_reference
+from logitless.bench.head.score_contenders import DIVERGENCE, ENTROPY, LOG_PROBS, SFT, TIGHT
+from logitless.bench.head.shapes import Shape
 
 Step = Callable[[], Outputs]
 

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from logitless import cli
-from logitless.bench import command, longest, results, step, training
-from logitless.bench.jobs import JOBS
-from logitless.bench.measure import failure_noted
+from logitless.bench import command, results
+from logitless.bench.failures import failure_noted
 from logitless.bench.results import Row
+from logitless.bench.step import longest, training
+from logitless.bench.step import run as step
+from logitless.bench.step.jobs import JOBS
 
 
 def test_a_run_on_cpu(tmp_path, capsys):

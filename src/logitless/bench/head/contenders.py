@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from logitless import linear_cross_entropy
-from logitless.bench.inputs import Inputs
+from logitless.bench.failures import Unavailable
+from logitless.bench.head.inputs import Inputs
 from logitless.ops.head import Head
 from logitless.ops.routes import choose_fp8, choose_route
 
@@ -21,10 +22,6 @@ Loss = Callable[[Tensor, Tensor, Tensor], Any]  # the loss, or `Outputs` with it
 Contender = Callable[[Inputs], dict[str, Loss]]
 
 LIGER_CHUNK_CONSTANTS = (4, 8, 16, 32)
-
-
-class Unavailable(Exception):
-    """The contender cannot run on this machine."""
 
 
 def stock_loss(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from logitless.bench.inputs import IGNORE_INDEX, Inputs, row_chunks
+from logitless.bench.head.inputs import IGNORE_INDEX, Inputs, row_chunks
 
 Outputs = dict[str, Tensor]
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from logitless.bench import floor, inputs
-from logitless.bench.inputs import make_inputs
-from logitless.bench.reference import head_reference, relative_error
-from logitless.bench.shapes import Shape
+from logitless.bench.head import floor, inputs
+from logitless.bench.head.inputs import make_inputs
+from logitless.bench.head.reference import head_reference, relative_error
+from logitless.bench.head.shapes import Shape
 
 CPU = torch.device("cpu")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

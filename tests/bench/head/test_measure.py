@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from logitless.bench.cases import CASES
-from logitless.bench.contenders import stock_loss
-from logitless.bench.head import Job, plan, run_jobs
+from logitless.bench.head.cases import CASES
+from logitless.bench.head.contenders import stock_loss
+from logitless.bench.head.run import Job, plan, run_jobs
+from logitless.bench.head.shapes import NAMED, Shape
 from logitless.bench.memory import with_peak_bytes
-from logitless.bench.shapes import NAMED, Shape
 from logitless.bench.timing import round_order
 
 CPU = torch.device("cpu")

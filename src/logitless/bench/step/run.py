@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from logitless.bench.jobs import JOBS, Job
 from logitless.bench.results import OURS, Report, Result, Row
+from logitless.bench.step.jobs import JOBS, Job
 
 CASE, LONGEST = "step", "longest"
 # All start from the same weights and tokens. Rounding moves the loss by a hundredth of this.
@@ -54,11 +54,11 @@ def _measure_in(pool: ProcessPoolExecutor, module: str, job: Job, contender: str
 
 
 def _load(module: str) -> None:
-    importlib.import_module(f"logitless.bench.{module}")
+    importlib.import_module(f"logitless.bench.step.{module}")
 
 
 def _measure(module: str, *arguments: Any) -> Row:
-    return importlib.import_module(f"logitless.bench.{module}").measure(*arguments)
+    return importlib.import_module(f"logitless.bench.step.{module}").measure(*arguments)
 
 
 def _compare_losses(rows: list[Row]) -> None:

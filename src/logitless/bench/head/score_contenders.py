@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from logitless import linear_cross_entropy, linear_divergence, linear_log_probs
-from logitless.bench.contenders import Contender, Loss, liger, require_gpu, route_name
-from logitless.bench.inputs import Inputs
+from logitless.bench.head.contenders import Contender, Loss, liger, require_gpu, route_name
+from logitless.bench.head.inputs import Inputs
+from logitless.bench.head.reference import JSD_BETA, Outputs
 from logitless.bench.memory import with_peak_bytes
-from logitless.bench.reference import JSD_BETA, Outputs
 
 Scorer = Callable[[Tensor, Tensor, Tensor], Outputs]
 Variant = Callable[[Inputs, tuple[str, ...]], dict[str, Scorer]]

@@ -10,11 +10,10 @@ import torch
 import transformers
 
 import logitless
-from logitless.bench.contenders import Unavailable
-from logitless.bench.jobs import Job
-from logitless.bench.measure import MIB, failure_noted
-from logitless.bench.memory import with_peak_bytes
+from logitless.bench.failures import Unavailable, failure_noted
+from logitless.bench.memory import MIB, with_peak_bytes
 from logitless.bench.results import OURS, Row
+from logitless.bench.step.jobs import Job
 from logitless.bench.timing import time_each
 
 # The first step compiles, and the second is the first to hold the optimiser's state throughout.

@@ -1,16 +1,15 @@
 """Plan and run the head's benchmark: which cases, at which shapes, against whom."""
 
-import platform
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from importlib import metadata
 
 import torch
 
-from logitless.bench.cases import CASES, Case, every_shape
-from logitless.bench.measure import failure_noted, measure
-from logitless.bench.results import FLOOR, OURS, Report, Result, Row
-from logitless.bench.shapes import CPU_SHAPE, NAMED, Shape, parse_shape
+from logitless.bench.failures import failure_noted
+from logitless.bench.head.cases import CASES, Case, every_shape
+from logitless.bench.head.measure import measure
+from logitless.bench.head.shapes import CPU_SHAPE, NAMED, Shape, parse_shape
+from logitless.bench.results import FLOOR, Result, Row
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # A CPU run should take seconds. Most CPUs emulate 16-bit products, and compiling alone takes longer than the rest.
@@ -25,12 +24,6 @@ class Job:
     dtype: torch.dtype
     contenders: tuple[str, ...]
     rounds: int
-
-
-def choose_device(name: str | None) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
-        raise ValueError("device 'cuda' was asked for, but torch finds no GPU")
-    return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def plan(
@@ -78,16 +71,6 @@ def run_jobs(jobs: Sequence[Job], device: torch.device) -> Iterator[Result]:
             rows = measure(case, inputs, reference, job.contenders, job.rounds)
         dtype = next(name for name, value in DTYPES.items() if value == job.dtype)
         yield Result(case.name, case.title, job.shape.name, dtype, rows)
-
-
-def empty_report(device: torch.device, packages: Sequence[str] = ("trl", "cut-cross-entropy")) -> Report:
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("triton", OURS, "liger-kernel", *packages):
-        if found := next(iter(metadata.distributions(name=package)), None):
-            versions[package] = found.version
-    if device.type == "cuda":
-        return Report(torch.cuda.get_device_name(device), versions)
-    return Report(f"{platform.machine()} CPU ({torch.get_num_threads()} threads)", versions)
 
 
 def _contenders(case: Case, asked: Sequence[str], gpu: bool) -> tuple[str, ...]:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from logitless.bench.inputs import Inputs, row_chunks
-from logitless.bench.reference import Outputs
+from logitless.bench.head.inputs import Inputs, row_chunks
+from logitless.bench.head.reference import Outputs
 
 # Every named shape is one product. Longer inputs repeat it, since their logits would not fit.
 MAX_ROWS = 16384

@@ -1,0 +1,1 @@
+"""`bench head`: the loss alone, from hidden states to their gradients."""

@@ -1,0 +1,1 @@
+"""`bench step` and `bench longest`: whole training steps."""
