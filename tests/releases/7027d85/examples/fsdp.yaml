@@ -1,0 +1,16 @@
+# Weights, gradients and optimizer state sharded by FSDP:
+# torchrun --nproc-per-node 2 -m logitless train examples/engines/fsdp.yaml
+model: HuggingFaceTB/SmolLM2-135M
+data: ../../out/demo/train  # `make demo` leaves these two folders. Name your own.
+eval_data: ../../out/demo/eval
+fim: {rate: 1}
+max_length: 256
+engine: fsdp
+training:
+  output_dir: ../../out/fsdp
+  max_steps: 40
+  per_device_train_batch_size: 2
+  learning_rate: 1e-4
+  eval_strategy: steps
+  eval_steps: 20
+  save_steps: 20
