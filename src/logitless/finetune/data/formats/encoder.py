@@ -10,9 +10,9 @@ import numpy as np
 from logitless.finetune.config import Config
 from logitless.finetune.data.documents import FORMATS, Document, format_of, normalised, text_field
 from logitless.finetune.data.formats import special_tokens as spelling
-from logitless.finetune.data.formats.chat import chat_sample, texts_in
+from logitless.finetune.data.formats.chat.messages import Message, alpaca_messages, alpaca_prompt, chat_messages
+from logitless.finetune.data.formats.chat.windows import chat_sample, texts_in
 from logitless.finetune.data.formats.fim import Parts, Repository, choose_middle, chunks, infill_sample
-from logitless.finetune.data.formats.messages import Message, alpaca_messages, alpaca_prompt, chat_messages
 from logitless.finetune.data.formats.tokens import check_ending, tokens_sample
 from logitless.finetune.data.formats.vocabulary import Vocabulary, joined
 from logitless.finetune.data.readers.json_rows import list_field
@@ -35,6 +35,8 @@ class Encoded:
     samples: list[Sample]
     places: list[Place]  # One for each sample.
     has_markers: bool  # That were put in here, so that the tokenizer must have them.
+    kinds: list[str]  # One for each sample. `check` shows the first of each kind.
+    stops: frozenset[int]  # The tokens at which the samples teach the model to stop.
 
 
 class Encoder:
@@ -47,6 +49,7 @@ class Encoder:
         self.places: list[Place] = []  # Only where they differ, as those of a source file's stretches do.
 
     def encode(self) -> Encoded:
+        name = ""
         try:
             if self.document.problem:
                 raise RowError(self.document.problem)
@@ -59,7 +62,10 @@ class Encoder:
             samples = []
         if self.config.loss_on == "all":
             samples = [Sample.trained_from(sample.input_ids, 1) for sample in samples]
-        return Encoded(samples, self.places or [self.place] * len(samples), self.has_markers)
+        places = self.places or [self.place] * len(samples)
+        last = (sample.labels[sample.labels >= 0][-1:].tolist() for sample in samples)
+        stops = frozenset(token for tokens in last for token in tokens) & self.vocabulary.endings
+        return Encoded(samples, places, self.has_markers, [name] * len(samples), stops)
 
     def note_unused(self, fields: Fields, name: str) -> None:
         needed, optional = FORMATS[name]

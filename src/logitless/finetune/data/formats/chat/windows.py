@@ -13,7 +13,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from logitless.finetune.data.formats.messages import Message
+from logitless.finetune.data.formats.chat.messages import Message
 from logitless.finetune.data.formats.vocabulary import Vocabulary, joined
 from logitless.finetune.data.samples import Sample, shared_length
 from logitless.finetune.errors import RowError
