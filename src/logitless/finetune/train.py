@@ -12,11 +12,13 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCall
 import logitless
 from logitless.finetune.checks.run import Checked, check_config
 from logitless.finetune.config import Config
+from logitless.finetune.data.store import read_blocks
 from logitless.finetune.errors import InputError, counted
 from logitless.finetune.guard.callback import Guard
 from logitless.finetune.guard.history import Limits
 from logitless.finetune.guard.incident import GuardError
 from logitless.finetune.model.load import load_model
+from logitless.finetune.model.stop_tokens import add_stops, stops_of, taught_stops
 from logitless.finetune.parallel import ulysses
 from logitless.finetune.run.arguments import checked_training, training_arguments
 from logitless.finetune.run.checkpoints import SealingTrainer, check_identity
@@ -56,6 +58,8 @@ def train(config: Config, *, overwrite: bool = False, skip_check: bool = False) 
 
     transformers.set_seed(args.seed)  # LoRA's initial weights are random.
     model = load_model(config, args, checked.tokenizer, checked.new_rows)
+    labels = (block["labels"].flatten().to_numpy() for block in read_blocks(checked.data.folder / "train.arrow"))
+    add_stops(model, taught_stops(labels, checked.end_tokens, checked.tokenizer))
     display.say(describe_model(config, model, args))
     report = logitless.patch(model, precision=config.precision) if config.patch else None
     trainer = build_trainer(config, model, checked, args, [display, Claim(overwrite), LogEnds(), *guards(config)])
@@ -181,7 +185,7 @@ def fit(trainer: Trainer, checkpoint: Path | None, display: Display) -> None:
 
 def show_results(config: Config, trainer: Trainer, checked: Checked, display: Display) -> None:
     samples = checked.data.first_samples("eval" if trainer.eval_dataset is not None else "train", config.completions)
-    completions = [complete(trainer, each, checked.end_tokens) for each in samples]
+    completions = [complete(trainer, each, stops_of(trainer.model)) for each in samples]
     display.say(*(line for each in completions for line in each.lines()))
     if trainer.args.should_save:
         if completions:

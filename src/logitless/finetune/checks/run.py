@@ -12,6 +12,7 @@ from logitless.finetune.checks.tables import empty_model, stored_embeddings
 from logitless.finetune.checks.zero_faults import check_deepspeed
 from logitless.finetune.config import Config
 from logitless.finetune.data.build import Data, build_data
+from logitless.finetune.data.formats.chat.template import set_chat_template
 from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.errors import InputError
 from logitless.finetune.findings import Findings, Place
@@ -43,6 +44,7 @@ def check_config(config: Config, *, read_rows: bool = True, deepspeed_version: s
     embeddings = stored_embeddings(model, source)
     model = with_empty_lora(model, config)
     original = pretrained(config, "tokenizer" if config.tokenizer else "model").load(AutoTokenizer)
+    set_chat_template(original, config)
     vocabulary = Vocabulary(original, config.fim.family, config.fim.level == "repo")
 
     data = build_data(config, vocabulary)

@@ -96,6 +96,7 @@ def save_model(trainer: Any) -> None:
     trainer.save_state()
     trainer.accelerator.wait_for_everyone()
     if trainer.args.should_save:
+        trainer.model.generation_config.save_pretrained(staging)  # peft saves none.
         # The weights go last, since they are what makes a folder load. peft's model card leaves the user's alone.
         for path in sorted(staging.iterdir(), key=lambda path: (bool(WEIGHTS.fullmatch(path.name)), path.name)):
             if path.name != "README.md" or not (folder / path.name).exists():
