@@ -21,7 +21,7 @@ from torch import Tensor
 from logitless import linear_cross_entropy
 from logitless.bench.head.inputs import Inputs
 from logitless.bench.head.reference import head_reference, relative_error
-from logitless.ops import routes
+from logitless.ops.head import routes
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PRECISIONS = "exact", "fp8"

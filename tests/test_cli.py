@@ -9,7 +9,7 @@ import torch
 
 from logitless.cli import ENGINES, main
 from logitless.finetune.config import Settings
-from logitless.ops.routes import choose_route
+from logitless.ops.head.routes import choose_route
 
 ROOT = Path(__file__).parents[1]
 OPTIONAL = "transformers accelerate datasets peft yaml rich matplotlib triton numpy pyarrow"

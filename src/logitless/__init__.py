@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from logitless import losses
-from logitless.ops.cross_entropy import cross_entropy, linear_cross_entropy
-from logitless.ops.divergence import linear_divergence
-from logitless.ops.gated import geglu, swiglu
-from logitless.ops.log_probs import Scores, linear_log_probs
-from logitless.ops.rms_norm import rms_norm
-from logitless.ops.rope import rope
+from logitless.ops.head.cross_entropy import cross_entropy, linear_cross_entropy
+from logitless.ops.head.divergence import linear_divergence
+from logitless.ops.head.log_probs import Scores, linear_log_probs
+from logitless.ops.layers.glu import geglu, swiglu
+from logitless.ops.layers.rms_norm import rms_norm
+from logitless.ops.layers.rope import rope
 
 if TYPE_CHECKING:
     from logitless.hf import Report, TokenScores, UnsupportedModelError, patch, token_scores, unpatch

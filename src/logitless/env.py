@@ -5,7 +5,7 @@ from importlib import metadata
 
 import torch
 
-from logitless.ops.routes import choose_route
+from logitless.ops.head.routes import choose_route
 
 PACKAGES = ("logitless", "torch", "triton", "transformers", "accelerate", "peft", "datasets", "trl", "deepspeed")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)

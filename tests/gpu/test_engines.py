@@ -6,7 +6,7 @@ import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
-from logitless.ops.routes import choose_route
+from logitless.ops.head.routes import choose_route
 from tests.engines import cases, launch, placement, reported
 from tests.engines.loops import DTYPES, FSDP2
 from tests.engines.tensor_parallel import TensorParallel, WholeHead

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from logitless.ops import engine, routes
+from logitless.ops.head import passes as engine
+from logitless.ops.head import routes
 from tests.ops import reference
 from tests.ops.setups import HOPPER, watched_plans
 from tests.ops.test_fp8 import check, in_fp8

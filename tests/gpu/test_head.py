@@ -5,7 +5,7 @@ import torch
 
 import logitless
 from logitless.kernels import hardware
-from logitless.ops.routes import choose_route
+from logitless.ops.head.routes import choose_route
 from tests.ops import reference
 from tests.ops.setups import DEVICE, GENERAL, HOPPER, TORCH, watched_plans
 from tests.ops.test_divergence import check as check_divergence
@@ -80,7 +80,7 @@ def test_a_block_in_the_gradients_own_memory(setup):
 
 @pytest.mark.parametrize("chunks", [1, 8, 16, 256])
 def test_rounding_does_not_build_up_over_chunks(setup, chunks, monkeypatch):
-    monkeypatch.setattr("logitless.ops.plan._Planner.fits", lambda _, sweep: sweep.rows <= 4096 // chunks)
+    monkeypatch.setattr("logitless.ops.head.plan._Planner.fits", lambda _, sweep: sweep.rows <= 4096 // chunks)
     with watched_plans() as ran:
         setup.check(setup.inputs(4096, 1024, 16384, ignored=0), torch.tensor(300.0))
     assert [4096 // sweep.rows for _, sweep in ran] == [chunks]
@@ -132,7 +132,7 @@ def test_existing_logits_past_2_to_the_31():
 
 
 def test_a_gradient_past_2_to_the_31_is_rescaled():
-    from logitless.kernels.rescale import rescale
+    from logitless.kernels.head.rescale import rescale
 
     values = torch.ones(2**31 + 5000, device=DEVICE, dtype=torch.bfloat16)
     rescale(values, torch.tensor(3.0, device=DEVICE))

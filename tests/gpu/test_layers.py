@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import logitless
-from logitless.ops.low_rank import add_low_rank
+from logitless.ops.layers.lora import add_low_rank
 from tests.hf import tiny
 from tests.ops import test_layers as ops
 from tests.ops import test_mlp

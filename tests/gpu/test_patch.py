@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 
-from logitless.ops.routes import choose_route
+from logitless.ops.head.routes import choose_route
 from tests.hf import tiny
 
 pytestmark = pytest.mark.gpu

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from logitless.ops import routes
+from logitless.ops.head import routes
 from tests.kernels.test_compile import launched_kernels
 from tests.ops import test_divergence, test_fp8, test_layers, test_log_probs, test_mlp
 from tests.ops.setups import DEVICE, GENERAL, HOPPER

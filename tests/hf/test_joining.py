@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import logitless
-from logitless.hf.layers.joining import WATCHED
+from logitless.hf.layers.projections import WATCHED
 from tests.hf import tiny
 from tests.hf.test_layers import batch, on_device, route, subclass, with_lora  # noqa: F401
 

@@ -175,7 +175,7 @@ def test_the_mlp_s_product_is_not_kept_for_the_backward_pass(monkeypatch):
 
 
 def test_the_gate_s_gradient_takes_the_memory_of_the_product_s(monkeypatch):
-    from logitless.kernels import gated
+    from logitless.kernels.layers import glu as gated
 
     stock, patched, _ = tiny.twins()
     shared, launch = [], gated.backward

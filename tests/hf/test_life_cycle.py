@@ -15,7 +15,7 @@ import torch
 import transformers
 
 import logitless
-from logitless.hf.call import local
+from logitless.hf.head.call import local
 from tests.hf import tiny
 
 

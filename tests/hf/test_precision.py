@@ -6,7 +6,7 @@ import torch
 import logitless
 from logitless.hf.scores import Scoring
 from logitless.integrations.switches import switch_on
-from logitless.ops import routes
+from logitless.ops.head import routes
 from tests.hf import tiny
 from tests.hf.test_layers import batch, on_device
 from tests.ops.setups import HOPPER

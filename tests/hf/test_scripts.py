@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from logitless.hf import state
-from logitless.hf.tail import Tail
+from logitless.hf.head.transform import Tail
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
@@ -41,5 +41,5 @@ def test_the_sweep_notices_a_dropped_term(monkeypatch, model_type):
     examine = runpy.run_path(str(SCRIPTS / "sweep_architectures.py"))["examine"]
     assert examine(transformers.AutoModelForCausalLM, model_type).status == "fused"
     monkeypatch.setattr(state, "probe", lambda *_: Tail())
-    monkeypatch.setattr("logitless.hf.tail._compare", lambda *_: None)
+    monkeypatch.setattr("logitless.hf.head.transform._compare", lambda *_: None)
     assert examine(transformers.AutoModelForCausalLM, model_type).status == "wrong"

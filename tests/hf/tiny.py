@@ -10,7 +10,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import logitless
-from logitless.hf.outputs import SkippedLogits
+from logitless.hf.head.outputs import SkippedLogits
 
 # A prime, so that no number of ranks divides it, and no other size in a model equals it.
 VOCAB = 211

@@ -232,7 +232,7 @@ def test_distilling_into_an_adapter_that_cannot_be_fused_is_refused():
 
 def test_distilling_into_a_head_that_declines_is_left_to_trl(monkeypatch):
     want = runs.run("Distillation", runs.saved_model())
-    monkeypatch.setattr("logitless.hf.linear._obstacle", lambda *_: "its weight is unusual")
+    monkeypatch.setattr("logitless.hf.head.fused._obstacle", lambda *_: "its weight is unusual")
     with pytest.warns(FallbackWarning, match="its weight is unusual"):
         got = runs.run("Distillation", runs.saved_model(), patch="before")
     assert got.trl_calls == want.trl_calls

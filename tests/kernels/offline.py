@@ -17,16 +17,16 @@ from triton.runtime.jit import JITFunction
 import logitless
 from logitless.kernels import hardware
 from logitless.kernels.tiles import WIDEST_NORM
-from logitless.ops import routes
 from logitless.ops.checks import NAMED_OUTPUTS
-from logitless.ops.head import Head
-from logitless.ops.linear import Linear
-from logitless.ops.low_rank import add_low_rank
-from logitless.ops.mlp import mlp
-from logitless.ops.objective import LossOptions
-from logitless.ops.projection import project
-from logitless.ops.routes import force_route
-from logitless.ops.targets import Targets
+from logitless.ops.head import routes
+from logitless.ops.head.dispatch import project
+from logitless.ops.head.labels import Targets
+from logitless.ops.head.objective import LossOptions
+from logitless.ops.head.routes import force_route
+from logitless.ops.head.types import Head
+from logitless.ops.layers.lora import add_low_rank
+from logitless.ops.layers.mlp import mlp
+from logitless.ops.layers.projection import Linear
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -17,7 +17,7 @@ SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "sm_100": 227 * 1024, 
 
 
 def launched_kernels(hopper=True):
-    paths = Path(logitless.kernels.__file__).parent.glob("*.py")
+    paths = Path(logitless.kernels.__file__).parent.rglob("*.py")
     sources = "".join(path.read_text() for path in paths if hopper or path.stem not in ("fp8", "sparse"))
     return set(re.findall(r"\b_\w+(?=\[\()|(?<=launch\()_\w+", re.sub(r"\(\s+", "(", sources)))
 

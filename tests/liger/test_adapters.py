@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from logitless import liger
-from logitless.ops import projection
+from logitless.ops.head import dispatch as projection
 from tests.liger import cases, formulas
 
 

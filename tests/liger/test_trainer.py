@@ -3,9 +3,9 @@
 import pytest
 import transformers
 
-from logitless.hf.layers.swapping import report_of
+from logitless.compat import wrapping as seams
+from logitless.hf.layers.kinds import report_of
 from logitless.hf.state import is_patched, state_of
-from logitless.integrations import seams
 from logitless.integrations.trainer import replace_liger
 from tests.hf import tiny
 

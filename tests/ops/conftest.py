@@ -1,6 +1,6 @@
 import pytest
 
-from logitless.ops.targets import Targets
+from logitless.ops.head.labels import Targets
 from tests.ops import setups
 
 

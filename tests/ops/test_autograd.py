@@ -10,10 +10,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import logitless
-from logitless.ops.head import Head
-from logitless.ops.objective import LossOptions
-from logitless.ops.projection import project
-from logitless.ops.targets import Targets
+from logitless.ops.head.dispatch import project
+from logitless.ops.head.labels import Targets
+from logitless.ops.head.objective import LossOptions
+from logitless.ops.head.types import Head
 from tests.ops import reference
 from tests.ops.setups import DEVICE, GENERAL, ONE_EACH, TORCH, Setup, watched_plans
 
@@ -103,7 +103,7 @@ def test_no_work_for_ignored_tokens_or_unwanted_gradients(hidden_trains, weight_
 @pytest.mark.parametrize("setup", ONE_EACH if DEVICE.type == "cuda" else TORCH[1:2], ids=str, indirect=True)
 @pytest.mark.parametrize("guess", [False, True])
 def test_nothing_large_waits_for_the_garbage_collector(setup, reduction, guess, monkeypatch):
-    monkeypatch.setattr("logitless.ops.targets.Targets.is_under_way", lambda self: guess)
+    monkeypatch.setattr("logitless.ops.head.labels.Targets.is_under_way", lambda self: guess)
     hidden, weight, target, _ = setup.inputs()
 
     def gradient_storages():

@@ -9,12 +9,11 @@ import torch.nn.functional as F
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import logitless
-from logitless.ops.head import Head
-from logitless.ops.job import Teacher
-from logitless.ops.objective import LossOptions
-from logitless.ops.plan import Sweep
-from logitless.ops.projection import project
-from logitless.ops.targets import Targets
+from logitless.ops.head.dispatch import project
+from logitless.ops.head.labels import Targets
+from logitless.ops.head.objective import LossOptions
+from logitless.ops.head.plan import Sweep
+from logitless.ops.head.types import Head, Teacher
 from tests.ops import reference
 from tests.ops.setups import DEVICE, GENERAL, TORCH, watched_plans
 from tests.ops.test_plan import MIB, peak_bytes

@@ -6,14 +6,15 @@ import pytest
 import torch
 
 import logitless
-from logitless.ops import engine, plan, routes
-from logitless.ops.head import Head
-from logitless.ops.targets import Targets
+from logitless.ops.head import passes as engine
+from logitless.ops.head import plan, routes
+from logitless.ops.head.labels import Targets
+from logitless.ops.head.types import Head
 from tests.ops import reference
 from tests.ops.setups import DEVICE, GENERAL, HOPPER, watched_plans
 from tests.ops.test_plan import MIB
 
-fp8 = pytest.importorskip("logitless.ops.fp8")
+fp8 = pytest.importorskip("logitless.ops.head.fp8")
 
 GRADIENT_ERROR, LEAST = 6e-3, routes.FP8_LEAST
 

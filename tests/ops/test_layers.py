@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import logitless
-from logitless.ops.gated import gated
-from logitless.ops.low_rank import add_low_rank
-from logitless.ops.recompute import recomputing
+from logitless.ops.layers.glu import gated
+from logitless.ops.layers.lora import add_low_rank
+from logitless.ops.layers.saving import recomputing
 from tests.ops import setups
 from tests.ops.setups import DEVICE
 

@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import logitless
-from logitless.ops import projection
-from logitless.ops.targets import Targets
+from logitless.ops.head import dispatch as projection
+from logitless.ops.head.labels import Targets
 from tests.ops import reference
 from tests.ops.setups import ALL, DEVICE, HOPPER
 

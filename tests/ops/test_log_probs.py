@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import logitless
-from logitless.ops.head import Head
-from logitless.ops.log_probs import score
-from logitless.ops.plan import Sweep
-from logitless.ops.targets import Targets
+from logitless.ops.head.labels import Targets
+from logitless.ops.head.log_probs import score
+from logitless.ops.head.plan import Sweep
+from logitless.ops.head.types import Head
 from tests.ops import reference
 from tests.ops.setups import DEVICE, TORCH, watched_plans
 from tests.ops.test_plan import MIB, peak_bytes

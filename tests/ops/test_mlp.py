@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from logitless.ops.gated import ACTIVATIONS
-from logitless.ops.linear import Linear, adapted
-from logitless.ops.mlp import mlp
+from logitless.ops.layers.glu import ACTIVATIONS
+from logitless.ops.layers.mlp import mlp
+from logitless.ops.layers.projection import Linear, adapted
 from tests.ops import setups
 from tests.ops.test_layers import check, normal, run
 
@@ -190,7 +190,7 @@ def test_what_a_saving_hook_holds_is_not_overwritten(op):
 
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_the_backward_pass_makes_one_wide_tensor(monkeypatch, checkpointed):
-    from logitless.kernels import gated
+    from logitless.kernels.layers import glu as gated
 
     places, launch = [], gated.backward
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
 
 import logitless
-from logitless.ops import plan
-from logitless.ops.plan import Budget, Size, Sweep
-from logitless.ops.routes import load_route
-from logitless.ops.routes.route import padded
+from logitless.ops.head import plan
+from logitless.ops.head.plan import Budget, Size, Sweep
+from logitless.ops.head.routes import load_route
+from logitless.ops.head.routes.route import padded
 from tests.ops import reference
 from tests.ops.setups import DEVICE, TORCH, watched_plans
 

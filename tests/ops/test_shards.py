@@ -7,11 +7,11 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from logitless.kernels import hardware
-from logitless.ops.head import Head, Shard
-from logitless.ops.log_probs import score
-from logitless.ops.objective import LossOptions
-from logitless.ops.projection import project
-from logitless.ops.targets import Targets
+from logitless.ops.head.dispatch import project
+from logitless.ops.head.labels import Targets
+from logitless.ops.head.log_probs import score
+from logitless.ops.head.objective import LossOptions
+from logitless.ops.head.types import Head, Shard
 from tests.ops import reference
 from tests.ops.setups import DEVICE, ONE_EACH, TORCH
 from tests.ops.test_log_probs import DIFFERENTIABLE, OUTPUTS, chosen_ids, combined, plain

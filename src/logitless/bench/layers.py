@@ -16,9 +16,9 @@ import logitless
 from logitless.bench.failures import failure_noted
 from logitless.bench.results import FLOOR, OURS, Report, Result, Row
 from logitless.bench.timing import round_order, time_calls
-from logitless.kernels.sums import Sum
-from logitless.ops import gated
-from logitless.ops.low_rank import add_low_rank
+from logitless.kernels.layers.types import Sum
+from logitless.ops.layers import glu as gated
+from logitless.ops.layers.lora import add_low_rank
 
 CASE = "layers"
 ROWS, LENGTH, HIDDEN, INNER, HEADS, KEY_HEADS, WIDTH = 4, 2048, 3584, 18944, 28, 4, 128

@@ -6,7 +6,7 @@ head returns the *link*, a `[..., 1]` tensor from the same autograd node as the 
 would hook logits, and the model's loss function, which is ours, ties the loss to it.
 """
 
-from logitless.hf.outputs import LogitsSkippedError
+from logitless.hf.head.outputs import LogitsSkippedError
 from logitless.hf.patching import patch, unpatch
 from logitless.hf.report import FallbackWarning, Report, UnsupportedModelError
 from logitless.hf.scores import TokenScores, token_scores

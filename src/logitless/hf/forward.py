@@ -5,16 +5,17 @@ from typing import Any
 
 import torch
 
-from logitless.hf import binding, head
-from logitless.hf.call import Call, Request, during, local, next_tokens
-from logitless.hf.layers.swapping import adapters_of, swap_layers
-from logitless.hf.loss import loss_function, require_one_reader
-from logitless.hf.outputs import SkippedLogits, with_fields
+from logitless.hf import binding
+from logitless.hf.head import modules as head
+from logitless.hf.head.call import Call, Request, during, local, next_tokens
+from logitless.hf.head.loss import loss_function, require_one_reader
+from logitless.hf.head.outputs import SkippedLogits, with_fields
+from logitless.hf.head.transform import WAY_OUT, Tail
+from logitless.hf.layers.kinds import adapters_of, swap_layers
 from logitless.hf.report import Report, UnsupportedModelError
 from logitless.hf.state import STATE, State, examine
-from logitless.hf.tail import WAY_OUT, Tail
-from logitless.ops.objective import LossOptions
-from logitless.ops.targets import Targets
+from logitless.ops.head.labels import Targets
+from logitless.ops.head.objective import LossOptions
 
 
 class Smoothing:

@@ -9,15 +9,16 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from logitless.hf import binding, trainer
-from logitless.hf import head as heads
+from logitless.hf import binding
 from logitless.hf.forward import forward
-from logitless.hf.layers import swapping
-from logitless.hf.loss import loss_function
+from logitless.hf.head import modules as heads
+from logitless.hf.head.loss import loss_function
+from logitless.hf.layers import kinds as swapping
 from logitless.hf.report import FallbackWarning, Report, UnsupportedModelError
 from logitless.hf.state import STATE, State, examine, positional_names
+from logitless.hf.trainers import trainer
 from logitless.ops.checks import asks_for_fp8
-from logitless.ops.routes import choose_route
+from logitless.ops.head.routes import choose_route
 
 _UNDO = "_logitless_undo"
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from logitless.ops.routes import Choice, why_exact
-from logitless.ops.tracing import runs_while_tracing
+from logitless.compat.compiler import runs_while_tracing
+from logitless.ops.head.routes import Choice, why_exact
 
 _LOCK = threading.Lock()
 _FP8_OUTCOMES = {None: "fp8 is asked for", True: "fp8", False: "exact, though fp8 is asked for"}

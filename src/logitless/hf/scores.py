@@ -13,17 +13,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from logitless.hf import binding, sharding
-from logitless.hf.call import Call, Request, next_tokens
-from logitless.hf.loss import tied
-from logitless.hf.requests import IGNORED, answered, open_call
-from logitless.hf.state import State, require_patched
+from logitless.hf import binding
+from logitless.hf.head import modules as heads
+from logitless.hf.head import sharding
+from logitless.hf.head.call import Call, Request, during, next_tokens
+from logitless.hf.head.loss import tied
+from logitless.hf.head.transform import Tail
+from logitless.hf.report import UnsupportedModelError
+from logitless.hf.state import State, examine, require_patched
 from logitless.ops.checks import checked_ids
-from logitless.ops.head import Head
-from logitless.ops.log_probs import score
-from logitless.ops.objective import LossOptions
-from logitless.ops.projection import Result
-from logitless.ops.targets import Targets
+from logitless.ops.head.dispatch import Result
+from logitless.ops.head.labels import Targets
+from logitless.ops.head.log_probs import score
+from logitless.ops.head.objective import LossOptions
+from logitless.ops.head.types import Head
 
 
 @dataclass
@@ -187,3 +190,37 @@ def _from_logits(scoring: Scoring, logits: Tensor, targets: Targets) -> Result:
         wanted = (ids >= 0) & (targets.labels.to(ids.device) != IGNORED)[..., None]
         outputs["score_log_probs"] = torch.where(wanted, picked - result.outputs["logsumexp"][..., None], 0)
     return result._replace(outputs=outputs)
+
+
+IGNORED = -100
+
+
+def open_call(model: Any, state: State, request: Request, aligned: Tensor) -> Call:
+    """A call in which the model's head answers `request`, or builds its logits if it cannot be fused."""
+    try:
+        parts, tail = examine(model, state)
+        heads.bind(parts)
+        switched = parts.switched
+    except UnsupportedModelError as error:
+        state.report.fall_back(str(error))
+        tail, switched = Tail(), []
+    return Call(
+        state.report,
+        tail,
+        request,
+        labels=aligned,
+        aligned=aligned,
+        preshifted=True,
+        ignore_index=IGNORED,
+        count=None,
+        modules=switched,
+        targets=Targets(aligned, ignore_index=IGNORED),
+    )
+
+
+def answered(call: Call, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function`, which must reach the head."""
+    output = during(call, function, *args, **kwargs)
+    if call.result is None and call.modules:
+        raise RuntimeError(f"logitless: the forward of this {call.report.model} did not call its own head")
+    return output

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from logitless.hf import binding, head
-from logitless.hf.loss import loss_function
-from logitless.hf.probe import probe, tail_settings
+from logitless.hf import binding
+from logitless.hf.head import modules as head
+from logitless.hf.head.loss import loss_function
+from logitless.hf.head.probe import probe, tail_settings
+from logitless.hf.head.transform import Tail
 from logitless.hf.report import Report, UnsupportedModelError
-from logitless.hf.tail import Tail
 
 STATE = "_logitless"
 # These wrap a model's forward without reading its logits.

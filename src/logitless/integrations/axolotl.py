@@ -5,7 +5,7 @@ from typing import Any
 from axolotl.integrations.base import BasePlugin
 from pydantic import BaseModel
 
-from logitless.integrations import seams
+from logitless.compat import wrapping as seams
 from logitless.integrations.switches import check_switches, switch_on
 from logitless.integrations.trainer import replace_liger
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any, NoReturn
 
-from logitless.integrations import seams
+from logitless.compat import wrapping as seams
 from logitless.integrations.switches import LAYERS, switch_on
 from logitless.integrations.trainer import replace_liger
 

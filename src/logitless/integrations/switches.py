@@ -11,12 +11,12 @@ from torch import nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from logitless.hf import Report, UnsupportedModelError, patch
-from logitless.hf.call import next_tokens
-from logitless.hf.layers.swapping import report_of
+from logitless.hf.head.call import next_tokens
+from logitless.hf.layers.kinds import report_of
 from logitless.hf.patching import find_model, on_unpatch
 from logitless.hf.state import is_patched, state_of
 from logitless.integrations import guards
-from logitless.ops.cross_entropy import cross_entropy
+from logitless.ops.head.cross_entropy import cross_entropy
 
 LAYERS = ("rope", "rms_norm", "swiglu", "geglu")
 # Each of these only picks another kernel for the same function, so the stock layer gives the same result.

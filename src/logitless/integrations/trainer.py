@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from logitless.integrations import seams
-from logitless.integrations.rebinding import rebound
+from logitless.compat import wrapping as seams
+from logitless.compat.wrapping import rebound
 from logitless.integrations.switches import switch_on
 
 

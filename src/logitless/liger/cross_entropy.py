@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from logitless.losses.checks import check_choice
 from logitless.ops import checks
-from logitless.ops.head import Head
-from logitless.ops.objective import LossOptions
-from logitless.ops.projection import project
-from logitless.ops.targets import Targets
+from logitless.ops.head.dispatch import project
+from logitless.ops.head.labels import Targets
+from logitless.ops.head.objective import LossOptions
+from logitless.ops.head.types import Head
 
 
 @dataclass

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from logitless.liger.base import Loss
-from logitless.ops.cross_entropy import linear_cross_entropy
-from logitless.ops.divergence import linear_divergence
+from logitless.ops.head.cross_entropy import linear_cross_entropy
+from logitless.ops.head.divergence import linear_divergence
 
 
 @dataclass(eq=False)

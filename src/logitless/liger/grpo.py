@@ -16,7 +16,7 @@ from logitless.liger.base import Loss, require_unused
 from logitless.losses.checks import check_choice, check_number, check_shape, check_tokens
 from logitless.losses.grpo import importance_ratio, kl_estimate, other_policy
 from logitless.losses.sequences import row_means, token_mean
-from logitless.ops.log_probs import linear_log_probs
+from logitless.ops.head.log_probs import linear_log_probs
 
 _CLIPPED = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
 _OTHERS = ("cispo", "sapo", "vespo")

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from logitless.losses.checks import check_choice
-from logitless.ops.gated import geglu, swiglu
-from logitless.ops.rms_norm import rms_norm
-from logitless.ops.rope import rope
+from logitless.ops.layers.glu import geglu, swiglu
+from logitless.ops.layers.rms_norm import rms_norm
+from logitless.ops.layers.rope import rope
 
 
 class LigerRMSNorm(nn.Module):

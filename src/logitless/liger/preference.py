@@ -17,8 +17,8 @@ from logitless.liger.base import Loss, require_unused
 from logitless.losses.checks import check_choice
 from logitless.losses.orpo import log_odds
 from logitless.losses.sequences import chosen_nll, lengths, pairs
-from logitless.ops.cross_entropy import linear_cross_entropy
-from logitless.ops.log_probs import linear_log_probs
+from logitless.ops.head.cross_entropy import linear_cross_entropy
+from logitless.ops.head.log_probs import linear_log_probs
 
 Outcome = tuple[Tensor, tuple[Tensor, ...]]
 

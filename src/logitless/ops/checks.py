@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitless.ops.head import Head
-from logitless.ops.job import Teacher
-from logitless.ops.objective import OUTPUTS, LossOptions
+from logitless.ops.head.objective import OUTPUTS, LossOptions
+from logitless.ops.head.types import Head, Teacher
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 NAMED_OUTPUTS = tuple(name for name in OUTPUTS if name != "picked")

@@ -15,8 +15,8 @@ from torch import Tensor
 from logitless import linear_cross_entropy
 from logitless.bench.failures import Unavailable
 from logitless.bench.head.inputs import Inputs
-from logitless.ops.head import Head
-from logitless.ops.routes import choose_fp8, choose_route
+from logitless.ops.head.routes import choose_fp8, choose_route
+from logitless.ops.head.types import Head
 
 Loss = Callable[[Tensor, Tensor, Tensor], Any]  # the loss, or `Outputs` with it under "loss"
 Contender = Callable[[Inputs], dict[str, Loss]]

@@ -11,13 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from logitless.hf import adapters, binding
-from logitless.hf.layers import joining, trial
+from logitless.hf import binding
+from logitless.hf import peft as adapters
+from logitless.hf import probing as trial
+from logitless.hf.layers import projections as joining
 from logitless.hf.layers.swap import NOT_ONE_TENSOR, Swap, at_work, only_input
-from logitless.hf.shell import bare_copy
-from logitless.ops.linear import Linear, adapted
-from logitless.ops.low_rank import add_low_rank
-from logitless.ops.witness import Witness
+from logitless.hf.stubs import bare_copy
+from logitless.ops.layers.lora import add_low_rank
+from logitless.ops.layers.projection import Linear, adapted
+from logitless.ops.layers.saving import Witness
 
 # These only move, gather or cast a weight. Tensor parallelism also acts on the input's gradient, which would be lost.
 _ENGINES = ("accelerate.hooks", "deepspeed.", "torch.distributed.fsdp.")

@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from logitless.hf import binding
-from logitless.hf.layers import joining, lora, trial
+from logitless.hf import probing as trial
+from logitless.hf.layers import lora
+from logitless.hf.layers import projections as joining
 from logitless.hf.layers.swap import NOT_ONE_TENSOR, SWAP, Swap, at_work, is_plain, only_input, settings
-from logitless.hf.shell import bare_copy, has_weights
-from logitless.ops.gated import ACTIVATIONS, formula, gated
-from logitless.ops.linear import Linear
-from logitless.ops.mlp import mlp
-from logitless.ops.recompute import recomputing
-from logitless.ops.witness import Witness
+from logitless.hf.stubs import bare_copy, has_weights
+from logitless.ops.layers.glu import ACTIVATIONS, formula, gated
+from logitless.ops.layers.mlp import mlp
+from logitless.ops.layers.projection import Linear
+from logitless.ops.layers.saving import Witness, recomputing
 
 # These hook every module, to move or gather weights that an activation does not have.
 _ENGINES = ("accelerate.hooks", "deepspeed.")

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from logitless.hf import binding
-from logitless.hf.call import local
-from logitless.hf.layers.trial import apart, attempt
+from logitless.hf.head.call import local
+from logitless.hf.probing import apart, attempt
 from logitless.hf.report import Report
-from logitless.ops.layer_route import is_traced
-from logitless.ops.routes import choose_route
+from logitless.ops.backend import is_traced
+from logitless.ops.head.routes import choose_route
 
 SWAP = "_logitless_swap"
 _SETTINGS = {float, bool}

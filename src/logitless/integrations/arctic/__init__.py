@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from logitless.integrations import seams
+from logitless.compat import wrapping as seams
 
 
 def install() -> None:

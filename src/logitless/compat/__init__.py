@@ -1,0 +1,1 @@
+"""Other libraries' private names, each with a safe answer for when it is missing."""

@@ -1,0 +1,1 @@
+"""Fusing a model's LM head with its loss."""

@@ -1,0 +1,1 @@
+"""What transformers' and TRL's trainers need from a patched model."""

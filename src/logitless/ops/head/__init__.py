@@ -1,0 +1,1 @@
+"""The vocabulary projection, and the losses and scores computed inside it."""

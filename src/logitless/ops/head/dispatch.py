@@ -1,0 +1,129 @@
+"""The engine's entry. Every loss, and the patched head, is a thin layer over `project`."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from logitless.ops import checks
+from logitless.ops.head.autograd import Projection
+from logitless.ops.head.compiled import project_traced
+from logitless.ops.head.labels import Targets, WrongGuess
+from logitless.ops.head.objective import LossOptions
+from logitless.ops.head.routes import Choice, choose_fp8, choose_route, option_against_fp8
+from logitless.ops.head.types import Constants, Head, Job, Needs, Operands, Teacher
+from logitless.ops.matmul import widened
+
+
+class Result(NamedTuple):
+    value: Tensor
+    link: Tensor | None
+    outputs: dict[str, Tensor]
+    route: Choice
+
+
+def project(
+    head: Head,
+    targets: Targets,
+    options: LossOptions,
+    *,
+    divisor: Tensor | float | None = None,
+    outputs: Sequence[str] = (),
+    ids: Tensor | None = None,
+    teacher: Teacher | None = None,
+    uniform_upstream: bool = False,
+    link: Tensor | None = None,
+    scratch_bytes: int | None = None,
+    fp8: bool = False,
+) -> Result:
+    """The cross-entropy of `head`'s logits, and per-token `outputs` (see `objective.OUTPUTS`), 0 where ignored.
+
+    `divisor` replaces the mean's. `ids`, which the caller has checked, adds the output "picked", their logits.
+    With a `teacher` the value is a divergence, and `targets` only say which tokens count.
+    `fp8` asks for `ops.fp8`, and the result's `route` says whether it could be used.
+
+    `link` comes back as a copy from the loss's own autograd node: a sharding
+    engine that hooks the copy has gathered the weight by the time that node's backward pass runs.
+    """
+    checks.check_head(head, targets.labels)
+    checks.check_options(head, options, outputs, scratch_bytes)
+    other = head if teacher is None else teacher.head
+    if teacher is not None:
+        checks.check_teacher(teacher, head, targets.labels, options, outputs)
+    dtype = _product_dtype(head)
+    route = choose_route(
+        head.hidden.device,
+        dtype,
+        None if head.weight is None else head.hidden.shape[-1],
+        low_rank=head.low_rank is not None,
+        capped_smoothing=head.softcap is not None and options.label_smoothing > 0,
+        divergence=teacher is not None,
+    )
+    operands = Operands(head.hidden, head.weight, _wide_bias(head, dtype), *(head.low_rank or (None, None)))
+    needs = Needs(*(x is not None and x.requires_grad and torch.is_grad_enabled() for x in operands))
+    if fp8 and any(needs):
+        # FP8 is for gradients that the forward pass computes. See `_early_needs` in autograd.py, and compiled.py.
+        is_foreseen = uniform_upstream and ids is None and not torch.compiler.is_compiling()
+        route = choose_fp8(route, head, option_against_fp8(head, options, scratch_bytes, is_foreseen))
+    job = Job(
+        route.name,
+        dtype,
+        head.vocab,
+        *_scale_and_cap(head),
+        options.reduction,
+        float(options.label_smoothing),
+        float(options.z_loss),
+        scratch_bytes,
+        None if teacher is None else float(teacher.beta),
+        _product_dtype(other),
+        *_scale_and_cap(other),
+        outputs=(*dict.fromkeys(outputs), *(() if ids is None else ("picked",))),
+        fp8=route.fp8,
+        uniform=uniform_upstream,
+        shard=head.shard,
+    )
+    theirs = () if teacher is None else (other.hidden.detach(), other.weight, _wide_bias(other, dtype))
+    constants = Constants(options.class_weight, options.token_weight, divisor, ids, *theirs)
+    run = _project_eagerly
+    if torch.compiler.is_compiling():
+        # A process group cannot be an operator's argument, so a sharded head breaks the graph.
+        run = project_traced if head.shard is None else torch.compiler.disable(run)
+    value, linked, *scores = run(job, targets, constants, needs, link, operands)
+    return Result(value, linked, dict(zip(job.outputs, scores, strict=True)), route)
+
+
+def _project_eagerly(
+    job: Job, targets: Targets, constants: Constants, needs: Needs, link: Tensor | None, operands: Operands
+) -> tuple[Any, ...]:
+    device = operands.hidden.device
+    if _can_guess(job, constants) and targets.labels.numel() and targets.is_under_way():
+        with suppress(WrongGuess):
+            return Projection.apply(job, targets.guess(job.vocab, device), constants, needs, link, *operands)
+    return Projection.apply(job, targets.keep(job.vocab, device), constants, needs, link, *operands)
+
+
+def _can_guess(job: Job, constants: Constants) -> bool:
+    """Nothing before the first product may index by a label, talk to other ranks, or fail for too many tokens."""
+    return job.route == "hopper" and constants.class_weight is None and job.shard is None and job.scratch_bytes is None
+
+
+def _scale_and_cap(head: Head) -> tuple[float, float | None]:
+    return head.scale / head.temperature, None if head.softcap is None else head.softcap / head.temperature
+
+
+def _wide_bias(head: Head, dtype: torch.dtype) -> Tensor | None:
+    """Widened outside the node, the bias's gradient is rounded once, after the upstream gradient is applied."""
+    return None if head.bias is None else head.bias.to(widened(dtype)).contiguous()
+
+
+def _product_dtype(head: Head) -> torch.dtype:
+    hidden, weight, device = head.hidden, head.weight, head.hidden.device.type
+    if weight is None:
+        return hidden.dtype
+    if torch.is_autocast_enabled(device) and torch.float64 not in (hidden.dtype, weight.dtype):
+        return torch.get_autocast_dtype(device)
+    if hidden.dtype != weight.dtype:
+        raise TypeError(f"hidden is {hidden.dtype} but weight is {weight.dtype}: cast one, or call under autocast")
+    return hidden.dtype

@@ -1,0 +1,138 @@
+"""The three ways to evaluate a tile of logits, and the one place that chooses among them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from logitless.kernels import hardware
+from logitless.ops.head.objective import LossOptions
+from logitless.ops.head.routes import torch_rows
+from logitless.ops.head.routes.route import Route, RowFunction
+from logitless.ops.head.routes.rowwise import RowwiseRoute
+from logitless.ops.head.types import Head
+
+# The least positions, hidden size and multiply-adds a product at which FP8 was seen to gain.
+FP8_LEAST = 2048, 896, 10**12
+
+_forced: list[str] = []
+_uses_triton: dict[tuple[object, ...], bool] = {}
+
+
+class Choice(NamedTuple):
+    name: str  # "hopper", "general" or "torch"
+    reason: str
+    fp8: bool = False
+    fp8_obstacle: str = ""  # why it is not in FP8, if that was asked for
+
+
+def choose_route(
+    device: torch.device | str,
+    dtype: torch.dtype,
+    hidden_size: int | None,
+    low_rank: bool = False,
+    capped_smoothing: bool = False,
+    divergence: bool = False,
+) -> Choice:
+    """The fastest route for products in `dtype`. `hidden_size` is None for logits that already exist."""
+    device = torch.device(device)
+    forced = _forced[-1] if _forced else None
+    if forced == "torch":
+        return Choice("torch", "it was forced")
+    if forced is None and (obstacle := hardware.triton_obstacle(device, dtype)):
+        return Choice("torch", obstacle)
+    if hidden_size is None:
+        return Choice("general", "the logits already exist")
+    if divergence:
+        return Choice("general", "a divergence needs both heads' logits at once")
+    if forced == "general" or (forced is None and not hardware.is_hopper(device)):
+        return Choice("general", "it was forced" if forced else "the GPU is not a Hopper")
+    if dtype != torch.bfloat16:
+        return Choice("general", f"the products are {dtype}, and the Hopper route needs bfloat16")
+    if hidden_size % 8:
+        return Choice("general", f"the hidden size {hidden_size} is not a multiple of 8")
+    if low_rank:
+        return Choice("general", "the head has a low-rank term")
+    if capped_smoothing:
+        return Choice("general", "label smoothing is combined with a soft-cap")
+    return Choice("hopper", "bfloat16 products on a Hopper GPU")
+
+
+def uses_triton(device: torch.device, dtype: torch.dtype) -> bool:
+    """`choose_route` for the layer ops, which ask at every launch."""
+    key = device, dtype, *_forced
+    if key not in _uses_triton:
+        _uses_triton[key] = choose_route(device, dtype, None).name != "torch"
+    return _uses_triton[key]
+
+
+def option_against_fp8(
+    head: Head, options: LossOptions, scratch_bytes: int | None, uniform: bool = False
+) -> str | None:
+    """`uniform` says that per-token results will all get the same upstream gradient."""
+    obstacles = {
+        "the results are per token, as with reduction='none'": options.reduction == "none" and not uniform,
+        "label smoothing would be rounded alike in every entry": options.label_smoothing > 0,
+        "the bias is trained": head.bias is not None and head.bias.requires_grad,
+        "scratch_bytes is set, and FP8 needs up to 2 GiB": scratch_bytes is not None,
+    }
+    return _first(obstacles)
+
+
+def choose_fp8(exact: Choice, head: Head, option: str | None) -> Choice:
+    """The `exact` route with its backward products in FP8, or else as it is, with the reason."""
+    operands, depth = [x for x in (head.hidden, head.weight) if x is not None], head.hidden.shape[-1]
+    positions = head.hidden.numel() // depth
+    is_small = positions < FP8_LEAST[0] or depth < FP8_LEAST[1] or positions * depth * head.vocab < FP8_LEAST[2]
+    obstacles = {
+        f"the route is {exact.name} ({exact.reason})": exact.name != "hopper",
+        "the hidden size is not a multiple of 16": depth % 16,
+        "an operand is float16": any(x.dtype == torch.float16 for x in operands),
+        "the head is too large for 2 GiB of scratch": head.vocab * depth > 2**30 or depth > 8192,
+        "the head is split over ranks": head.shard is not None,
+        "the head or the batch is too small to gain from it": is_small,
+    }
+    if obstacle := option or _first(obstacles):
+        return exact._replace(fp8_obstacle=obstacle)
+    return exact._replace(fp8=True)
+
+
+def why_exact(choice: Choice) -> str:
+    return f"precision='fp8' gives way to the exact route, as {choice.fp8_obstacle}"
+
+
+def _first(obstacles: Mapping[str, object]) -> str | None:
+    for obstacle, applies in obstacles.items():
+        if applies:
+            return obstacle
+    return None
+
+
+@contextmanager
+def force_route(name: str) -> Iterator[None]:
+    """For tests: choose as a machine whose best route is `name` would, in every thread."""
+    if name not in ("hopper", "general", "torch"):
+        raise ValueError(f"unknown route {name!r}")
+    _forced.append(name)
+    try:
+        yield
+    finally:
+        _forced.pop()
+
+
+def row_function(name: str) -> RowFunction:
+    if name == "torch":
+        return torch_rows.softmax_rows
+    from logitless.kernels.head.softmax import softmax_rows
+
+    return softmax_rows
+
+
+def load_route(name: str, dtype: torch.dtype) -> Route:
+    """Triton is imported only by a call that uses it."""
+    if name != "hopper":
+        return RowwiseRoute(row_function(name), dtype, in_torch=name == "torch")
+    from logitless.ops.head.routes.hopper import HopperRoute
+
+    return HopperRoute()

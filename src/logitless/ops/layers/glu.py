@@ -1,0 +1,149 @@
+"""SwiGLU and GeGLU: `activation(gate) * up`, saving only gate and up for the backward pass."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from logitless.kernels.layers.types import Sum
+from logitless.ops import checks
+from logitless.ops.backend import has_kernels, is_traced, wide
+from logitless.ops.layers.lora import total
+from logitless.ops.matmul import as_matrix
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
+
+
+def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
+    """`silu(gate) * up` in one pass, rounded as in eager torch. Without `up`, `gate` is packed: gate, then up."""
+    _check(gate, up)
+    return gated(gate, up, "silu")
+
+
+def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "tanh") -> Tensor:
+    """As `swiglu`, with `gelu(gate, approximate)`."""
+    _check(gate, up)
+    if approximate not in ("tanh", "none"):
+        raise ValueError(f"approximate must be 'tanh' or 'none', got {approximate!r}")
+    return gated(gate, up, "gelu_tanh" if approximate == "tanh" else "gelu")
+
+
+def _check(gate: Tensor, up: Tensor | None) -> None:
+    checks.check_channels("gate", gate)
+    if up is not None:
+        checks.check_twin("up", up, "gate", gate)
+    elif gate.shape[-1] % 2:
+        raise ValueError(f"a packed gate and up need an even last dimension, got shape {list(gate.shape)}")
+
+
+def gated(gate: Tensor, up: Tensor | None, activation: str, private: bool = False) -> Tensor:
+    """`swiglu` or `geglu` without the checks.
+
+    `private` promises that nothing else will hold the result's gradient, so that the gate's can take its memory.
+    """
+    return formula(gate, up, activation) if is_traced() else _Gated.apply(gate, up, activation, private)
+
+
+def formula(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
+    gate, up = gate.chunk(2, -1) if up is None else (gate, up)
+    return ACTIVATIONS[activation](gate) * up
+
+
+def product(inputs: Sequence[Sum], activation: str) -> Tensor:
+    """From gate and up, or one sum that packs them. For use inside a Function."""
+    if not _has_kernels(inputs):
+        return formula(*_totals(inputs), activation)
+    from logitless.kernels.layers import glu as kernel
+
+    gate, up = _gate_and_up(inputs)
+    out = gate.base.new_empty((*inputs[0].base.shape[:-1], gate.base.shape[-1]))
+    kernel.forward(gate, up, out, activation)
+    return out
+
+
+def gradients(
+    inputs: Sequence[Sum], dout: Sum, activation: str, *, spare_inputs: bool, spare_dout: bool, again: bool = False
+) -> tuple[list[Tensor], Tensor | None]:
+    """The gradient of each input, and the product if it is wanted `again`. What is spare may be overwritten."""
+    if not _has_kernels([*inputs, dout]):
+        gate, up = _totals(inputs)
+        return _gradients(gate, up, total(dout), activation), formula(gate, up, activation) if again else None
+    from logitless.kernels.layers import glu as kernel
+
+    if not dout.base.is_contiguous():
+        dout = dout._replace(base=dout.base.contiguous())
+    bases = [each.base for each in inputs]
+    if spare_inputs and bases[0].is_contiguous() and bases[-1].is_contiguous():
+        results = [each.detach() for each in bases]
+        torch.autograd.graph.increment_version(results)  # Should any node still need them, it will raise.
+    elif spare_dout and not again and len(bases) == 2:
+        results = [dout.base, torch.empty_like(dout.base)]
+    else:
+        results = [each.new_empty(each.shape) for each in bases]
+    out = None if not again else dout.base if spare_dout else torch.empty_like(dout.base)
+    (first, second), (dgate, dup) = _gate_and_up(inputs), results if len(results) == 2 else _halves(results[0])
+    kernel.backward(first, second, dout, dgate, dup, out, activation)
+    return results, out
+
+
+def _has_kernels(sums: Sequence[Sum]) -> bool:
+    """A sum's factors come from where its base does."""
+    return has_kernels(*[each.base for each in sums])
+
+
+def _totals(inputs: Sequence[Sum]) -> tuple[Tensor, Tensor | None]:
+    return total(inputs[0]), total(inputs[1]) if len(inputs) == 2 else None
+
+
+def _slope(gate: Tensor, activation: str) -> Tensor:
+    if activation == "gelu":
+        return torch.special.ndtr(gate) + gate * torch.exp(-0.5 * gate * gate) / math.sqrt(2 * math.pi)
+    # The other two are `gate * sigmoid(a * gate + b * gate**3)`.
+    a, b = (1.0, 0.0) if activation == "silu" else (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
+    cubic = b * gate * gate if b else 0.0
+    inner = gate * (a + cubic)
+    return torch.sigmoid(inner) * (1 + gate * torch.sigmoid(-inner) * (a + 3 * cubic))
+
+
+def _gradients(gate: Tensor, up: Tensor | None, dout: Tensor, activation: str) -> list[Tensor]:
+    first, second = map(wide, gate.chunk(2, -1) if up is None else (gate, up))
+    results = [dout * second * _slope(first, activation), dout * ACTIVATIONS[activation](first)]
+    results = [each.to(gate.dtype) for each in results]
+    return [torch.cat(results, -1)] if up is None else results
+
+
+def _halves(packed: Tensor) -> Sequence[Tensor]:
+    return as_matrix(packed).chunk(2, 1)
+
+
+def _gate_and_up(inputs: Sequence[Sum]) -> list[Sum]:
+    """As the kernels take them: views with one contiguous row for each token, or copies where there is no such view."""
+    halves = inputs[0].halves() if len(inputs) == 1 else inputs
+    return [each if each.base.is_contiguous() else each._replace(base=_in_rows(each.base)) for each in halves]
+
+
+def _in_rows(x: Tensor) -> Tensor:
+    x = as_matrix(x)
+    return x if x.stride(1) == 1 else x.contiguous()
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor | None, activation: str, private: bool) -> Tensor:
+        ctx.activation, ctx.private = activation, private
+        ctx.save_for_backward(gate, up)
+        return product([Sum(each) for each in (gate, up) if each is not None], activation)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> Any:
+        inputs = [Sum(each) for each in ctx.saved_tensors if each is not None]
+        results, _ = gradients(inputs, Sum(dout), ctx.activation, spare_inputs=False, spare_dout=ctx.private)
+        return *results, *[None] * (4 - len(results))

@@ -1,0 +1,118 @@
+"""Rotary position embedding of q and k together."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from logitless.ops import checks
+from logitless.ops.backend import has_kernels, is_traced, wide
+
+
+class Rotation(NamedTuple):
+    heads_first: bool
+    """`[batch, heads, length, width]` rather than `[batch, length, heads, width]`."""
+    interleaved: bool
+    dtypes: tuple[torch.dtype, ...]
+    """Of the two results."""
+    stepwise: bool = False
+    """Round the two products to that dtype before adding them."""
+
+
+def rope(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    unsqueeze_dim: int = 1,
+    interleaved: bool = False,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`x * cos + rotate_half(x) * sin` for q and k, computed in fp32 and rounded once to `dtype` or their own.
+
+    `unsqueeze_dim` is the axis of the heads, 1 or 2, of which k may have fewer. `cos` and `sin` are
+    `[batch or 1, length, turned]`, and channels past `turned` stay as they are. A channel is paired with the one half
+    of `turned` away, or if `interleaved` with its neighbour.
+    """
+    for name, value in (("q", q), ("k", k), ("cos", cos), ("sin", sin)):
+        checks.check_channels(name, value)
+    if unsqueeze_dim not in (1, 2):
+        raise ValueError(f"unsqueeze_dim must be 1 or 2, got {unsqueeze_dim!r}")
+    checks.check_dtype(dtype)
+    if problem := misfit(q, k, cos, sin, unsqueeze_dim == 1):
+        raise ValueError(problem)
+    return turn(q, k, cos, sin, Rotation(unsqueeze_dim == 1, bool(interleaved), (dtype or q.dtype, dtype or k.dtype)))
+
+
+def misfit(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_first: bool) -> str | None:
+    """What is wrong with these tensors' shapes or devices, if anything."""
+    axis, q_shape, k_shape, table = 2 if heads_first else 1, q.shape, k.shape, cos.shape
+    if len(q_shape) != 4 or len(k_shape) != 4 or (q_shape[::3], q_shape[axis]) != (k_shape[::3], k_shape[axis]):
+        return f"q and k must have four dimensions and differ only in their heads, got {[*q_shape]} and {[*k_shape]}"
+    batch, length, width = q_shape[0], q_shape[axis], q_shape[3]
+    fits = len(table) == 3 and table[0] in (1, batch) and table[1] == length and table[2] <= width
+    if not fits or table[2] % 2 or sin.shape != table:
+        wanted = f"[{batch} or 1, {length}, an even number up to {width}]"
+        return f"cos and sin must have shape {wanted}, got {[*table]} and {[*sin.shape]}"
+    if not q.device == k.device == cos.device == sin.device:
+        return f"q, k, cos and sin must be on one device, got {q.device}, {k.device}, {cos.device} and {sin.device}"
+    return None
+
+
+def turn(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+    """`rope` without the checks."""
+    if is_traced() or cos.requires_grad or sin.requires_grad:
+        return formula(q, k, cos, sin, rotation)
+    if not rotation.heads_first:
+        q, k = turn(q.transpose(1, 2), k.transpose(1, 2), cos, sin, rotation._replace(heads_first=True))
+        return q.transpose(1, 2), k.transpose(1, 2)
+    return _Turn.apply(q, k, cos, sin, rotation)
+
+
+def formula(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation, backward: bool = False) -> Any:
+    turned = cos.shape[-1]
+    cos, sin = (wide(table).unsqueeze(1 if rotation.heads_first else 2) for table in (cos, sin))
+    results = []
+    for x, dtype in zip((wide(q), wide(k)), rotation.dtypes, strict=True):
+        x, rest = x.split([turned, x.shape[-1] - turned], -1)
+        crossed = -_quarter_turn(x * sin, rotation) if backward else _quarter_turn(x, rotation) * sin
+        y = (x * cos).to(dtype) + crossed.to(dtype) if rotation.stepwise else x * cos + crossed
+        results.append((torch.cat([y, rest], -1) if rest.shape[-1] else y).to(dtype))
+    return tuple(results)
+
+
+def _quarter_turn(x: Tensor, rotation: Rotation) -> Tensor:
+    if rotation.interleaved:
+        return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+    first, second = x.chunk(2, -1)
+    return torch.cat([-second, first], -1)
+
+
+def _either_way(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation, backward: bool) -> Any:
+    if torch.float64 in rotation.dtypes or not has_kernels(q, k, cos, sin):
+        return formula(q, k, cos, sin, rotation, backward)
+    from logitless.kernels.layers import rope as kernel
+
+    return kernel.turn(q, k, cos, sin, rotation.dtypes, rotation.interleaved, rotation.stepwise, backward)
+
+
+class _Turn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> Any:
+        ctx.back = Rotation(rotation.heads_first, rotation.interleaved, (q.dtype, k.dtype))
+        ctx.save_for_backward(cos, sin)
+        q_out, k_out = _either_way(q, k, cos, sin, rotation, backward=False)
+        # Eager torch gives a contiguous result for a contiguous input, and callers may view it as such.
+        q_out, k_out = (
+            q_out.contiguous() if q.is_contiguous() else q_out,
+            k_out.contiguous() if k.is_contiguous() else k_out,
+        )
+        if q.requires_grad != k.requires_grad:  # Or attention would compute a gradient for a frozen projection.
+            ctx.mark_non_differentiable(k_out if q.requires_grad else q_out)
+        return q_out, k_out
+
+    @staticmethod
+    def backward(ctx: Any, dq: Tensor, dk: Tensor) -> Any:
+        cos, sin = ctx.saved_tensors
+        return *_either_way(dq, dk, cos, sin, ctx.back, backward=True), None, None, None
