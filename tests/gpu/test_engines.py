@@ -17,8 +17,8 @@ from tests.hf import tiny
 pytestmark = pytest.mark.gpu
 
 
-def triton_route(precision, low_rank=False):
-    name = choose_route("cuda", DTYPES[precision], 32, low_rank=low_rank).name
+def triton_route(precision, lora=False):
+    name = choose_route("cuda", DTYPES[precision], 32, lora=lora).name
     assert name != "torch"
     return name
 
@@ -50,7 +50,7 @@ SETUPS = [
 def test_trains_as_stock(request, loop, case):
     if "ZeRO" in loop.name and importlib.util.find_spec("deepspeed") is None:
         pytest.skip("needs deepspeed")
-    launch.check(request, loop, case, triton_route(loop.precision, low_rank=case is cases.LORA_ON_HEAD))
+    launch.check(request, loop, case, triton_route(loop.precision, lora=case is cases.LORA_ON_HEAD))
 
 
 @pytest.mark.parametrize(("precision", "case"), [("fp32", cases.BIAS), ("bf16", cases.SOFT_CAP)], ids=["fp32", "bf16"])
@@ -71,7 +71,7 @@ def test_an_offloaded_head(request, tmp_path, patch_first):
 def test_a_4_bit_base(request, tmp_path, case):
     pytest.importorskip("bitsandbytes")
     launch.label(request, "bitsandbytes 4-bit base", case.name.partition(",")[0], "cuda")
-    placement.check_four_bit(tmp_path, "cuda", case, triton_route("bf16", low_rank=case is cases.LORA_ON_HEAD))
+    placement.check_four_bit(tmp_path, "cuda", case, triton_route("bf16", lora=case is cases.LORA_ON_HEAD))
 
 
 def test_a_head_on_another_device_than_the_labels(request):

@@ -17,12 +17,12 @@ from triton.runtime.jit import JITFunction
 import logitless
 from logitless.kernels import hardware
 from logitless.kernels.tiles import WIDEST_NORM
-from logitless.ops.checks import NAMED_OUTPUTS
+from logitless.ops.backend import force_route
 from logitless.ops.head import routes
+from logitless.ops.head.checks import NAMED_OUTPUTS
 from logitless.ops.head.dispatch import project
 from logitless.ops.head.labels import Targets
 from logitless.ops.head.objective import LossOptions
-from logitless.ops.head.routes import force_route
 from logitless.ops.head.types import Head
 from logitless.ops.layers.lora import add_low_rank
 from logitless.ops.layers.mlp import mlp

@@ -8,8 +8,8 @@ import torch
 
 import logitless
 from logitless.kernels import hardware
+from logitless.ops.backend import force_route
 from logitless.ops.head import chunks as sweep
-from logitless.ops.head.routes import force_route
 from tests import interpreter
 from tests.ops import reference
 

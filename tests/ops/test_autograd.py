@@ -141,10 +141,12 @@ def test_second_derivatives_are_refused():
 
 def test_the_link_shares_the_losss_node_and_the_divisor_replaces_the_count(route):
     hidden, weight, target, _ = route.inputs()
-    link = torch.arange(3.0, device=DEVICE)
-    result = project(Head(hidden, weight), Targets(target), LossOptions(), link=link, divisor=torch.tensor(18))
-    assert result.link.grad_fn is result.value.grad_fn and torch.equal(result.link, link)
-    got = [2 * result.value, *torch.autograd.grad(2 * result.value + 0 * result.link.sum(), (hidden, weight))]
+    placeholder = torch.arange(3.0, device=DEVICE)
+    result = project(
+        Head(hidden, weight), Targets(target), LossOptions(), placeholder=placeholder, divisor=torch.tensor(18)
+    )
+    assert result.placeholder.grad_fn is result.value.grad_fn and torch.equal(result.placeholder, placeholder)
+    got = [2 * result.value, *torch.autograd.grad(2 * result.value + 0 * result.placeholder.sum(), (hidden, weight))]
     reference.assert_matches(got, route.check([hidden, weight, target]), route.dtype)
 
 

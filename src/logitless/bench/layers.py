@@ -16,7 +16,7 @@ import logitless
 from logitless.bench.failures import failure_noted
 from logitless.bench.results import FLOOR, OURS, Report, Result, Row
 from logitless.bench.timing import round_order, time_calls
-from logitless.kernels.layers.types import Sum
+from logitless.kernels.layers.types import LoraOutput
 from logitless.ops.layers import glu as gated
 from logitless.ops.layers.lora import add_low_rank
 
@@ -51,10 +51,10 @@ def _heads_first(rope: Callable[..., Any]) -> Callable[..., Any]:
 
 def _gating_with_lora(gate: Tensor, up: Tensor, dout: Tensor, down: Tensor, second: Tensor, first: Tensor) -> Any:
     """The two passes of an MLP with LoRA, between its products."""
-    inputs = [Sum(each, down, second, 0.01) for each in (gate, up)]
+    inputs = [LoraOutput(each, down, second, 0.01) for each in (gate, up)]
     with torch.no_grad():
         product = gated.product(inputs, "silu")
-        dout_sum = Sum(dout, down, first.T)
+        dout_sum = LoraOutput(dout, down, first.T)
         return product, gated.gradients(inputs, dout_sum, "silu", spare_inputs=False, spare_dout=False, again=True)
 
 

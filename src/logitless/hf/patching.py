@@ -148,5 +148,5 @@ def _foresee_route(report: Report, parts: heads.Parts) -> None:
     linear = parts.linears[-1]
     weight = getattr(linear, "weight", None)
     if report.route is None and torch.is_tensor(weight) and not weight.is_meta:
-        choice = choose_route(weight.device, weight.dtype, linear.in_features, low_rank="lora" in parts.kinds)
+        choice = choose_route(weight.device, weight.dtype, linear.in_features, lora="lora" in parts.kinds)
         report.expected_route, report.route_reason = choice.name, choice.reason

@@ -113,9 +113,9 @@ class Report:
 
     def record_route(self, route: Choice) -> None:
         self.route, self.route_reason = route.name, route.reason
-        if route.fp8 or route.fp8_obstacle:
+        if route.fp8 or route.fp8_unsupported_reason:
             self.ran_in_fp8 = route.fp8
-        if route.fp8_obstacle:
+        if route.fp8_unsupported_reason:
             _note_by_key(self._key, why_exact(route))
 
     def count_layer_call(self, kind: str) -> None:

@@ -21,7 +21,7 @@ from logitless.hf.head.loss import tied
 from logitless.hf.head.transform import Tail
 from logitless.hf.report import UnsupportedModelError
 from logitless.hf.state import State, examine, require_patched
-from logitless.ops.checks import checked_ids
+from logitless.ops.head.checks import checked_ids
 from logitless.ops.head.dispatch import Result
 from logitless.ops.head.labels import Targets
 from logitless.ops.head.log_probs import score
@@ -113,7 +113,7 @@ class Scoring:
             score_ids=score_ids,
             support_ids=support_ids,
             uniform_upstream=self.uniform_upstream,
-            link=link,
+            placeholder=link,
             scratch_bytes=self.scratch_bytes,
             fp8=fp8,
         )

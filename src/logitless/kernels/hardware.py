@@ -15,7 +15,7 @@ _HAS_COMPILER = bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which
 _STAY = nullcontext()
 
 
-def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+def triton_unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why Triton kernels cannot run on these tensors, or None if they can."""
     if device.type != "cuda":
         return f"the tensors are on {device.type}"

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from logitless.losses.checks import check_choice
-from logitless.ops import checks
+from logitless.ops.backend import autocast_dtype
+from logitless.ops.checks import IGNORE_INDEX
+from logitless.ops.head import checks
 from logitless.ops.head.dispatch import project
 from logitless.ops.head.labels import Targets
 from logitless.ops.head.objective import LossOptions
@@ -35,7 +37,7 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
     def __init__(
         self,
         ce_weight: Tensor | None = None,
-        ignore_index: int = -100,
+        ignore_index: int = IGNORE_INDEX,
         lse_square_scale: float = 0.0,
         label_smoothing: float = 0.0,
         reduction: str = "mean",
@@ -61,7 +63,7 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
         context: Any = contextlib.nullcontext()
         if self.accum_dtype is not None and _gets_narrow_gradient(lin_weight):
             # The engine adds a gradient up in its tensor's dtype at least. Autocast keeps the products narrow.
-            if not torch.is_autocast_enabled(_input.device.type):
+            if autocast_dtype(_input.device) is None:
                 context = torch.autocast(_input.device.type, lin_weight.dtype, cache_enabled=False)
             lin_weight = lin_weight.float()
         with context:
@@ -79,7 +81,7 @@ class LigerFusedLinearCrossEntropyFunction:
         target: Tensor,
         bias: Tensor | None = None,
         ce_weight: Tensor | None = None,
-        ignore_index: int = -100,
+        ignore_index: int = IGNORE_INDEX,
         lse_square_scale: float = 0.0,
         label_smoothing: float = 0.0,
         reduction: str = "mean",
@@ -120,7 +122,7 @@ class LigerCrossEntropyLoss(nn.Module):
     def __init__(
         self,
         weight: Tensor | None = None,
-        ignore_index: int = -100,
+        ignore_index: int = IGNORE_INDEX,
         lse_square_scale: float = 0.0,
         label_smoothing: float = 0.0,
         reduction: str = "mean",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from logitless.liger.base import Loss
+from logitless.ops.checks import IGNORE_INDEX
 from logitless.ops.head.cross_entropy import linear_cross_entropy
 from logitless.ops.head.divergence import linear_divergence
 
@@ -18,7 +19,7 @@ class LigerFusedLinearJSDLoss(Loss):
     weight_hard_loss: float = 0.5
     weight_soft_loss: float = 0.5
     beta: float = 0.5
-    ignore_index: int = -100
+    ignore_index: int = IGNORE_INDEX
     temperature: float = 1.0
     compiled: bool = True
     chunk_size: int = 1024

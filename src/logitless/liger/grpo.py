@@ -16,6 +16,7 @@ from logitless.liger.base import Loss, require_unused
 from logitless.losses.checks import check_choice, check_number, check_shape, check_tokens
 from logitless.losses.grpo import importance_ratio, kl_estimate, other_policy
 from logitless.losses.sequences import row_means, token_mean
+from logitless.ops.backend import autocast_dtype
 from logitless.ops.head.log_probs import linear_log_probs
 
 _CLIPPED = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
@@ -99,7 +100,7 @@ class LigerFusedLinearGRPOLoss(Loss):
         return self._reduce(losses, mask, num_items_in_batch), tuple(metrics)
 
     def _log_probs(self, hidden: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None) -> Tensor:
-        if not torch.is_autocast_enabled(hidden.device.type):
+        if autocast_dtype(hidden.device) is None:
             weight = weight.to(hidden.dtype)  # Trainers that keep fp32 weights call this loss outside their autocast.
         return linear_log_probs(hidden, weight, ids, bias, ignore_index=_MASKED, temperature=self.temperature).log_probs
 

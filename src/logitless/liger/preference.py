@@ -17,6 +17,7 @@ from logitless.liger.base import Loss, require_unused
 from logitless.losses.checks import check_choice
 from logitless.losses.orpo import log_odds
 from logitless.losses.sequences import chosen_nll, lengths, pairs
+from logitless.ops.checks import IGNORE_INDEX
 from logitless.ops.head.cross_entropy import linear_cross_entropy
 from logitless.ops.head.log_probs import linear_log_probs
 
@@ -69,7 +70,7 @@ def _nll(rows: _Rows, wanted: bool) -> Tensor:
 class LigerFusedLinearDPOLoss(Loss):
     """The metrics end with the chosen and the rejected rewards."""
 
-    ignore_index: int = -100
+    ignore_index: int = IGNORE_INDEX
     beta: float = 0.1
     alpha: float = 1.0
     compute_nll_loss: bool = False
@@ -115,7 +116,7 @@ class LigerFusedLinearDPOLoss(Loss):
 class LigerFusedLinearCPOLoss(Loss):
     """The metrics end with the chosen and the rejected rewards."""
 
-    ignore_index: int = -100
+    ignore_index: int = IGNORE_INDEX
     beta: float = 0.1
     alpha: float = 1.0
     label_smoothing: float = 0.0
@@ -135,7 +136,7 @@ class LigerFusedLinearCPOLoss(Loss):
 class LigerFusedLinearSimPOLoss(Loss):
     """The metrics end with the chosen and the rejected rewards."""
 
-    ignore_index: int = -100
+    ignore_index: int = IGNORE_INDEX
     beta: float = 0.1
     alpha: float = 1.0
     label_smoothing: float = 0.0
@@ -157,7 +158,7 @@ class LigerFusedLinearSimPOLoss(Loss):
 class LigerFusedLinearORPOLoss(Loss):
     """The metrics end with both rewards, the mean log-sigmoid of the log odds ratio, and that ratio's mean."""
 
-    ignore_index: int = -100
+    ignore_index: int = IGNORE_INDEX
     beta: float = 0.1
     compute_nll_loss: bool = True
     compiled: bool = True
@@ -189,7 +190,7 @@ class LigerFusedLinearORPOLoss(Loss):
 class LigerFusedLinearKTOLoss(Loss):
     """The metrics are sums over the desirable rows and over the others: of log-probs, of logits and of rewards."""
 
-    ignore_index: int = -100
+    ignore_index: int = IGNORE_INDEX
     beta: float = 0.1
     compiled: bool = True
     use_ref_model: bool = False

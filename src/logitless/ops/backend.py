@@ -1,15 +1,54 @@
-"""What the layer ops share: when they launch a kernel, and when they are left to torch."""
+"""Whether an op launches Triton kernels or runs in plain torch, and in which dtype."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from logitless.ops.head.routes import uses_triton
+from logitless.kernels import hardware
 
 _PLAIN = Tensor, torch.nn.Parameter
+_forced: list[str] = []
+_uses_triton: dict[tuple[object, ...], bool] = {}
+
+
+@contextmanager
+def force_route(name: str) -> Iterator[None]:
+    """For tests: choose as a machine whose best route is `name` would, in every thread."""
+    if name not in ("hopper", "general", "torch"):
+        raise ValueError(f"unknown route {name!r}")
+    _forced.append(name)
+    try:
+        yield
+    finally:
+        _forced.pop()
+
+
+def forced_route() -> str | None:
+    return _forced[-1] if _forced else None
+
+
+def triton_unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Say why ops on such tensors run in plain torch, or return None if they launch Triton kernels."""
+    if _forced:
+        return "it was forced" if _forced[-1] == "torch" else None
+    return hardware.triton_unsupported_reason(device, dtype)
+
+
+def uses_triton(device: torch.device, dtype: torch.dtype) -> bool:
+    """Cache `triton_unsupported_reason` for the layer ops, which ask at every launch."""
+    key = device, dtype, *_forced
+    if key not in _uses_triton:
+        _uses_triton[key] = triton_unsupported_reason(device, dtype) is None
+    return _uses_triton[key]
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """Return the dtype that autocast gives matmuls on `device`, or None where it is off."""
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 def is_traced() -> bool:
@@ -37,14 +76,14 @@ def without_autocast(backward: Callable[..., Any]) -> Any:
 
     @functools.wraps(backward)
     def run(ctx: Any, *gradients: Tensor) -> Any:
-        kind = gradients[0].device.type
-        if not torch.is_autocast_enabled(kind):
+        device = gradients[0].device
+        if autocast_dtype(device) is None:
             return backward(ctx, *gradients)
-        with torch.autocast(kind, enabled=False):
+        with torch.autocast(device.type, enabled=False):
             return backward(ctx, *gradients)
 
     return run
 
 
-def wide(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -42,7 +42,7 @@ def ours_in_fp8(inputs: Inputs) -> dict[str, Loss]:
     hidden = inputs.hidden
     route = choose_fp8(choose_route(hidden.device, hidden.dtype, hidden.shape[-1]), Head(hidden, inputs.weight), None)
     if not route.fp8:
-        raise Unavailable(route.fp8_obstacle)
+        raise Unavailable(route.fp8_unsupported_reason)
     return {"": partial(linear_cross_entropy, precision="fp8")}
 
 

@@ -28,7 +28,7 @@ class Request:
 
     def answer(self, head: Head, targets: Targets, link: torch.Tensor, fp8: bool) -> Result:
         divisor = self.divisor.to(link.device).reshape(()) if torch.is_tensor(self.divisor) else self.divisor
-        return project(head, targets, self.options, divisor=divisor, outputs=self.outputs, link=link, fp8=fp8)
+        return project(head, targets, self.options, divisor=divisor, outputs=self.outputs, placeholder=link, fp8=fp8)
 
 
 @dataclass

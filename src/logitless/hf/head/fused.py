@@ -31,7 +31,7 @@ def fuse(call: Call, linear: Any, hidden: torch.Tensor, weight: Any) -> torch.Te
     fp8 = call.report.precision == "fp8"
     call.result = call.request.answer(head, call.targets, call.sent.view(*hidden.shape[:-1], 1), fp8)
     call.report.record_route(call.result.route)
-    link = call.result.link
+    link = call.result.placeholder
     assert link is not None
     call.link_version = version(link)
     if not torch.compiler.is_compiling():
@@ -66,5 +66,5 @@ def _head(call: Call, hidden: torch.Tensor, weight: Any, bias: Any) -> Head:
     hidden = sharding.whole(hidden).reshape(*shape, hidden.shape[-1])
     tail = call.tail
     return Head(
-        hidden, weight, bias, low_rank=low_rank, scale=tail.scale, softcap=tail.softcap, width=tail.width, shard=shard
+        hidden, weight, bias, lora=low_rank, scale=tail.scale, softcap=tail.softcap, width=tail.width, shard=shard
     )

@@ -98,8 +98,8 @@ def _untouched(call: Call, seen: torch.Tensor) -> bool:
     """Most models hand the head's output straight to the loss, and that shows without reading the device."""
     if call.link_version is None or call.tail.scale != 1 or call.tail.softcap is not None:
         return False
-    assert call.result is not None and call.result.link is not None
-    return same_values(seen, call.result.link) and version(call.result.link) == call.link_version
+    assert call.result is not None and call.result.placeholder is not None
+    return same_values(seen, call.result.placeholder) and version(call.result.placeholder) == call.link_version
 
 
 def _smoothed_loss(call: Call, logits: torch.Tensor) -> torch.Tensor:

@@ -12,8 +12,7 @@ from logitless.hf import binding
 from logitless.hf.head.call import local
 from logitless.hf.probing import apart, attempt
 from logitless.hf.report import Report
-from logitless.ops.backend import is_traced
-from logitless.ops.head.routes import choose_route
+from logitless.ops.backend import is_traced, triton_unsupported_reason
 
 SWAP = "_logitless_swap"
 _SETTINGS = {float, bool}
@@ -43,8 +42,8 @@ class Swap:
         key = key, device, x.dtype, autocast, settings(module)
         if (form := self.forms.get(key)) is None:
             form = self.forms[key] = apart(lambda: attempt(probe), device, autocast)
-            route = choose_route(device, x.dtype, None)
-            self.report.layer_route = f"torch, as {route.reason}" if route.name == "torch" else "triton"
+            reason = triton_unsupported_reason(device, x.dtype)
+            self.report.layer_route = f"torch, as {reason}" if reason else "triton"
         return self.decline(form) if isinstance(form, str) else form
 
     def count(self) -> None:

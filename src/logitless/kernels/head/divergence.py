@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from logitless.kernels.head.logits import LOWEST, UNFUSED, exp, load_logits, tail_arguments, times_slope
-from logitless.kernels.head.types import PairStats, Tail
+from logitless.kernels.head.logits import LOWEST, UNFUSED, load_logits, tail_arguments, times_slope
+from logitless.kernels.head.types import Epilogue, PairStats
+from logitless.kernels.math import exp
 from logitless.kernels.tiles import pair_tile
 
 
@@ -119,7 +120,7 @@ def _divergence_rows(
 
 def divergence_rows(
     logits: tuple[Tensor, Tensor],
-    tails: tuple[Tail, Tail],
+    tails: tuple[Epilogue, Epilogue],
     beta: float,
     stats: PairStats,
     *,

@@ -14,8 +14,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from logitless.kernels import hardware
-from logitless.kernels.head.logits import UNFUSED, apply_tail, exp, load_or, tail_arguments, times_slope
-from logitless.kernels.head.types import Tail
+from logitless.kernels.head.logits import UNFUSED, apply_tail, load_or, tail_arguments, times_slope
+from logitless.kernels.head.types import Epilogue
+from logitless.kernels.math import exp
 from logitless.kernels.tiles import ProductTile
 
 
@@ -135,7 +136,7 @@ def piece_count(width: int, tile: ProductTile) -> int:
 def exp_product(
     x: Tensor,
     w: Tensor,
-    tail: Tail,
+    tail: Epilogue,
     tile: ProductTile,
     *,
     target: Tensor | None = None,

@@ -12,14 +12,14 @@ from torch import Tensor
 from logitless.kernels.head.logits import (
     LOWEST,
     UNFUSED,
-    exp,
     load_logits,
     load_or,
     row_terms,
     tail_arguments,
     times_slope,
 )
-from logitless.kernels.head.types import Pull, Stats, Tail
+from logitless.kernels.head.types import Epilogue, Pull, Stats
+from logitless.kernels.math import exp
 from logitless.kernels.tiles import row_tile
 
 
@@ -102,7 +102,7 @@ def _softmax_rows(
 def softmax_rows(
     logits: Tensor,
     target: Tensor,
-    tail: Tail,
+    tail: Epilogue,
     stats: Stats,
     *,
     measure: bool,

@@ -13,7 +13,7 @@ from torch import Tensor
 from logitless.kernels.head.exp_matmul import Terms
 from logitless.kernels.head.gather_dot import dot
 from logitless.kernels.head.logits import UNFUSED, apply_tail, load_or, row_terms, tail_arguments, times_slope
-from logitless.kernels.head.types import Pull, Stats, Tail
+from logitless.kernels.head.types import Epilogue, Pull, Stats
 
 # Shifting a little above the target leaves more of bf16's range for logits that top it: 63 nats in all.
 HEADROOM = tl.constexpr(22.0)
@@ -34,7 +34,7 @@ def _anchor(x_ptr, w_ptr, bias_ptr, target_ptr, shift_ptr, target_logit_ptr, ala
     tl.store(target_logit_ptr + row, tl.where(is_here, z, float("-inf")))
 
 
-def anchor(x: Tensor, w: Tensor, target: Tensor, tail: Tail, stats: Stats) -> Tensor:
+def anchor(x: Tensor, w: Tensor, target: Tensor, tail: Epilogue, stats: Stats) -> Tensor:
     """Fill `stats.target_logit` and `stats.shift`. Returns a cleared alarm for `add_up`, which saves a launch."""
     alarm = x.new_empty((), dtype=torch.int32)
     _anchor[(x.shape[0],)](
@@ -77,7 +77,7 @@ def gradient_terms(stats: Stats, pull: Pull) -> Terms:
     return terms
 
 
-def complete_block(block: Tensor, target: Tensor, tail: Tail, stats: Stats, pull: Pull) -> Tensor:
+def complete_block(block: Tensor, target: Tensor, tail: Epilogue, stats: Stats, pull: Pull) -> Tensor:
     """Write the target's entries into a block of exponentials. Times the returned row factors, it is the gradient."""
     factor = stats.rest.new_empty(len(block))
     _launch_terms(stats, pull, Terms(factor), block, target, tail_arguments(tail.scale, tail.cap))
@@ -108,7 +108,7 @@ def _smooth(block_ptr, target_ptr, weight_ptr, entry_ptr, flat_ptr, class_weight
     tl.store(at, dz - scale * tl.load(flat_ptr + row) * load_or(class_weight_ptr, columns, inside, 1.0), inside)
 
 
-def smooth(block: Tensor, target: Tensor, tail: Tail, terms: Terms) -> None:
+def smooth(block: Tensor, target: Tensor, tail: Epilogue, terms: Terms) -> None:
     """Turn a block of exponentials into the gradient with label smoothing, which no row factor can express.
 
     Not for a capped tail, whose slope would be needed for each entry.

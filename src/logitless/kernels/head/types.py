@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-class Tail(NamedTuple):
+class Epilogue(NamedTuple):
     """From a product to logits: `z = cap * tanh(scale * (product + bias) / cap)`.
 
     The class weights ride along because they too have one entry for each column.
@@ -18,8 +18,8 @@ class Tail(NamedTuple):
     bias: Tensor | None
     class_weight: Tensor | None
 
-    def columns(self, part: slice) -> "Tail":
-        return Tail(self.scale, self.cap, *_sliced((self.bias, self.class_weight), part))
+    def columns(self, part: slice) -> "Epilogue":
+        return Epilogue(self.scale, self.cap, *_sliced((self.bias, self.class_weight), part))
 
 
 class Stats(NamedTuple):

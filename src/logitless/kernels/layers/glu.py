@@ -12,10 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from logitless.kernels import tiles
-from logitless.kernels.head.logits import exp
 from logitless.kernels.launch import launch
 from logitless.kernels.layers.lora import fetch, place, product, updated
-from logitless.kernels.layers.types import Sum
+from logitless.kernels.layers.types import LoraOutput
+from logitless.kernels.math import exp
 
 
 @triton.jit
@@ -101,7 +101,7 @@ def _gated_backward(
         tl.store(out_ptr + rows * width + columns, up * (gate * share), inside)
 
 
-def _arguments(each: Sum, by_rank: bool = False) -> tuple[Any, ...]:
+def _arguments(each: LoraOutput, by_rank: bool = False) -> tuple[Any, ...]:
     base, down, up, scale = each
     if down is None or up is None:
         return base, None, None, None, 0
@@ -119,9 +119,9 @@ def _extent(like: Tensor, activation: str, tile: tiles.MatrixTile) -> tuple[int,
     return tile.programs(height, width), (height, width, activation, tile.rows, tile.columns)
 
 
-def forward(gate: Sum, up: Sum, out: Tensor, activation: str) -> None:
+def forward(gate: LoraOutput, up: LoraOutput, out: Tensor, activation: str) -> None:
     """Fills `out`, which is contiguous."""
-    is_plain = gate.up is None and up.up is None
+    is_plain = gate.lora_b is None and up.lora_b is None
     tile = tiles.GATED if is_plain else tiles.GATED_LOW_RANK
     (programs, extent), strides = _extent(out, activation, tile), (_row_stride(gate.base), _row_stride(up.base))
     launch(
@@ -129,9 +129,15 @@ def forward(gate: Sum, up: Sum, out: Tensor, activation: str) -> None:
     )
 
 
-def backward(gate: Sum, up: Sum, dout: Sum, dgate: Tensor, dup: Tensor, out: Tensor | None, activation: str) -> None:
+def backward(
+    gate: LoraOutput, up: LoraOutput, dout: LoraOutput, dgate: Tensor, dup: Tensor, out: Tensor | None, activation: str
+) -> None:
     """Fills `dgate` and `dup`, which have the same strides. `dout` and `out` are contiguous. Any may be an input."""
-    tile = tiles.GATED if gate.up is None and up.up is None and dout.up is None else tiles.GATED_LOW_RANK_BACKWARD
+    tile = (
+        tiles.GATED
+        if gate.lora_b is None and up.lora_b is None and dout.lora_b is None
+        else tiles.GATED_LOW_RANK_BACKWARD
+    )
     # What widens a gradient is LoRA's first factor, which is stored by rank.
     sums = *_arguments(gate), *_arguments(up), *_arguments(dout, by_rank=True)
     strides = _row_stride(gate.base), _row_stride(up.base), _row_stride(dgate)

@@ -5,14 +5,17 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Sum(NamedTuple):
-    """`base + down @ up.T * scale`, not yet added. `down` is `[..., rank]` and `up` is `[width, rank]`."""
+class LoraOutput(NamedTuple):
+    """`base + xa @ lora_b.T * scale`, not yet added. `xa` is `[..., rank]` and `lora_b` is `[width, rank]`."""
 
     base: Tensor
-    down: Tensor | None = None
-    up: Tensor | None = None
+    xa: Tensor | None = None
+    lora_b: Tensor | None = None
     scale: float = 1.0
 
-    def halves(self) -> list["Sum"]:
-        ups = (None, None) if self.up is None else self.up.chunk(2)
-        return [Sum(base, self.down, up, self.scale) for base, up in zip(self.base.chunk(2, -1), ups, strict=True)]
+    def halves(self) -> list["LoraOutput"]:
+        halves = (None, None) if self.lora_b is None else self.lora_b.chunk(2)
+        return [
+            LoraOutput(base, self.xa, lora_b, self.scale)
+            for base, lora_b in zip(self.base.chunk(2, -1), halves, strict=True)
+        ]

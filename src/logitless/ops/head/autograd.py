@@ -15,12 +15,12 @@ from logitless.ops.head.passes import finish, running_on
 from logitless.ops.head.types import Constants, Job, Needs, Operands
 
 
-class Projection(Function):
-    """Returns the value, the link's copy, then the job's outputs."""
+class FusedHead(Function):
+    """Returns the value, the placeholder's copy, then the job's outputs."""
 
     @staticmethod
     def forward(
-        ctx: Any, job: Job, kept: Kept, constants: Constants, needs: Needs, link: Tensor | None, *tensors: Any
+        ctx: Any, job: Job, kept: Kept, constants: Constants, needs: Needs, placeholder: Tensor | None, *tensors: Any
     ) -> tuple[Tensor | None, ...]:
         operands = Operands(*tensors)
         early = _early_needs(job, operands, needs)
@@ -40,10 +40,12 @@ class Projection(Function):
         value, outputs = result.value.clone(), [output.clone() for output in result.outputs]
         named = zip(job.outputs, outputs, strict=True)
         ctx.mark_non_differentiable(*(output for name, output in named if not is_differentiable(job, name)))
-        return value, None if link is None else link.clone(), *outputs
+        return value, None if placeholder is None else placeholder.clone(), *outputs
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None, _link: Tensor | None, *others: Tensor | None) -> tuple[Any, ...]:
+    def backward(
+        ctx: Any, upstream: Tensor | None, _placeholder: Tensor | None, *others: Tensor | None
+    ) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("logitless has no second derivatives, so it cannot run with create_graph=True")
         job, kept, untracked, needs, stats = ctx.call

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from logitless.kernels.head.types import Pull, Tail, count_sums
+from logitless.kernels.head.types import Epilogue, Pull, count_sums
 from logitless.ops import matmul as products
 from logitless.ops.head.gradients import InputGradient, Pending, WeightGradient
 from logitless.ops.head.labels import Kept
@@ -58,7 +58,7 @@ class Projector:
     """Evaluates `terms` for the kept tokens. Their weights begin at the vocabulary's entry `start`."""
 
     def __init__(
-        self, route: Route, operands: Operands, terms: Sequence[Term], tails: Sequence[Tail], kept: Kept, start: int
+        self, route: Route, operands: Operands, terms: Sequence[Term], tails: Sequence[Epilogue], kept: Kept, start: int
     ) -> None:
         self.route, self.operands, self.tails, self.index, self.guess = route, operands, tails, kept.index, kept.guess
         self.target = kept.labels - start if start else kept.labels

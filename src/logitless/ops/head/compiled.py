@@ -138,15 +138,17 @@ def _unpack(tensors: Sequence[Any]) -> tuple[list[Any], Tensor, list[Any]]:
 
 class _Traced(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: Job, plain: tuple[Any, ...], link: Tensor | None, *tensors: Any) -> tuple[Any, ...]:
+    def forward(
+        ctx: Any, job: Job, plain: tuple[Any, ...], placeholder: Tensor | None, *tensors: Any
+    ) -> tuple[Any, ...]:
         value, *rest = _project(*_unpack(tensors), *plain)
         outputs, saved = rest[: len(job.outputs)], rest[len(job.outputs) :]
         ctx.job, ctx.plain, ctx.is_early = job, plain, _is_early(job, Operands(*tensors[:_OPERANDS]))
         ctx.save_for_backward(*(() if ctx.is_early else tensors), *saved)
-        return value, value.clone() if link is None else link.clone(), *outputs
+        return value, value.clone() if placeholder is None else placeholder.clone(), *outputs
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _link: Tensor, *others: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, upstream: Tensor, _placeholder: Tensor, *others: Tensor) -> tuple[Any, ...]:
         saved, job, (_, needs, *_) = ctx.saved_tensors, ctx.job, ctx.plain
         if ctx.is_early:
             pairs = zip(saved[::2], saved[1::2], strict=True)
@@ -159,16 +161,16 @@ class _Traced(torch.autograd.Function):
 
 
 def project_traced(
-    job: Job, targets: Targets, constants: Constants, needs: Needs, link: Tensor | None, operands: Operands
+    job: Job, targets: Targets, constants: Constants, needs: Needs, placeholder: Tensor | None, operands: Operands
 ) -> tuple[Any, ...]:
-    """What `Projection.apply` returns."""
+    """What `FusedHead.apply` returns."""
     if isinstance(constants.divisor, (int, float)):
         constants = constants._replace(
             divisor=operands.hidden.new_full((), constants.divisor, dtype=widened(job.dtype))
         )
     tensors = [x.detach() if isinstance(x, Tensor) else x for x in constants]
     plain = (targets.ignore_index, list(needs), " ".join(job.outputs), *[getattr(job, name) for name in _JOB_FIELDS])
-    value, linked, *outputs = _Traced.apply(job, plain, link, *operands, targets.labels, *tensors)
+    value, placeholder_copy, *outputs = _Traced.apply(job, plain, placeholder, *operands, targets.labels, *tensors)
     named = zip(job.outputs, outputs, strict=True)
     outputs = [output if is_differentiable(job, name) else output.detach() for name, output in named]
-    return value, None if link is None else linked, *outputs
+    return value, None if placeholder is None else placeholder_copy, *outputs

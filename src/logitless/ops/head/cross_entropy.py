@@ -5,7 +5,8 @@ import warnings
 from torch import Tensor
 
 from logitless.compat.compiler import runs_while_tracing
-from logitless.ops import checks
+from logitless.ops.checks import IGNORE_INDEX, asks_for_fp8
+from logitless.ops.head import checks
 from logitless.ops.head.dispatch import project
 from logitless.ops.head.labels import Targets
 from logitless.ops.head.objective import LossOptions
@@ -21,7 +22,7 @@ def linear_cross_entropy(
     *,
     class_weight: Tensor | None = None,
     token_weight: Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int = IGNORE_INDEX,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
@@ -42,11 +43,11 @@ def linear_cross_entropy(
     checks.check_direct_call(hidden, weight, target)
     head = Head(hidden, weight, bias, scale=logit_scale, softcap=softcap)
     options = LossOptions(reduction, label_smoothing, z_loss, class_weight, token_weight)
-    if (fp8 := checks.asks_for_fp8(precision)) and (option := option_against_fp8(head, options, scratch_bytes)):
+    if (fp8 := asks_for_fp8(precision)) and (option := option_against_fp8(head, options, scratch_bytes)):
         given = f"{reduction=}, {label_smoothing=}, {scratch_bytes=}"
         raise ValueError(f"precision='fp8' cannot be used, as {option} (got {given})")
     result = project(head, Targets(target, ignore_index), options, scratch_bytes=scratch_bytes, fp8=fp8)
-    if result.route.fp8_obstacle:
+    if result.route.fp8_unsupported_reason:
         _warn(why_exact(result.route))
     return result.value
 
@@ -62,7 +63,7 @@ def cross_entropy(
     *,
     class_weight: Tensor | None = None,
     token_weight: Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int = IGNORE_INDEX,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,

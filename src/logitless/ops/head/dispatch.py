@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from logitless.ops import checks
-from logitless.ops.head.autograd import Projection
+from logitless.ops.backend import autocast_dtype
+from logitless.ops.head import checks
+from logitless.ops.head.autograd import FusedHead
 from logitless.ops.head.compiled import project_traced
 from logitless.ops.head.labels import Targets, WrongGuess
 from logitless.ops.head.objective import LossOptions
@@ -19,7 +20,7 @@ from logitless.ops.matmul import widened
 
 class Result(NamedTuple):
     value: Tensor
-    link: Tensor | None
+    placeholder: Tensor | None
     outputs: dict[str, Tensor]
     route: Choice
 
@@ -34,7 +35,7 @@ def project(
     ids: Tensor | None = None,
     teacher: Teacher | None = None,
     uniform_upstream: bool = False,
-    link: Tensor | None = None,
+    placeholder: Tensor | None = None,
     scratch_bytes: int | None = None,
     fp8: bool = False,
 ) -> Result:
@@ -44,7 +45,7 @@ def project(
     With a `teacher` the value is a divergence, and `targets` only say which tokens count.
     `fp8` asks for `ops.fp8`, and the result's `route` says whether it could be used.
 
-    `link` comes back as a copy from the loss's own autograd node: a sharding
+    `placeholder` comes back as a copy from the loss's own autograd node: a sharding
     engine that hooks the copy has gathered the weight by the time that node's backward pass runs.
     """
     checks.check_head(head, targets.labels)
@@ -57,11 +58,11 @@ def project(
         head.hidden.device,
         dtype,
         None if head.weight is None else head.hidden.shape[-1],
-        low_rank=head.low_rank is not None,
+        lora=head.lora is not None,
         capped_smoothing=head.softcap is not None and options.label_smoothing > 0,
         divergence=teacher is not None,
     )
-    operands = Operands(head.hidden, head.weight, _wide_bias(head, dtype), *(head.low_rank or (None, None)))
+    operands = Operands(head.hidden, head.weight, _wide_bias(head, dtype), *(head.lora or (None, None)))
     needs = Needs(*(x is not None and x.requires_grad and torch.is_grad_enabled() for x in operands))
     if fp8 and any(needs):
         # FP8 is for gradients that the forward pass computes. See `_early_needs` in autograd.py, and compiled.py.
@@ -90,18 +91,18 @@ def project(
     if torch.compiler.is_compiling():
         # A process group cannot be an operator's argument, so a sharded head breaks the graph.
         run = project_traced if head.shard is None else torch.compiler.disable(run)
-    value, linked, *scores = run(job, targets, constants, needs, link, operands)
-    return Result(value, linked, dict(zip(job.outputs, scores, strict=True)), route)
+    value, placeholder_copy, *scores = run(job, targets, constants, needs, placeholder, operands)
+    return Result(value, placeholder_copy, dict(zip(job.outputs, scores, strict=True)), route)
 
 
 def _project_eagerly(
-    job: Job, targets: Targets, constants: Constants, needs: Needs, link: Tensor | None, operands: Operands
+    job: Job, targets: Targets, constants: Constants, needs: Needs, placeholder: Tensor | None, operands: Operands
 ) -> tuple[Any, ...]:
     device = operands.hidden.device
     if _can_guess(job, constants) and targets.labels.numel() and targets.is_under_way():
         with suppress(WrongGuess):
-            return Projection.apply(job, targets.guess(job.vocab, device), constants, needs, link, *operands)
-    return Projection.apply(job, targets.keep(job.vocab, device), constants, needs, link, *operands)
+            return FusedHead.apply(job, targets.guess(job.vocab, device), constants, needs, placeholder, *operands)
+    return FusedHead.apply(job, targets.keep(job.vocab, device), constants, needs, placeholder, *operands)
 
 
 def _can_guess(job: Job, constants: Constants) -> bool:
@@ -119,11 +120,11 @@ def _wide_bias(head: Head, dtype: torch.dtype) -> Tensor | None:
 
 
 def _product_dtype(head: Head) -> torch.dtype:
-    hidden, weight, device = head.hidden, head.weight, head.hidden.device.type
+    hidden, weight, autocast = head.hidden, head.weight, autocast_dtype(head.hidden.device)
     if weight is None:
         return hidden.dtype
-    if torch.is_autocast_enabled(device) and torch.float64 not in (hidden.dtype, weight.dtype):
-        return torch.get_autocast_dtype(device)
+    if autocast is not None and torch.float64 not in (hidden.dtype, weight.dtype):
+        return autocast
     if hidden.dtype != weight.dtype:
         raise TypeError(f"hidden is {hidden.dtype} but weight is {weight.dtype}: cast one, or call under autocast")
     return hidden.dtype

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from logitless.ops import checks
+from logitless.ops.checks import check_number
+from logitless.ops.head import checks
 from logitless.ops.head.dispatch import project
 from logitless.ops.head.labels import Targets
 from logitless.ops.head.objective import LossOptions
@@ -60,7 +61,7 @@ def _beta(kind: str, beta: float | None) -> float:
         return {"forward_kl": 0.0, "reverse_kl": 1.0, "jsd": 0.5}[kind]
     if kind != "jsd":
         raise ValueError(f"beta={beta} applies to kind='jsd', not to {kind!r}")
-    checks.check_number("beta", beta)
+    check_number("beta", beta)
     if not 0 < beta < 1:
         raise ValueError(f"beta must lie strictly between 0 and 1, where the JSD is not 0, got {beta}")
     return beta

@@ -5,7 +5,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from logitless.kernels.head.types import PairStats, Pull, Tail
+from logitless.kernels.head.types import Epilogue, PairStats, Pull
 from logitless.ops.head.chunks import Task, Term
 from logitless.ops.head.passes import MOST, Engine
 from logitless.ops.head.plan import Budget
@@ -39,8 +39,8 @@ class DivergenceEngine(Engine):
     def route(self) -> Route:
         return DivergenceRoute(self.job.dtype, cast(float, self.job.beta), in_torch=self.job.route == "torch")
 
-    def tails(self) -> list[Tail]:
-        return [self.tail, Tail(self.job.teacher_scale, self.job.teacher_cap, self.constants.teacher_bias, None)]
+    def tails(self) -> list[Epilogue]:
+        return [self.tail, Epilogue(self.job.teacher_scale, self.job.teacher_cap, self.constants.teacher_bias, None)]
 
     def terms(self) -> list[Term]:
         hidden, weight = cast(Tensor, self.constants.teacher_hidden), cast(Tensor, self.constants.teacher_weight)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from logitless.ops.checks import IGNORE_INDEX
+
 
 class WrongGuess(Exception):
     """Some token is ignored after all."""
@@ -51,7 +53,7 @@ class Kept:
 class Targets:
     """Making one starts the read without waiting for it. Made early, it has arrived by the time the head runs."""
 
-    def __init__(self, labels: Tensor, ignore_index: int = -100) -> None:
+    def __init__(self, labels: Tensor, ignore_index: int = IGNORE_INDEX) -> None:
         if not isinstance(labels, Tensor):
             raise TypeError(f"target must be a tensor, got {type(labels).__name__}")
         if labels.is_floating_point() or labels.is_complex() or labels.dtype == torch.bool:

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from logitless.ops import checks
+from logitless.ops.checks import IGNORE_INDEX
+from logitless.ops.head import checks
 from logitless.ops.head.dispatch import project
 from logitless.ops.head.labels import Targets
 from logitless.ops.head.objective import LossOptions
@@ -38,7 +39,7 @@ def linear_log_probs(
     target: Tensor,
     bias: Tensor | None = None,
     *,
-    ignore_index: int = -100,
+    ignore_index: int = IGNORE_INDEX,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     temperature: float = 1.0,
@@ -78,11 +79,11 @@ def score(
     score_ids: Tensor | None = None,
     support_ids: Tensor | None = None,
     uniform_upstream: bool = False,
-    link: Tensor | None = None,
+    placeholder: Tensor | None = None,
     scratch_bytes: int | None = None,
     fp8: bool = False,
 ) -> tuple[Scores, Tensor | None, Choice]:
-    """`linear_log_probs` for a `Head`, with `project`'s link and route."""
+    """`linear_log_probs` for a `Head`, with `project`'s placeholder and route."""
     checks.check_head(head, targets.labels)
     checks.check_outputs(outputs, ("log_probs", *checks.NAMED_OUTPUTS))
     labels = targets.labels.to(head.hidden.device, torch.int64)[..., None]
@@ -98,7 +99,7 @@ def score(
         outputs=[name for name in (*outputs, *hidden_outputs) if name != "log_probs"],
         ids=torch.cat([*chosen.values()], -1) if chosen else None,
         uniform_upstream=uniform_upstream,
-        link=link,
+        placeholder=placeholder,
         scratch_bytes=scratch_bytes,
         fp8=fp8,
     )
@@ -107,7 +108,7 @@ def score(
         sizes = [ids.shape[-1] for ids in chosen.values()]
         logits = dict(zip(chosen, result.outputs["picked"].split(sizes, -1), strict=True))
         fields |= _from_picks(chosen, logits, result.outputs.get("logsumexp"), labels != targets.ignore_index)
-    return Scores(**fields), result.link, result.route
+    return Scores(**fields), result.placeholder, result.route
 
 
 def _others(support: Tensor, labels: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from logitless.kernels import hardware
-from logitless.kernels.head.types import Pull, Stats, Tail
+from logitless.kernels.head.types import Epilogue, Pull, Stats
 from logitless.ops.head import vocab_parallel as shards
 from logitless.ops.head.chunks import Projector, Task, Term
 from logitless.ops.head.gradients import FULL_RANGE, Pending, normalise, row_bound, settle
@@ -61,7 +61,7 @@ class Engine:
         self.start = 0 if job.shard is None else min(job.shard.start, job.vocab)
         self.width = min(job.vocab - self.start, job.vocab if operands.weight is None else len(operands.weight))
         class_weight = None if self.objective.class_weight is None else self.objective.class_weight[self.start :]
-        self.tail = Tail(job.scale, job.cap, operands.bias, class_weight).columns(slice(0, self.width))
+        self.tail = Epilogue(job.scale, job.cap, operands.bias, class_weight).columns(slice(0, self.width))
         dtypes = {job.dtype, *(x.dtype for x in operands if x is not None)}
         self.has_fp16 = operands.weight is not None and torch.float16 in dtypes
 
@@ -115,7 +115,7 @@ class Engine:
         pairs = [(self.operands.hidden, self.operands.weight), (self.operands.down, self.operands.up)]
         return [Term(x, w[: self.width], self.job.dtype) for x, w in pairs if x is not None and w is not None]
 
-    def tails(self) -> list[Tail]:
+    def tails(self) -> list[Epilogue]:
         return [self.tail]
 
     def default_budget(self, task: Task, later: Needs) -> Budget:

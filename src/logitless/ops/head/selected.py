@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from logitless.kernels.head.types import Pull, Tail
+from logitless.kernels.head.types import Epilogue, Pull
 from logitless.ops.head.objective import Softmax
 from logitless.ops.head.routes.torch_rows import apply_tail
 from logitless.ops.matmul import spans, widened
@@ -31,7 +31,7 @@ class Entries(NamedTuple):
 
 def picked_logits(
     terms: Sequence[tuple[Tensor, Tensor, torch.dtype]],
-    tail: Tail,
+    tail: Epilogue,
     index: Tensor | None,
     ids: Tensor,
     in_torch: bool,
@@ -62,7 +62,7 @@ def _dots_in_torch(x: Tensor, w: Tensor, ids: Tensor) -> Tensor:
     return (w[ids].to(dtype) * x[:, None].to(dtype)).sum(-1)
 
 
-def picked_gradient(z: Tensor, ids: Tensor, upstream: Tensor, pull: Pull, softmax: Softmax, tail: Tail) -> Tensor:
+def picked_gradient(z: Tensor, ids: Tensor, upstream: Tensor, pull: Pull, softmax: Softmax, tail: Epilogue) -> Tensor:
     """The whole gradient at `ids`: the logits' own `upstream` one, and what `pull` gives there."""
     stats, is_target = softmax.stats, ids == softmax.labels[:, None]
     z = torch.where(is_target, stats.target_logit[:, None], z)

@@ -20,14 +20,14 @@ class Shard:
 class Head:
     """Logits, unevaluated: `softcap * tanh(scale * (hidden @ weight.T + down @ up.T + bias) / softcap) / temperature`.
 
-    `low_rank` is `(down, up)`. Only the vocabulary's first `width` entries take part. Without a `weight`,
+    `lora` is `(down, up)`. Only the vocabulary's first `width` entries take part. Without a `weight`,
     `hidden` holds products that the caller has computed.
     """
 
     hidden: Tensor
     weight: Tensor | None
     bias: Tensor | None = None
-    low_rank: tuple[Tensor, Tensor] | None = None
+    lora: tuple[Tensor, Tensor] | None = None
     scale: float = 1.0
     softcap: float | None = None
     temperature: float = 1.0

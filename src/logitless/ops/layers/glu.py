@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from logitless.kernels.layers.types import Sum
+from logitless.kernels.layers.types import LoraOutput
 from logitless.ops import checks
-from logitless.ops.backend import has_kernels, is_traced, wide
+from logitless.ops.backend import has_kernels, is_traced, upcast
 from logitless.ops.layers.lora import total
 from logitless.ops.matmul import as_matrix
 
@@ -57,7 +57,7 @@ def formula(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
     return ACTIVATIONS[activation](gate) * up
 
 
-def product(inputs: Sequence[Sum], activation: str) -> Tensor:
+def product(inputs: Sequence[LoraOutput], activation: str) -> Tensor:
     """From gate and up, or one sum that packs them. For use inside a Function."""
     if not _has_kernels(inputs):
         return formula(*_totals(inputs), activation)
@@ -70,7 +70,13 @@ def product(inputs: Sequence[Sum], activation: str) -> Tensor:
 
 
 def gradients(
-    inputs: Sequence[Sum], dout: Sum, activation: str, *, spare_inputs: bool, spare_dout: bool, again: bool = False
+    inputs: Sequence[LoraOutput],
+    dout: LoraOutput,
+    activation: str,
+    *,
+    spare_inputs: bool,
+    spare_dout: bool,
+    again: bool = False,
 ) -> tuple[list[Tensor], Tensor | None]:
     """The gradient of each input, and the product if it is wanted `again`. What is spare may be overwritten."""
     if not _has_kernels([*inputs, dout]):
@@ -94,12 +100,12 @@ def gradients(
     return results, out
 
 
-def _has_kernels(sums: Sequence[Sum]) -> bool:
+def _has_kernels(sums: Sequence[LoraOutput]) -> bool:
     """A sum's factors come from where its base does."""
     return has_kernels(*[each.base for each in sums])
 
 
-def _totals(inputs: Sequence[Sum]) -> tuple[Tensor, Tensor | None]:
+def _totals(inputs: Sequence[LoraOutput]) -> tuple[Tensor, Tensor | None]:
     return total(inputs[0]), total(inputs[1]) if len(inputs) == 2 else None
 
 
@@ -114,7 +120,7 @@ def _slope(gate: Tensor, activation: str) -> Tensor:
 
 
 def _gradients(gate: Tensor, up: Tensor | None, dout: Tensor, activation: str) -> list[Tensor]:
-    first, second = map(wide, gate.chunk(2, -1) if up is None else (gate, up))
+    first, second = map(upcast, gate.chunk(2, -1) if up is None else (gate, up))
     results = [dout * second * _slope(first, activation), dout * ACTIVATIONS[activation](first)]
     results = [each.to(gate.dtype) for each in results]
     return [torch.cat(results, -1)] if up is None else results
@@ -124,7 +130,7 @@ def _halves(packed: Tensor) -> Sequence[Tensor]:
     return as_matrix(packed).chunk(2, 1)
 
 
-def _gate_and_up(inputs: Sequence[Sum]) -> list[Sum]:
+def _gate_and_up(inputs: Sequence[LoraOutput]) -> list[LoraOutput]:
     """As the kernels take them: views with one contiguous row for each token, or copies where there is no such view."""
     halves = inputs[0].halves() if len(inputs) == 1 else inputs
     return [each if each.base.is_contiguous() else each._replace(base=_in_rows(each.base)) for each in halves]
@@ -140,10 +146,10 @@ class _Gated(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor | None, activation: str, private: bool) -> Tensor:
         ctx.activation, ctx.private = activation, private
         ctx.save_for_backward(gate, up)
-        return product([Sum(each) for each in (gate, up) if each is not None], activation)
+        return product([LoraOutput(each) for each in (gate, up) if each is not None], activation)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> Any:
-        inputs = [Sum(each) for each in ctx.saved_tensors if each is not None]
-        results, _ = gradients(inputs, Sum(dout), ctx.activation, spare_inputs=False, spare_dout=ctx.private)
+        inputs = [LoraOutput(each) for each in ctx.saved_tensors if each is not None]
+        results, _ = gradients(inputs, LoraOutput(dout), ctx.activation, spare_inputs=False, spare_dout=ctx.private)
         return *results, *[None] * (4 - len(results))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitless.kernels.layers.types import Sum
+from logitless.kernels.layers.types import LoraOutput
 from logitless.ops.backend import has_kernels
 from logitless.ops.layers.saving import Witness, new_link
 from logitless.ops.matmul import as_matrix
@@ -28,7 +28,7 @@ def add_low_rank(
     return _Add.apply(base, link, down.detach(), up.detach(), scale)
 
 
-def total(parts: Sum) -> Tensor:
+def total(parts: LoraOutput) -> Tensor:
     """For use inside a Function."""
     base, down, up, scale = parts
     if down is None or up is None:
@@ -40,7 +40,7 @@ def total(parts: Sum) -> Tensor:
     return kernel.add(base, down, up, scale)
 
 
-def factor_gradients(parts: Sum, needs: Sequence[bool], gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+def factor_gradients(parts: LoraOutput, needs: Sequence[bool], gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """Of down and of up, where needed. `gradient` is the sum's, as a matrix."""
     _, down, up, scale = parts
     if down is None or up is None:
@@ -68,14 +68,16 @@ class _Factors(torch.autograd.Function):
         if ctx.witness is not None:
             ctx.witness.check()
         down, up = ctx.saved_tensors
-        ddown, dup = factor_gradients(Sum(gradient, down, up.T, ctx.scale), ctx.needs_input_grad, as_matrix(gradient))
+        ddown, dup = factor_gradients(
+            LoraOutput(gradient, down, up.T, ctx.scale), ctx.needs_input_grad, as_matrix(gradient)
+        )
         return ddown, None if dup is None else dup.T, None, None
 
 
 class _Add(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, base: Tensor, link: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-        return total(Sum(base, down, up.T, scale))
+        return total(LoraOutput(base, down, up.T, scale))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitless.kernels.layers.types import Sum
+from logitless.kernels.layers.types import LoraOutput
 from logitless.ops.backend import without_autocast
 from logitless.ops.layers import glu as gated
 from logitless.ops.layers.lora import factor_gradients
@@ -58,12 +58,14 @@ class _Gating(torch.autograd.Function):
         (weight, first, second, *parts), (scale, *scales) = ctx.saved_tensors, ctx.scales
         last_needs, input_needs = ctx.needs_input_grad[3:7], _in_threes(ctx.needs_input_grad[7:])
         last, shape, dy = Linear(weight, None, first, second, scale), dy.shape[:-1], as_matrix(dy)
-        inputs = [Sum._make([*each, scale]) for each, scale in zip(_in_threes(parts), scales, strict=True)]
+        inputs = [LoraOutput._make([*each, scale]) for each, scale in zip(_in_threes(parts), scales, strict=True)]
         # The graph of a second derivative saves gate and up itself, and may outlast this node's.
         ctx.is_unseen = ctx.is_unseen and _is_unseen() and not torch.is_grad_enabled()
         is_spare = ctx.is_unseen and not torch._C._autograd._get_current_graph_task_keep_graph()
         ddown, dproduct = last.down_gradient(dy), (dy @ weight).view(*shape, weight.shape[1])
-        dout = Sum(dproduct) if ddown is None else Sum(dproduct, ddown.view(*shape, first.shape[0]), first.T)
+        dout = (
+            LoraOutput(dproduct) if ddown is None else LoraOutput(dproduct, ddown.view(*shape, first.shape[0]), first.T)
+        )
         dinputs, product = gated.gradients(
             inputs, dout, ctx.activation, spare_inputs=is_spare, spare_dout=True, again=any(last_needs)
         )

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from logitless.kernels.layers.types import Sum
+from logitless.kernels.layers.types import LoraOutput
 from logitless.ops.backend import is_readable, without_autocast
 from logitless.ops.layers.lora import add_low_rank, scaled_product, total
 from logitless.ops.layers.saving import Compute, Witness, apply_saving_first, result_or_link
@@ -31,7 +31,7 @@ class Linear(NamedTuple):
 
     def result(self, x: Tensor, down: Tensor | None) -> Tensor:
         """For use inside a Function, as are the rest."""
-        return total(Sum(F.linear(x, self.weight, self.bias), down, self.second, self.scale))
+        return total(LoraOutput(F.linear(x, self.weight, self.bias), down, self.second, self.scale))
 
     def down_gradient(self, dy: Tensor) -> Tensor | None:
         return None if self.second is None else scaled_product(dy, self.second, self.scale)
@@ -52,10 +52,12 @@ def adapted(x: Tensor, linear: Linear, witness: Witness | None) -> Tensor:
     return apply_saving_first(_Adapted, lambda: linear.result(x, down), x, down, witness, *linear)
 
 
-def sums(x: Tensor, linears: Sequence[Linear], witness: Witness | None) -> list[Sum]:
+def sums(x: Tensor, linears: Sequence[Linear], witness: Witness | None) -> list[LoraOutput]:
     """Each layer's result, with its update left for the next kernel to add."""
     results = _Shared.apply(x, witness, *[tensor for each in linears for tensor in each[:3]])
-    return [Sum(results[2 * at], results[2 * at + 1], each.second, each.scale) for at, each in enumerate(linears)]
+    return [
+        LoraOutput(results[2 * at], results[2 * at + 1], each.second, each.scale) for at, each in enumerate(linears)
+    ]
 
 
 def _own_gradients(needs: Sequence[bool], x: Any, dy: Any, ddown: Any) -> list[Tensor | None]:

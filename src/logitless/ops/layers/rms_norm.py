@@ -7,7 +7,7 @@ from torch import Tensor
 
 from logitless.kernels.tiles import WIDEST_NORM
 from logitless.ops import checks
-from logitless.ops.backend import has_kernels, is_traced, wide
+from logitless.ops.backend import has_kernels, is_traced, upcast
 from logitless.ops.layers.saving import Witness
 
 
@@ -63,19 +63,19 @@ def normalise(x: Tensor, weight: Tensor | None, norm: Norm, residual: Tensor | N
 def formula(x: Tensor, weight: Tensor | None, norm: Norm, residual: Tensor | None = None) -> tuple[Tensor, Any]:
     total = None if residual is None else x + residual
     y = _unit_and_inverse(x if total is None else total, norm)[0]
-    y = wide(y.to(x.dtype)) if norm.stepwise else y
-    return (y if weight is None else y * (wide(weight) + norm.offset)).to(norm.dtype), total
+    y = upcast(y.to(x.dtype)) if norm.stepwise else y
+    return (y if weight is None else y * (upcast(weight) + norm.offset)).to(norm.dtype), total
 
 
 def _unit_and_inverse(x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-    x = wide(x)
+    x = upcast(x)
     inverse = torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)
     return x * inverse, inverse
 
 
 def _gradients(x: Tensor, weight: Tensor | None, dy: Tensor, dtotal: Any, norm: Norm, trains: bool) -> tuple[Any, Any]:
     unit, inverse = _unit_and_inverse(x, norm)
-    scaled = dy if weight is None else dy * (wide(weight) + norm.offset)
+    scaled = dy if weight is None else dy * (upcast(weight) + norm.offset)
     dx = (scaled - unit * (scaled * unit).mean(-1, keepdim=True)) * inverse
     dweight = (dy * unit).reshape(-1, x.shape[-1]).sum(0) if trains else None
     return dx if dtotal is None else dx + dtotal, dweight

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from logitless.ops import checks
-from logitless.ops.backend import has_kernels, is_traced, wide
+from logitless.ops.backend import has_kernels, is_traced, upcast
 
 
 class Rotation(NamedTuple):
@@ -72,9 +72,9 @@ def turn(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> 
 
 def formula(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation, backward: bool = False) -> Any:
     turned = cos.shape[-1]
-    cos, sin = (wide(table).unsqueeze(1 if rotation.heads_first else 2) for table in (cos, sin))
+    cos, sin = (upcast(table).unsqueeze(1 if rotation.heads_first else 2) for table in (cos, sin))
     results = []
-    for x, dtype in zip((wide(q), wide(k)), rotation.dtypes, strict=True):
+    for x, dtype in zip((upcast(q), upcast(k)), rotation.dtypes, strict=True):
         x, rest = x.split([turned, x.shape[-1] - turned], -1)
         crossed = -_quarter_turn(x * sin, rotation) if backward else _quarter_turn(x, rotation) * sin
         y = (x * cos).to(dtype) + crossed.to(dtype) if rotation.stepwise else x * cos + crossed

@@ -83,7 +83,14 @@ class _Request(Request):
         head = dataclasses.replace(head, temperature=self.teacher.head.temperature)
         divisor = self.divisor.to(head.hidden.device).reshape(()) if isinstance(self.divisor, Tensor) else self.divisor
         return project(
-            head, targets, self.options, teacher=self.teacher, divisor=divisor, outputs=self.outputs, link=link, fp8=fp8
+            head,
+            targets,
+            self.options,
+            teacher=self.teacher,
+            divisor=divisor,
+            outputs=self.outputs,
+            placeholder=link,
+            fp8=fp8,
         )
 
 

@@ -1,12 +1,12 @@
 """The three ways to evaluate a tile of logits, and the one place that chooses among them."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 
 from logitless.kernels import hardware
+from logitless.ops.backend import forced_route, triton_unsupported_reason
 from logitless.ops.head.objective import LossOptions
 from logitless.ops.head.routes import torch_rows
 from logitless.ops.head.routes.route import Route, RowFunction
@@ -16,32 +16,27 @@ from logitless.ops.head.types import Head
 # The least positions, hidden size and multiply-adds a product at which FP8 was seen to gain.
 FP8_LEAST = 2048, 896, 10**12
 
-_forced: list[str] = []
-_uses_triton: dict[tuple[object, ...], bool] = {}
-
 
 class Choice(NamedTuple):
     name: str  # "hopper", "general" or "torch"
     reason: str
     fp8: bool = False
-    fp8_obstacle: str = ""  # why it is not in FP8, if that was asked for
+    fp8_unsupported_reason: str = ""  # why it is not in FP8, if that was asked for
 
 
 def choose_route(
     device: torch.device | str,
     dtype: torch.dtype,
     hidden_size: int | None,
-    low_rank: bool = False,
+    lora: bool = False,
     capped_smoothing: bool = False,
     divergence: bool = False,
 ) -> Choice:
     """The fastest route for products in `dtype`. `hidden_size` is None for logits that already exist."""
     device = torch.device(device)
-    forced = _forced[-1] if _forced else None
-    if forced == "torch":
-        return Choice("torch", "it was forced")
-    if forced is None and (obstacle := hardware.triton_obstacle(device, dtype)):
-        return Choice("torch", obstacle)
+    if reason := triton_unsupported_reason(device, dtype):
+        return Choice("torch", reason)
+    forced = forced_route()
     if hidden_size is None:
         return Choice("general", "the logits already exist")
     if divergence:
@@ -52,19 +47,11 @@ def choose_route(
         return Choice("general", f"the products are {dtype}, and the Hopper route needs bfloat16")
     if hidden_size % 8:
         return Choice("general", f"the hidden size {hidden_size} is not a multiple of 8")
-    if low_rank:
+    if lora:
         return Choice("general", "the head has a low-rank term")
     if capped_smoothing:
         return Choice("general", "label smoothing is combined with a soft-cap")
     return Choice("hopper", "bfloat16 products on a Hopper GPU")
-
-
-def uses_triton(device: torch.device, dtype: torch.dtype) -> bool:
-    """`choose_route` for the layer ops, which ask at every launch."""
-    key = device, dtype, *_forced
-    if key not in _uses_triton:
-        _uses_triton[key] = choose_route(device, dtype, None).name != "torch"
-    return _uses_triton[key]
 
 
 def option_against_fp8(
@@ -94,12 +81,12 @@ def choose_fp8(exact: Choice, head: Head, option: str | None) -> Choice:
         "the head or the batch is too small to gain from it": is_small,
     }
     if obstacle := option or _first(obstacles):
-        return exact._replace(fp8_obstacle=obstacle)
+        return exact._replace(fp8_unsupported_reason=obstacle)
     return exact._replace(fp8=True)
 
 
 def why_exact(choice: Choice) -> str:
-    return f"precision='fp8' gives way to the exact route, as {choice.fp8_obstacle}"
+    return f"precision='fp8' gives way to the exact route, as {choice.fp8_unsupported_reason}"
 
 
 def _first(obstacles: Mapping[str, object]) -> str | None:
@@ -107,18 +94,6 @@ def _first(obstacles: Mapping[str, object]) -> str | None:
         if applies:
             return obstacle
     return None
-
-
-@contextmanager
-def force_route(name: str) -> Iterator[None]:
-    """For tests: choose as a machine whose best route is `name` would, in every thread."""
-    if name not in ("hopper", "general", "torch"):
-        raise ValueError(f"unknown route {name!r}")
-    _forced.append(name)
-    try:
-        yield
-    finally:
-        _forced.pop()
 
 
 def row_function(name: str) -> RowFunction:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from logitless.kernels.head.types import PairStats, Pull, Tail
+from logitless.kernels.head.types import Epilogue, PairStats, Pull
 from logitless.ops.head.routes import torch_rows
 from logitless.ops.head.routes.route import Tile, padded, padded_rows
 from logitless.ops.matmul import multiply_terms, spans, widened
@@ -52,7 +52,7 @@ class DivergenceRoute:
 
 def divergence_rows(
     logits: tuple[Tensor, Tensor],
-    tails: tuple[Tail, Tail],
+    tails: tuple[Epilogue, Epilogue],
     beta: float,
     stats: PairStats,
     *,

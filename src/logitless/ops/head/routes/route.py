@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from logitless.kernels.head.types import Pull, Tail
+from logitless.kernels.head.types import Epilogue, Pull
 from logitless.ops.head.labels import Guess
 
 RowFunction = Callable[..., None]  # as `kernels.softmax_rows.softmax_rows`
@@ -17,13 +17,13 @@ class Tile(NamedTuple):
 
     terms: list[tuple[Tensor, Tensor]]
     target: Tensor  # counted from the tile's first column; outside the tile, it matches no column
-    tails: list[Tail]  # the head's, then any teacher's
+    tails: list[Epilogue]  # the head's, then any teacher's
     stats: Any  # `Stats`, or `PairStats` for a divergence
     guess: Guess | None  # only the Hopper route is given one
     memo: dict[str, Any]  # lasts as long as the rows, the statistics and the pull stay the same
 
     @property
-    def tail(self) -> Tail:
+    def tail(self) -> Epilogue:
         return self.tails[0]
 
 

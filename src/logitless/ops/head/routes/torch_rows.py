@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from logitless.kernels.head.types import Pull, Stats, Tail
+from logitless.kernels.head.types import Epilogue, Pull, Stats
 from logitless.ops.matmul import spans, widened
 
 TEMPORARIES = 5
@@ -12,7 +12,7 @@ TEMPORARIES = 5
 def softmax_rows(
     logits: Tensor,
     target: Tensor,
-    tail: Tail,
+    tail: Epilogue,
     stats: Stats,
     *,
     measure: bool,
@@ -62,7 +62,7 @@ class _Own:
         matrix.scatter_(1, self.column, value[:, None])
 
 
-def apply_tail(z: Tensor, tail: Tail) -> Tensor:
+def apply_tail(z: Tensor, tail: Epilogue) -> Tensor:
     if tail.bias is not None:
         z += tail.bias
     if tail.cap is not None:
@@ -70,7 +70,7 @@ def apply_tail(z: Tensor, tail: Tail) -> Tensor:
     return z if tail.scale == 1 else z.mul_(tail.scale)
 
 
-def _find_shift(z: Tensor, own: _Own, tail: Tail, stats: Stats) -> None:
+def _find_shift(z: Tensor, own: _Own, tail: Epilogue, stats: Stats) -> None:
     stats.shift.copy_(z.amax(1).clamp_(min=torch.finfo(z.dtype).min))
     stats.target_logit.copy_(own.read(z, -torch.inf))
     if stats.logit_sum is not None:
@@ -93,7 +93,7 @@ def _lowered(z: Tensor, stats: Stats) -> Tensor:
     return (z - stats.shift[:, None]).clamp_(min=-1000)
 
 
-def _gradient(z: Tensor, e: Tensor, own: _Own, tail: Tail, stats: Stats, pull: Pull) -> Tensor:
+def _gradient(z: Tensor, e: Tensor, own: _Own, tail: Epilogue, stats: Stats, pull: Pull) -> Tensor:
     own_e = (stats.target_logit - stats.shift).exp()
     total = stats.rest + own_e
     soft = torch.zeros_like(total) if pull.soft is None else pull.soft
@@ -111,7 +111,7 @@ def _gradient(z: Tensor, e: Tensor, own: _Own, tail: Tail, stats: Stats, pull: P
     return times_slope(dz, z, tail)
 
 
-def times_slope(dz: Tensor, z: Tensor, tail: Tail) -> Tensor:
+def times_slope(dz: Tensor, z: Tensor, tail: Epilogue) -> Tensor:
     """From the gradient of the logits to that of the product. It overwrites both."""
     if tail.cap is not None:
         dz *= z.div_(tail.cap).square_().neg_().add_(1)
