@@ -14,12 +14,13 @@ from logitless.finetune.data.formats.markers import FAMILIES
 from logitless.finetune.errors import InputError, brief, repeated, suggestion
 from logitless.finetune.fields import checked_fields, checked_value
 from logitless.finetune.guard.history import Limits
-from logitless.finetune.text_files import read_text
+from logitless.finetune.text_files import COMPRESSIONS, read_text
 
 REQUIRED = {"model": "a hub name or a folder", "data": "a file of rows, a folder of source files or a hub name"}
 OFTEN_MISPLACED = ("output_dir", "learning_rate", "max_steps", "num_train_epochs", "seed", "bf16", "fp16", "deepspeed")
 # A name that ends like a data file is a mistyped path, and is not sent to the hub.
-HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.csv)(?<!\.tsv)(?<!\.txt)(?<!\.json)(?<!\.jsonl)(?<!\.parquet)(?<!\.gz)")
+DATA_SUFFIXES = (".arrow", ".csv", ".json", ".jsonl", ".ndjson", ".parquet", ".tsv", ".txt", *COMPRESSIONS)
+HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 TRAINERS_SEED = 42
 
 
@@ -37,8 +38,17 @@ class Fim:
 class Hub:
     subset: str | None = None
     split: str = "train"
-    eval_split: str = "test"
+    eval_split: str | None = None
     revision: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Folder:
+    """`include` and `exclude` are patterns as in a .gitignore."""
+
+    read_as: Literal["auto", "rows", "source"] = "auto"
+    include: list[str] | str | None = None
+    exclude: list[str] | str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +63,7 @@ class Settings:
     max_length: int = 1024
     fim: Fim = Fim()
     hub: Hub = Hub()
+    folder: Folder = Folder()
     columns: dict[str, str] = dataclasses.field(default_factory=dict)
     loss_on: Literal["targets", "last", "all"] = "targets"
     chat_template: str | None = None
@@ -73,7 +84,7 @@ class Settings:
     precision: Literal["exact", "fp8"] = "exact"
 
 
-SECTIONS = {"fim": Fim, "hub": Hub, "guard": Limits}
+SECTIONS = {"fim": Fim, "hub": Hub, "folder": Folder, "guard": Limits}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -223,7 +234,8 @@ def check_choices(config: Config) -> None:
 
 
 def is_hub_name(name: str, config: Config) -> bool:
-    return HUB_NAME.fullmatch(name) is not None and not config.locate(name).parent.exists()
+    is_path = name.lower().endswith(DATA_SUFFIXES) or config.locate(name).parent.exists()
+    return HUB_NAME.fullmatch(name) is not None and not is_path
 
 
 def check_data_paths(config: Config) -> None:

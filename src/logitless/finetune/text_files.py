@@ -1,25 +1,20 @@
-"""The one place that turns a user's file into text: any byte-order mark, any line ending."""
+"""The one place that turns a user's file into text."""
 
-import codecs
 import contextlib
-import gzip
-import re
-import zlib
+import io
+import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
+
+import fsspec.compression
 
 from logitless.finetune.errors import InputError
 
 # Characters in a row or a file. A pre-tokenised sample of a million tokens takes a quarter of this.
 SIZE_LIMIT = 64 * 2**20
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first. Without a mark, UTF-16 shows by its zeros.
-ENCODINGS = {
-    "utf-32": re.compile(b"|".join([codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE])),
-    "utf-16": re.compile(b"|".join([codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE])),
-    "utf-16-le": re.compile(rb"([\t-~]\0){4}"),
-    "utf-16-be": re.compile(rb"(\0[\t-~]){4}"),
-}
+# Not zip, of which fsspec would read the first member alone.
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 NOT_TEXT = "this is not UTF-8 text, or it holds a NUL character. Save the file as UTF-8."
 
 
@@ -31,22 +26,39 @@ class TooLargeError(InputError):
     """A line or a file is past `SIZE_LIMIT`."""
 
 
+def suffix_of(path: Path) -> str:
+    """Return the suffix in lower case, leaving out that of a compression."""
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
+@contextlib.contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file, decompressed if its name says so."""
+    compression = COMPRESSIONS.get(path.suffix.lower())
+    try:
+        with path.open("rb") as raw, fsspec.compression.compr[compression](raw, mode="rb") as file:
+            yield file
+    except InputError:
+        raise
+    except Exception as error:  # Each decompressor has errors of its own.
+        if isinstance(error, OSError) and error.strerror:
+            raise InputError(f"cannot read {path}: {error.strerror}") from error
+        if compression is None:
+            raise
+        missing = "Upgrade fsspec, and install backports.zstd." if compression not in fsspec.compression.compr else ""
+        raise NotTextError(f"cannot read {path} as {compression}: {missing or error}") from error
+
+
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
-    """Bad bytes are escaped, since raising would name only a block of the file. `is_text` finds them."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rb") as raw:
-            start = raw.read(8)
-        encoding = next((name for name, pattern in ENCODINGS.items() if pattern.match(start)), "utf-8-sig")
-        with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
+    """Open UTF-8, 16 or 32. Bad bytes are escaped for `is_text` to find, since raising would not name their line."""
+    with open_bytes(path) as raw:
+        encoding = json.detect_encoding(raw.read(4))
+    with open_bytes(path) as raw, io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
+        try:
             yield file
-    except UnicodeError as error:
-        raise NotTextError(f"{path}: {error}. Save the file as UTF-8.") from error
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise NotTextError(f"cannot read {path}: {error}") from error
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
+        except UnicodeError as error:
+            raise NotTextError(f"{path}: {error}. Save the file as UTF-8.") from error
 
 
 def read_lines(path: Path) -> Iterator[str]:

@@ -1,9 +1,9 @@
-"""Build the training and evaluation sets once, for `check` and `train` alike. Memory does not grow with the data."""
+"""Build the training and evaluation sets once, for `check` and `train` alike. Memory holds no sample for long."""
 
-import contextlib
 import dataclasses
 import itertools
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,23 +13,25 @@ import pyarrow as pa
 import tokenizers
 import transformers
 
-from logitless.finetune.config import Config
-from logitless.finetune.data.cache import cached
+from logitless.finetune.config import Config, Settings
+from logitless.finetune.data.cache import cached, make_private
 from logitless.finetune.data.encoding import encode_all
 from logitless.finetune.data.formats.vocabulary import Vocabulary
+from logitless.finetune.data.held_out import Index, hold_out
 from logitless.finetune.data.packing import pack
-from logitless.finetune.data.readers.sources import Files, Source, open_sources
-from logitless.finetune.data.store import Stored, Totals, Writer, read_blocks, stored_in, writing
+from logitless.finetune.data.readers.sources import Source, open_sources
+from logitless.finetune.data.store import Stored, Totals, Writer, read_blocks, read_samples, stored_in, writing
 from logitless.finetune.data.usage import Usage, Uses
-from logitless.finetune.errors import InputError, counted, printable
+from logitless.finetune.errors import counted, printable
 from logitless.finetune.findings import Finding, Findings, Place
 
 SPLITS = ("train", "eval")
-DEFAULT_EVAL_FRACTION = 0.05
-DEFAULT_EVAL_LIMIT = 500
-# With fewer documents than this, one of them is too large a share to hold out whole.
-FEWEST_DOCUMENTS_TO_SPLIT = 20
-SETTINGS = ("max_length", "eval_fraction", "fim", "renames", "loss_on", "special_tokens", "packing", "data_seed")
+# The cache's key has every setting but these, which change no sample or enter the key by what they name.
+NOT_IN_KEY = (
+    *("model", "tokenizer", "data", "eval_data", "hub", "folder", "chat_template", "cache_dir", "trust_remote_code"),
+    *("dtype", "patch", "guard", "engine", "sequence_parallel", "completions", "lora", "training", "precision"),
+    "repair_tokens",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Data:
     has_markers: bool
     findings: list[Finding]
     notes: list[str]
+    examples: dict[str, Stored]  # The first sample of each kind.
 
     def dataset(self, split: str) -> Any:
         """Memory-mapped, or None if the split is empty."""
@@ -48,9 +51,11 @@ class Data:
 
         return Dataset.from_file(str(self.folder / f"{split}.arrow")) if self.totals[split].rows else None
 
+    def samples(self, split: str) -> Iterator[Stored]:
+        return read_samples(self.folder / f"{split}.arrow")
+
     def first_samples(self, split: str, count: int) -> list[Stored]:
-        blocks = read_blocks(self.folder / f"{split}.arrow")
-        return list(itertools.islice((each for block in blocks for each in stored_in(block)), count))
+        return list(itertools.islice(self.samples(split), count))
 
     def lines(self) -> list[str]:
         train, held_out = (summarise(self.totals[split]) for split in SPLITS)
@@ -64,26 +69,36 @@ def summarise(totals: Totals) -> str:
 
 
 def build_data(config: Config, vocabulary: Vocabulary) -> Data:
-    sources, tokenizer = open_sources(config), vocabulary.tokenizer
-    inputs = [
-        *(source.fingerprint() for source in sources),
-        *(getattr(config, name) for name in SETTINGS),
-        *(vocabulary.with_controls.to_str(), vocabulary.start, tokenizer.special_tokens_map, tokenizer.chat_template),
-        *(tokenizer.name_or_path, tokenizers.__version__, transformers.__version__),
-    ]
-    folder, was_cached = cached(config.cache_folder, inputs, Builder(config, vocabulary, sources).build)
+    skipped = Findings()  # Not cached, since files that are not read do not enter the key.
+    sources = open_sources(config, skipped)
+    if config.cache_dir is None:
+        make_private(config.cache_folder)  # Earlier releases left its entries open to other users.
+    key = [*(source.fingerprint() for source in sources), *cache_key(config, vocabulary)]
+    folder, was_cached = cached(config.cache_folder, key, Builder(config, vocabulary, sources).build)
     saved = json.loads((folder / "summary.json").read_text())
     places = [Place(*place) for place in saved["places"]]
-    skipped = [note for source in sources if isinstance(source, Files) for note in source.skipped.notes()]
     return Data(
         folder,
         {split: Totals(**totals) for split, totals in saved["totals"].items()},
         {role: {token: places[at] for token, at in uses} for role, uses in saved["uses"].items()},
         saved["longest"],
         saved["has_markers"],
-        [Finding.from_json(finding) for finding in saved["findings"]],
-        [*skipped, *saved["notes"], f"Samples {'read from' if was_cached else 'cached in'} {folder}"],
+        [*(Finding.from_json(finding) for finding in saved["findings"]), *skipped.listed()],
+        [*skipped.notes(), *saved["notes"], f"Samples {'read from' if was_cached else 'cached in'} {folder}"],
+        dict(zip(saved["kinds"], read_samples(folder / "examples.arrow"), strict=True)),
     )
+
+
+def cache_key(config: Config, vocabulary: Vocabulary) -> list[object]:
+    """List all but the data and the code on which the samples and their findings depend."""
+    tokenizer, name = vocabulary.tokenizer, vocabulary.tokenizer.name_or_path
+    return [
+        *(getattr(config, field.name) for field in dataclasses.fields(Settings) if field.name not in NOT_IN_KEY),
+        config.data_seed,
+        *(vocabulary.with_controls.to_str(), vocabulary.start, tokenizer.special_tokens_map, tokenizer.chat_template),
+        os.path.realpath(name) if os.path.exists(name) else name,
+        *(tokenizers.__version__, transformers.__version__),
+    ]
 
 
 class Builder:
@@ -91,49 +106,63 @@ class Builder:
         self.config, self.vocabulary, self.sources = config, vocabulary, sources
         self.findings, self.usage = Findings(), Usage()
         self.has_markers = False
+        self.examples: dict[str, Stored] = {}
 
     def build(self, folder: Path) -> None:
-        whole = folder / "whole.arrow"
-        with contextlib.ExitStack() as stack:
-            writers = [stack.enter_context(writing(folder / f"{split}.arrow")) for split in SPLITS]
-            for source, writer in zip(self.sources, writers, strict=False):
-                documents, samples = self.encode(source, whole)
-                if len(self.sources) == 2:
-                    for block in read_blocks(whole):
-                        self.write(block, writer)
-                    continue
-                for block, is_held in self.held_out(whole, documents, samples):
-                    self.write(block.filter(~is_held), writers[0])
-                    self.write(block.filter(is_held), writers[1])
+        with writing(folder / "train.arrow") as train, writing(folder / "eval.arrow") as held:
+            whole = folder / "whole.arrow"
+            index = self.encode(self.sources[0], whole)
+            if len(self.sources) == 1:
+                self.split(whole, index, train, held)
+            else:
+                self.copy(whole, train)
+                self.check_overlap(index, self.encode(self.sources[1], whole), whole)
+                self.copy(whole, held)
         whole.unlink()
-        (folder / "summary.json").write_text(json.dumps(self.summary(writers)))
+        with writing(folder / "examples.arrow") as writer:
+            for example in self.examples.values():
+                writer.add([example])
+        (folder / "summary.json").write_text(json.dumps(self.summary([train, held])))
 
-    def encode(self, source: Source, file: Path) -> tuple[int, int]:
-        """Returns how many documents gave samples, and how many samples they gave."""
-        documents = 0
+    def encode(self, source: Source, file: Path) -> Index:
+        index = Index()
         with writing(file) as writer:
             for encoded in encode_all(source.documents(self.findings), self.config, self.vocabulary, self.findings):
-                for sample, place in zip(encoded.samples, encoded.places, strict=True):
+                for sample, place, kind in zip(encoded.samples, encoded.places, encoded.kinds, strict=True):
+                    stored = Stored(sample, printable(str(place)), index.document_count)
                     self.usage.add(sample, place)
-                    writer.add([Stored(sample, printable(str(place)), documents)])
-                documents += bool(encoded.samples)
+                    self.examples.setdefault(kind, stored)
+                    writer.add([stored])
+                index.add(encoded.samples, is_chat=any("chat" in kind for kind in encoded.kinds))
                 self.has_markers |= encoded.has_markers
-        if not documents:
+        if not index.document_count:
             message = "there are no target tokens here, so there is nothing to learn from."
             self.findings.error("no-data", Place(source.name), message, "See the other findings and the notes.")
-        return documents, writer.totals.samples
+        return index
 
-    def held_out(self, file: Path, documents: int, samples: int) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-        """Hold out whole documents, since the rest of a file gives away much of a window cut from it."""
-        by_document = documents >= FEWEST_DOCUMENTS_TO_SPLIT
-        total = documents if by_document else samples
-        count = eval_count(total, self.config.eval_fraction)
-        held = np.random.default_rng(self.config.data_seed).choice(total, count, replace=False)
+    def split(self, file: Path, index: Index, train: Writer, held: Writer) -> None:
+        split = hold_out(index, self.config.eval_fraction, self.config.data_seed)
         start = 0
         for block in read_blocks(file):
-            groups = block["document"].to_numpy() if by_document else np.arange(start, start + len(block))
+            self.write(block.filter(split.train[start : start + len(block)]), train)
+            self.write(block.filter(split.eval[start : start + len(block)]), held)
             start += len(block)
-            yield block, np.isin(groups, held)
+        if len(copies := np.flatnonzero(~(split.train | split.eval))):
+            what = "left out of the held-out share, as the training data has a copy"
+            self.findings.note(what, "sample", source_at(file, copies[0]), len(copies))
+
+    def check_overlap(self, trained: Index, held: Index, file: Path) -> None:
+        if len(copies := np.flatnonzero(np.isin(held.digests, trained.digests))):
+            message = (
+                f"{len(copies):,} of the {counted(len(held.digests), 'evaluation sample')} are in the training data "
+                f"too (first: {source_at(file, copies[0])}), so the evaluation loss rewards learning them by heart."
+            )
+            fix = "Remove them from one of the two, or set eval_fraction in place of eval_data."
+            self.findings.warn("eval-overlap", Place(self.sources[1].name), message, fix)
+
+    def copy(self, file: Path, writer: Writer) -> None:
+        for block in read_blocks(file):
+            self.write(block, writer)
 
     def write(self, block: pa.RecordBatch, writer: Writer) -> None:
         if not self.config.packing:
@@ -152,15 +181,11 @@ class Builder:
             "uses": {role: [(token, numbers[place]) for token, place in uses.items()] for role, uses in first.items()},
             "longest": self.usage.longest,
             "has_markers": self.has_markers,
+            "kinds": list(self.examples),
             "findings": [finding.as_json() for finding in self.findings.listed()],
             "notes": self.findings.notes(),
         }
 
 
-def eval_count(total: int, fraction: float | None) -> int:
-    if fraction and total == 1:
-        raise InputError(f"eval_fraction is {fraction}, but the data has only one sample. Add data, or set it to 0.")
-    if fraction == 0 or total < 2:
-        return 0
-    wanted = min(DEFAULT_EVAL_FRACTION * total, DEFAULT_EVAL_LIMIT) if fraction is None else fraction * total
-    return min(max(round(wanted), 1), total - 1)
+def source_at(file: Path, number: int) -> str:
+    return next(itertools.islice(read_samples(file), int(number), None)).source

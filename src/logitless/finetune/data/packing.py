@@ -1,4 +1,4 @@
-"""Put several samples in one row, whole. `batches.py` keeps them from attending to each other."""
+"""Put several samples in one row, whole. The collator keeps them from attending to each other."""
 
 import bisect
 from collections.abc import Iterable

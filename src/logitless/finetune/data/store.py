@@ -98,6 +98,10 @@ def read_blocks(file: Path) -> Iterator[pa.RecordBatch]:
         yield from stream
 
 
+def read_samples(file: Path) -> Iterator[Stored]:
+    return (each for block in read_blocks(file) for each in stored_in(block))
+
+
 def stored_in(block: pa.RecordBatch) -> Iterator[Stored]:
     """Each sample of a block, those of a packed row one by one."""
     ids, labels = (block[name].flatten().to_numpy() for name in ("input_ids", "labels"))

@@ -1,67 +1,125 @@
-"""Read a folder's files, each with the files that come before it in its repository."""
+"""Tell a folder of rows from one of source files, and pick the files that hold its data."""
 
-import os
-from collections import deque
-from collections.abc import Iterable, Iterator
+import dataclasses
+import itertools
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from logitless.finetune.data.documents import Document, SourceFile
-from logitless.finetune.errors import InputError
+from logitless.finetune.config import Config
+from logitless.finetune.data.documents import formats_with, normalised
+from logitless.finetune.data.readers.listing import DESCRIPTION, Listed, Lister
+from logitless.finetune.data.readers.rows import ROW_SUFFIXES, SHARD_SUFFIXES, read_rows
+from logitless.finetune.errors import InputError, counted
 from logitless.finetune.findings import Findings, Place
-from logitless.finetune.text_files import NotTextError, TooLargeError, read_text
+from logitless.finetune.text_files import suffix_of
 
-PROSE_SUFFIXES = ("", ".txt", ".text", ".md", ".rst")
-MOST_EARLIER_FILES = 64
+ROWS_TO_TRY = 5
+NAMED_TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 
 
-def list_files(folder: Path, findings: Findings, leave_out: frozenset[Path]) -> Iterator[Path]:
-    """`leave_out` holds the resolved paths of the run's own files, which may lie inside a data folder."""
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    files: list[Path]
+    has_rows: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A file that holds rows, by its name or by its first few."""
+
+    path: Path
+    has_known_fields: bool
+
+
+def folder_contents(folder: Path, config: Config, own: frozenset[Path], findings: Findings) -> Contents:
+    listed = Lister(folder, config.folder, own, findings).files()
+    if config.folder.read_as == "source":
+        return Contents(source_files(listed, [], findings), has_rows=False)
+    data = [each for each in listed if not DESCRIPTION.fullmatch(each.path.name)]
+    # With nothing else to go on, whatever may hold rows is read as rows, so that its faults are named.
+    only_rows = all(suffix_of(each.path) in ROW_SUFFIXES for each in data)
+    tables = [
+        table
+        for each in data
+        if (table := as_table(each.path, config.renames))
+        and (table.has_known_fields or only_rows or not each.objection)
+    ]
+    if not tables and (only_rows or config.folder.read_as == "rows"):
+        tables = [Table(each.path, False) for each in data if suffix_of(each.path) in ROW_SUFFIXES]
+    paths = {table.path for table in tables}
+    others = [each.path for each in data if each.path not in paths and not each.objection]
+    if config.folder.read_as == "rows" or (tables and (only_rows or holds_rows(folder, tables, others))):
+        return Contents(row_files(listed, tables, findings), has_rows=True)
+    return Contents(source_files(listed, tables, findings), has_rows=False)
+
+
+def as_table(path: Path, renames: Mapping[str, str]) -> Table | None:
+    suffix = suffix_of(path)
+    if suffix not in ROW_SUFFIXES:
+        return None
+    rows = []
     try:
-        paths = sorted(folder.iterdir())
-    except OSError as error:
-        raise InputError(f"cannot read {folder}: {error.strerror}") from error
-    for path in paths:
-        if path.name.startswith("."):
-            findings.note("skipped as hidden", "path", path)
-        elif Path(os.path.realpath(path)) in leave_out:
-            findings.note("skipped as this run's config, output, cache or evaluation data", "path", path)
-        elif path.is_file():
-            yield path
-        elif path.is_dir() and not path.is_symlink():
-            yield from list_files(path, findings, leave_out)
+        for row in itertools.islice(read_rows(path, renames, Findings()), ROWS_TO_TRY):
+            if formats_with(normalised(row.fields.items(), renames)):
+                return Table(path, has_known_fields=True)
+            rows += [] if row.problem else [row]
+    except InputError:  # It is raised again if the file is read.
+        pass
+    is_settings = suffix == ".json" and len(rows) < 2 and not NAMED_TRAIN.search(path.name)
+    return None if is_settings else Table(path, has_known_fields=False)
+
+
+def holds_rows(folder: Path, tables: list[Table], others: list[Path]) -> bool:
+    """Decide between a data set with its scripts and a source tree with its fixtures."""
+    sure = [table.path for table in tables if table.has_known_fields or suffix_of(table.path) in SHARD_SUFFIXES]
+    code = [path for path in others if suffix_of(path) not in ROW_SUFFIXES]
+    if sure and len(sure) >= len(code):
+        return True
+    paths = [table.path for table in tables]
+    prominent = [table.path for table in tables if table.has_known_fields and table.path.parent == folder] or [
+        path for path in paths if NAMED_TRAIN.search(path.name)
+    ]
+    if not prominent and size_of(paths) <= size_of(others):
+        return False
+    raise InputError(
+        f"{folder} could be rows ({some_of(prominent or paths, folder)}) or source files ({some_of(others, folder)}). "
+        "Set `folder: {read_as: rows}` or `folder: {read_as: source}` in the config, or name the file of rows itself."
+    )
+
+
+def size_of(paths: Sequence[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
+
+
+def some_of(paths: Sequence[Path], folder: Path) -> str:
+    more = f" and {counted(len(paths) - 3, 'other file')}" if len(paths) > 3 else ""
+    return ", ".join(path.relative_to(folder).as_posix() for path in paths[:3]) + more
+
+
+def row_files(listed: list[Listed], tables: list[Table], findings: Findings) -> list[Path]:
+    """A table of other fields is read, and so refused, unless it is of another type than the data, as results are."""
+    suffixes = {suffix_of(table.path) for table in tables if table.has_known_fields}
+    chosen = {table.path for table in tables if not suffixes or suffix_of(table.path) in (*suffixes, *SHARD_SUFFIXES)}
+    for each in listed:
+        if each.path in chosen:
+            continue
+        if each.objection or suffix_of(each.path) not in ROW_SUFFIXES or DESCRIPTION.fullmatch(each.path.name):
+            findings.note(
+                each.objection or "skipped in a folder of rows", "path" if each.objection else "file", each.path
+            )
         else:
-            findings.note("skipped as a link to a folder, a broken link or a special file", "path", path)
+            message = "the file is skipped, since it does not open with a row of known fields."
+            fix = "If it is data, name it as `data` to see its faults. If not, list it in `folder: {exclude: [...]}`."
+            findings.warn("skipped-file", Place(str(each.path)), message, fix)
+    return [each.path for each in listed if each.path in chosen]
 
 
-def read_files(folder: Path, files: Iterable[Path], findings: Findings) -> Iterator[Document]:
-    earlier: deque[SourceFile] = deque(maxlen=MOST_EARLIER_FILES)
-    last_root = None
-    for path in files:
-        root = repository_of(path, folder)
-        if root != last_root:
-            earlier.clear()
-            last_root = root
-        try:
-            document = read_file(path, root, tuple(earlier))
-        except NotTextError:
-            findings.note("skipped as binary or not UTF-8", "file", path)
-        except TooLargeError as error:
-            findings.warn("too-large", Place(str(path)), f"skipped. {error}", "Split the file, or remove it.")
-        else:
-            yield document
-            if document.file and document.is_code and document.file.text.strip():
-                earlier.append(document.file)
-
-
-def read_file(path: Path, root: Path, earlier: tuple[SourceFile, ...] = ()) -> Document:
-    names = (root.resolve().name, path.relative_to(root).as_posix())
-    # A file's name need not be Unicode, but it goes through the tokenizer.
-    repository, inside = (name.encode(errors="replace").decode() for name in names)
-    file = SourceFile(repository, inside, read_text(path))
-    is_code = path.suffix.lower() not in PROSE_SUFFIXES
-    return Document(Place(str(path)), {"text": file.text}, file=file, is_code=is_code, earlier_files=earlier)
-
-
-def repository_of(path: Path, folder: Path) -> Path:
-    inside = (folder / parent for parent in path.relative_to(folder).parents)
-    return next((parent for parent in inside if (parent / ".git").exists()), folder)
+def source_files(listed: list[Listed], tables: list[Table], findings: Findings) -> list[Path]:
+    with_rows = {table.path for table in tables if table.has_known_fields or suffix_of(table.path) in SHARD_SUFFIXES}
+    for each in listed:
+        if each.objection:
+            findings.note(each.objection, "path", each.path)
+        elif each.path in with_rows:
+            findings.note("read as a file among source files, not as rows", "data file", each.path)
+    return [each.path for each in listed if not each.objection]

@@ -1,14 +1,15 @@
 """Read JSON rows in bounded memory, whatever the file is called: one a line, in an array, or indented."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from logitless.finetune import text_files as decoding
+from logitless.finetune import text_files
 from logitless.finetune.data.documents import Document
-from logitless.finetune.errors import RowError, brief, repeated
+from logitless.finetune.errors import InputError, RowError, brief, repeated
 from logitless.finetune.findings import Place
 
 NESTING_LIMIT = 64
@@ -30,12 +31,33 @@ DECODER = json.JSONDecoder(object_pairs_hook=without_repeats)
 
 
 def read_json(path: Path) -> Iterator[Document]:
-    with decoding.open_text(path) as file:
-        if re.match(r"\s*(\[|\{[ \t]*\n)", file.read(BLOCK)):
-            file.seek(0)
+    documents = parse_file(path)
+    for first in itertools.islice(documents, 1):
+        if is_whole_table(first.fields):
+            raise InputError(
+                f"{path} holds a whole table as one JSON object, with the keys {brief(list(first.fields))}. Write one "
+                'object for each row: in pandas, `to_json(path, orient="records", lines=True)`.'
+            )
+        yield first
+    yield from documents
+
+
+def is_whole_table(fields: Mapping[str, Any]) -> bool:
+    """Recognise pandas' orients `columns` (its default), `index`, `split` and `table`."""
+    if "data" in fields and set(fields) <= {"data", "columns", "index", "schema"}:
+        return isinstance(fields["data"], list) and ("columns" in fields or "schema" in fields)
+    parts = list(fields.values())
+    return any(parts) and all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts)
+
+
+def parse_file(path: Path) -> Iterator[Document]:
+    with text_files.open_text(path) as file:
+        is_stream = re.match(r"\s*(\[|\{[ \t]*\n)", file.read(BLOCK))
+    if is_stream:
+        with text_files.open_text(path) as file:
             yield from Stream(file, str(path)).rows()
-            return
-    for number, line in enumerate(decoding.read_lines(path), start=1):
+        return
+    for number, line in enumerate(text_files.read_lines(path), start=1):
         if row := line.lstrip("\ufeff").strip():
             yield read_line(row, Place(str(path), number))
 
@@ -44,7 +66,7 @@ def read_line(line: str, place: Place) -> Document:
     try:
         return Document(place, checked_row(parse(line.removesuffix(",")), line))
     except RowError as error:
-        return Document(place, problem=str(error) if decoding.is_text(line) else decoding.NOT_TEXT)
+        return Document(place, problem=str(error) if text_files.is_text(line) else text_files.NOT_TEXT)
 
 
 def parse(text: str) -> Any:
@@ -63,10 +85,10 @@ def explain(error: Exception, text: str) -> str:
 def checked_row(row: Any, text: str) -> dict[str, Any]:
     if not isinstance(row, dict):
         raise RowError(f'a row must be one JSON object, such as {{"text": "..."}}, not {brief(row)}.')
-    if not decoding.is_text(text):
-        raise RowError(decoding.NOT_TEXT)
+    if not text_files.is_text(text):
+        raise RowError(text_files.NOT_TEXT)
     check_nesting(row)
-    if SURROGATE_ESCAPE.search(text) and not decoding.is_unicode(json.dumps(row, ensure_ascii=False)):
+    if SURROGATE_ESCAPE.search(text) and not text_files.is_unicode(json.dumps(row, ensure_ascii=False)):
         raise RowError(f"a \\u escape is half of a surrogate pair, so it is no character: {brief(text)}.")
     return row
 
@@ -145,10 +167,10 @@ class Stream:
 
     def read_more(self) -> bool:
         held = len(self.text) - self.position
-        if held > decoding.SIZE_LIMIT:
-            raise RowError(f"a row may have at most {decoding.SIZE_LIMIT:,} characters.")
+        if held > text_files.SIZE_LIMIT:
+            raise RowError(f"a row may have at most {text_files.SIZE_LIMIT:,} characters.")
         # Doubling keeps the repeated parsing of a large row linear.
-        more = self.file.read(min(max(BLOCK, held), decoding.SIZE_LIMIT + 1 - held))
+        more = self.file.read(min(max(BLOCK, held), text_files.SIZE_LIMIT + 1 - held))
         if more:
             self.text, self.position = self.text[self.position :] + more, 0
         return bool(more)

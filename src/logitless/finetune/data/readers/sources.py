@@ -1,98 +1,132 @@
 """What `data` and `eval_data` name: a file, a folder or a data set on the hub."""
 
+import dataclasses
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 from logitless.finetune.config import Config
 from logitless.finetune.data.documents import Document
-from logitless.finetune.data.readers.folders import list_files, read_file, read_files, repository_of
-from logitless.finetune.data.readers.json_rows import read_json
-from logitless.finetune.data.readers.tables import read_csv, read_parquet
+from logitless.finetune.data.readers.arrow import ROWS_PER_READ, read_batches
+from logitless.finetune.data.readers.folders import folder_contents
+from logitless.finetune.data.readers.rows import read_rows
+from logitless.finetune.data.readers.source_files import read_file, read_files, repository_of
+from logitless.finetune.data.readers.splits import choose_splits
 from logitless.finetune.errors import InputError, brief
-from logitless.finetune.findings import Findings, Place
+from logitless.finetune.findings import Findings
+from logitless.finetune.text_files import suffix_of
 
 TEXT_SUFFIXES = (".txt", ".md")
-CSV_SUFFIXES = (".csv", ".tsv")
-# A source tree holds .json and .csv files of its own, so only these make a folder one of rows.
-SHARD_SUFFIXES = (".jsonl", ".ndjson", ".parquet")
-ROW_SUFFIXES = (*SHARD_SUFFIXES, *CSV_SUFFIXES, ".json")
 
 
 class Source(Protocol):
-    name: str
+    @property
+    def name(self) -> str: ...
 
     def fingerprint(self) -> str:
-        """Changes whenever the documents would."""
+        """Return a text that changes whenever the documents would."""
 
     def documents(self, findings: Findings) -> Iterator[Document]: ...
 
 
-def open_sources(config: Config) -> list[Source]:
-    """The training data, and the evaluation data if there is any."""
-    own = [config.file, config.output_dir, config.cache_folder]
-    own += [config.locate(config.eval_data)] if config.eval_data else []
-    leave_out = frozenset(path.resolve() for path in own)
-    splits = ((config.data, config.hub.split), (config.eval_data, config.hub.eval_split))
-    return [
-        Files(config.locate(name), config.renames, leave_out)
-        if os.path.exists(config.locate(name))
-        else HubSet(config, name, split)
-        for name, split in splits
-        if name is not None
-    ]
+def open_sources(config: Config, findings: Findings) -> list[Source]:
+    """Return the training data, and the evaluation data if there is any. `findings` gets what a folder leaves out."""
+    if config.eval_data is None:
+        return open_source(config, config.data, findings, with_eval=config.eval_fraction is None)
+    if (
+        config.locate(config.data).is_dir()
+        and config.locate(config.data).resolve() == config.locate(config.eval_data).resolve()
+    ):
+        sources = open_source(config, config.data, findings, with_eval=True)
+        return [sources[0], sources[-1]]
+    return open_source(config, config.data, findings) + open_source(config, config.eval_data, findings, is_eval=True)
 
 
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def open_source(
+    config: Config, name: str, findings: Findings, is_eval: bool = False, with_eval: bool = False
+) -> list[Source]:
+    """Open one name. `with_eval` adds a folder's split for evaluation, if it has one."""
+    path = config.locate(name)
+    if not os.path.exists(path):
+        return [HubSet(config, name, (config.hub.eval_split or "test") if is_eval else config.hub.split)]
+    if path.is_file():
+        path = path.parent.resolve() / path.name  # A link's own name gives the format.
+        return [RowFiles(str(path), [path], config.renames)]
+    if not path.is_dir():
+        raise InputError(f"{path} is a pipe or a device, and the data is read twice. Save it to a file.")
+    folder = path.resolve()
+    contents = folder_contents(folder, config, own_paths(config), findings)
+    if not contents.has_rows:
+        return [SourceFiles(folder, contents.files)]
+    hub = config.hub if is_eval or with_eval else dataclasses.replace(config.hub, eval_split=None)
+    trained, held = choose_splits(folder, contents.files, hub, findings, is_eval)
+    chosen = [held] if is_eval else [trained, held] if with_eval and held else [trained]
+    uses = dict.fromkeys(contents.files, "skipped as outside the chosen split")
+    for files, use in zip(chosen, ["read for evaluation"] if is_eval else ["", "read for evaluation"], strict=False):
+        uses |= dict.fromkeys(files, use)
+    for file, use in uses.items():
+        if use:
+            findings.note(use, "file", file)
+    return [RowFiles(str(folder), files, config.renames) for files in chosen]
 
 
-class Files:
-    def __init__(self, path: Path, renames: dict[str, str], leave_out: frozenset[Path] = frozenset()) -> None:
-        self.name, self.path, self.renames = str(path), path, renames
-        self.skipped = Findings()
-        self.files = list(list_files(path, self.skipped, leave_out)) if path.is_dir() else [path]
-        if not path.is_dir() and not path.is_file():
-            raise InputError(f"{path} is a pipe or a device, and the data is read twice. Save it to a file.")
+def own_paths(config: Config) -> frozenset[Path]:
+    names = [config.model, config.tokenizer, config.chat_template, config.eval_data, config.training.get("deepspeed")]
+    paths = [config.file, config.output_dir, config.cache_folder]
+    paths += [config.locate(name) for name in names if isinstance(name, str)]
+    return frozenset(Path(os.path.realpath(path)) for path in paths)
+
+
+def fingerprint_of(files: list[Path]) -> str:
+    """Hash the content: a copy or a checkout can change a file and keep its time and size."""
+    digest = hashlib.sha256()
+    for path in files:
+        try:
+            digest.update(ascii((path, path.stat().st_size)).encode())
+            with path.open("rb") as file:
+                while block := file.read(2**20):
+                    digest.update(block)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from error
+    return digest.hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class RowFiles:
+    """Files of rows, or one text file."""
+
+    name: str
+    files: list[Path]
+    renames: Mapping[str, str]
 
     def fingerprint(self) -> str:
-        """By content: a copy or a checkout can change a file and keep its time and size."""
-        digest = hashlib.sha256()
-        for path in self.files:
-            root = repository_of(path, self.path).resolve() if self.path.is_dir() else None
-            try:
-                digest.update(ascii((path, root, path.stat().st_size)).encode())
-                with path.open("rb") as file:
-                    while block := file.read(2**20):
-                        digest.update(block)
-            except OSError as error:
-                raise InputError(f"cannot read {path}: {error.strerror}") from error
-        return digest.hexdigest()
+        return f"rows {self.name} {fingerprint_of(self.files)}"
 
     def documents(self, findings: Findings) -> Iterator[Document]:
-        shards = [path for path in self.files if suffix_of(path) in SHARD_SUFFIXES]
-        if not self.path.is_dir():
-            yield from self.read_one(self.path, findings)
-        elif 2 * len(shards) >= len(self.files) or all(suffix_of(path) in ROW_SUFFIXES for path in self.files):
-            for path in self.files:
-                if not shards or suffix_of(path) in SHARD_SUFFIXES:
-                    yield from self.read_one(path, findings)
-                else:
-                    findings.note("skipped in a folder of JSON Lines or Parquet files", "file", path)
-        else:
-            for path in shards:
-                findings.note("read as a file among source files, not as rows", "data file", path)
-            yield from read_files(self.path, self.files, findings)
+        for path in self.files:
+            if suffix_of(path) in TEXT_SUFFIXES:
+                yield read_file(path, path.parent)
+            else:
+                yield from read_rows(path, self.renames, findings)
 
-    def read_one(self, path: Path, findings: Findings) -> Iterator[Document]:
-        suffix = suffix_of(path)
-        if suffix in TEXT_SUFFIXES:
-            return iter([read_file(path, path.parent)])
-        if suffix in CSV_SUFFIXES:
-            return read_csv(path, self.renames, findings)
-        return read_parquet(path) if suffix == ".parquet" else read_json(path)
+
+@dataclasses.dataclass(frozen=True)
+class SourceFiles:
+    folder: Path
+    files: list[Path]
+
+    @property
+    def name(self) -> str:
+        return str(self.folder)
+
+    def fingerprint(self) -> str:
+        roots = sorted({repository_of(path, self.folder) for path in self.files})
+        return f"source {self.folder} {roots} {fingerprint_of(self.files)}"
+
+    def documents(self, findings: Findings) -> Iterator[Document]:
+        return read_files(self.folder, self.files, findings)
 
 
 class HubSet:
@@ -118,5 +152,4 @@ class HubSet:
         return f"{self.name} {self.rows._fingerprint}"
 
     def documents(self, findings: Findings) -> Iterator[Document]:
-        for number, row in enumerate(self.rows, start=1):
-            yield Document(Place(self.name, number, "row"), row)
+        return read_batches(self.rows.with_format("arrow").iter(ROWS_PER_READ), self.name)

@@ -1,27 +1,35 @@
-"""Read the rows of a CSV or Parquet file."""
+"""Read the rows of a CSV file."""
 
+import ast
+import contextlib
 import csv
 import itertools
+import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from logitless.finetune import text_files as decoding
+from logitless.finetune import text_files
 from logitless.finetune.data.documents import Document, formats_with, normalised, plain_key, unknown_fields
+from logitless.finetune.data.readers.json_rows import list_field
 from logitless.finetune.errors import InputError, RowError, brief, repeated
 from logitless.finetune.findings import Findings, Place
 
 DELIMITERS = ",;\t|"
 LINES_BEFORE_HEADER = 20
-ROWS_PER_READ = 256
+LIST_COLUMNS = ("messages", "tools", "history", "input_ids", "labels")
+MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")
+# How Python or numpy prints a list, and JSON does not.
+PRINTED_LIST = re.compile(r"\s*\[[\[({\s]*('|array\()|\s*\[\s*-?\d+\s+-?\d")
+# Python's parser takes about a hundred bytes for each character.
+LONGEST_PRINTED_LIST = 2**21
 
 
 def read_csv(path: Path, renames: Mapping[str, str], findings: Findings) -> Iterator[Document]:
-    csv.field_size_limit(max(csv.field_size_limit(), decoding.SIZE_LIMIT))
+    csv.field_size_limit(max(csv.field_size_limit(), text_files.SIZE_LIMIT))
     skipped, delimiter, header = find_header(path, renames)
-    lines = decoding.read_lines(path)
+    lines = text_files.read_lines(path)
     for number, line in enumerate(itertools.islice(lines, skipped), start=1):
         if number < skipped and line.strip(DELIMITERS + " \n"):
             findings.note("skipped above the header", "line", Place(str(path), number))
@@ -29,13 +37,14 @@ def read_csv(path: Path, renames: Mapping[str, str], findings: Findings) -> Iter
         message = f"the header has a space after each {delimiter!r}, so every cell loses the spaces that it opens with."
         findings.warn("spaced-table", Place(str(path), skipped), message, "Quote any cell whose indentation matters.")
         header = [name.lstrip(" ") for name in header]
+    columns = normalised(((name, name) for name in header if name.strip()), renames)
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     while True:
         place = Place(str(path), skipped + reader.line_num + 1)
         try:
             cells = next(reader)
             if any(cell.strip() for cell in cells) and cells != header:  # Joined files repeat their header.
-                yield Document(place, fields_of(cells, header, delimiter))
+                yield Document(place, with_lists(fields_of(cells, header, delimiter), columns, place))
         except StopIteration:
             return
         except csv.Error as error:
@@ -46,7 +55,7 @@ def read_csv(path: Path, renames: Mapping[str, str], findings: Findings) -> Iter
 
 def find_header(path: Path, renames: Mapping[str, str]) -> tuple[int, str, list[str]]:
     """The line and the delimiter that give known columns. Sniffing the rows would be misled by the code in them."""
-    lines = list(itertools.islice(decoding.read_lines(path), LINES_BEFORE_HEADER))
+    lines = list(itertools.islice(text_files.read_lines(path), LINES_BEFORE_HEADER))
     tried = []
     for number, line in enumerate(lines, start=1):
         for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
@@ -65,8 +74,8 @@ def check_header(header: list[str], place: Place) -> None:
 
 
 def fields_of(cells: list[str], header: list[str], delimiter: str) -> dict[str, str]:
-    if not all(map(decoding.is_text, cells)):
-        raise RowError(decoding.NOT_TEXT)
+    if not all(map(text_files.is_text, cells)):
+        raise RowError(text_files.NOT_TEXT)
     named = max(index for index, name in enumerate(header, start=1) if name.strip())
     if len(cells) < named or any(cells[named:]):
         raise RowError(
@@ -76,11 +85,23 @@ def fields_of(cells: list[str], header: list[str], delimiter: str) -> dict[str, 
     return {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
 
 
-def read_parquet(path: Path) -> Iterator[Document]:
-    try:
-        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            rows = (row for batch in file.iter_batches(ROWS_PER_READ) for row in batch.to_pylist())
-            for number, row in enumerate(rows, start=1):
-                yield Document(Place(str(path), number, "row"), row)
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise InputError(f"cannot read {path} as Parquet: {error}") from error
+def with_lists(fields: dict[str, Any], columns: Mapping[str, str], place: Place) -> dict[str, Any]:
+    """Parse the cells that hold lists. `columns` gives the file's name for each of our fields."""
+    pair = [columns[key] for key in ("prompt", "completion") if key in columns]
+    # These two are usually text, which stays text even if one of them quotes a chat.
+    is_chat = len(pair) == 2 and all(MESSAGES.match(fields[name]) for name in pair)
+    for key, name in columns.items():
+        if (key in LIST_COLUMNS or (is_chat and name in pair)) and PRINTED_LIST.match(fields[name]):
+            fields[name] = printed_as_json(fields[name], name, place)
+    return fields | {name: list_field(fields, name) for name in pair} if is_chat else fields
+
+
+def printed_as_json(cell: str, column: str, place: Place) -> str:
+    """Convert a list as `DataFrame.to_csv` writes it."""
+    if len(cell) <= LONGEST_PRINTED_LIST:
+        with contextlib.suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            return json.dumps(ast.literal_eval(cell))
+    raise InputError(
+        f"{place}: {column!r} is a list as numpy or Python prints it, which cannot be read back: {brief(cell)}. Export "
+        'the table as JSON Lines: `Dataset.to_json(path)`, or in pandas `to_json(path, orient="records", lines=True)`.'
+    )

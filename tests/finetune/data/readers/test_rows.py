@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from logitless.finetune import text_files as decoding
+from logitless.finetune import text_files
 from logitless.finetune.config import read_config
 from logitless.finetune.data.build import build_data
 from logitless.finetune.data.formats import vocabulary
@@ -108,6 +108,9 @@ def test_a_hub_name_goes_to_datasets(tmp_path, coder, monkeypatch):
     built = Built(build_data(config, Vocabulary(coder)), coder)
     assert built.texts == TEXTS and asked == [("someone/code", "py", "train")]
     assert str(built.findings[0].place) == "someone/code (train), row 3"
+    config = read_config(write_config(tmp_path, model="m", data="someone/code", eval_data="someone/code"))
+    build_data(config, Vocabulary(coder))
+    assert [split for _, _, split in asked[1:]] == ["train", "test"]
     with pytest.raises(InputError, match=r"does not exist, and .* did not load from the hub: no such"):
         build_data(read_config(write_config(tmp_path, model="m", data="scr/code")), Vocabulary(coder))
 
@@ -163,14 +166,14 @@ def test_a_broken_array_or_table_is_named_with_its_line(build, tmp_path, name, c
     ],
 )
 def test_an_unreadable_file_is_refused(build, tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setattr(decoding, "SIZE_LIMIT", 50)
+    monkeypatch.setattr(text_files, "SIZE_LIMIT", 50)
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=message):
         build(tmp_path / name)
 
 
 def test_a_row_too_large_in_an_array_is_refused(build, tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "SIZE_LIMIT", 50)
+    monkeypatch.setattr(text_files, "SIZE_LIMIT", 50)
     monkeypatch.setattr(json_rows, "BLOCK", 8)
     (tmp_path / "a.json").write_text(json.dumps([{"text": "a b"}] * 9 + [{"text": "a" * 100}]))
     built = build(tmp_path / "a.json")

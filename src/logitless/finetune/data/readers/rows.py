@@ -1,0 +1,27 @@
+"""Read a file of rows with the reader that its name calls for."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from logitless.finetune.data.documents import Document
+from logitless.finetune.data.readers.arrow import read_arrow, read_parquet
+from logitless.finetune.data.readers.json_rows import read_json
+from logitless.finetune.data.readers.tables import read_csv
+from logitless.finetune.findings import Findings
+from logitless.finetune.text_files import suffix_of
+
+CSV_SUFFIXES = (".csv", ".tsv")
+ARROW_SUFFIXES = (".arrow", ".feather")
+PARQUET_SUFFIXES = (".parquet", ".pq")
+# These hold nothing but rows, whereas a .json or .csv file may be a project's settings or results.
+SHARD_SUFFIXES = (".jsonl", ".ndjson", *PARQUET_SUFFIXES, *ARROW_SUFFIXES)
+ROW_SUFFIXES = (*SHARD_SUFFIXES, *CSV_SUFFIXES, ".json")
+
+
+def read_rows(path: Path, renames: Mapping[str, str], findings: Findings) -> Iterator[Document]:
+    suffix = suffix_of(path)
+    if suffix in CSV_SUFFIXES:
+        return read_csv(path, renames, findings)
+    if suffix in ARROW_SUFFIXES:
+        return read_arrow(path)
+    return read_parquet(path) if suffix in PARQUET_SUFFIXES else read_json(path)
