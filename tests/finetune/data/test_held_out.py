@@ -19,6 +19,11 @@ def test_repeated_rows_are_held_out_with_all_their_copies(build):
     assert (len(trained), len(held)) == (90, 10) and not set(trained) & set(held)
 
 
+def test_copies_of_one_row_leave_nothing_to_evaluate_on(build):
+    built = build(rows_of("a", 1) * 4, eval_fraction=0.25)
+    assert built.data.dataset("eval") is None and "as the training data has a copy" in built.notes
+
+
 def test_no_held_out_sample_has_a_copy_in_training_and_no_distinct_sample_is_lost():
     rng = np.random.default_rng(0)
     for seed in range(300):

@@ -52,6 +52,8 @@ def hold_out(index: Index, fraction: float | None, seed: int) -> Split:
         return split
     # Most of the data is repeated, so the draw is among what is distinct, and copies go the same way.
     documents, parts = (with_copies_joined(digests, groups) for groups in (documents, parts))
+    if count_of(parts) == 1:
+        return split
     split = draw(digests, documents if count_of(documents) >= FEWEST_DOCUMENTS_TO_SPLIT else parts, fraction, seed)
     return split if split.eval.any() else draw(digests, parts, fraction, seed)
 
@@ -78,8 +80,7 @@ def count_of(groups: np.ndarray) -> int:
 def eval_count(total: int, fraction: float | None) -> int:
     if fraction and total == 1:
         raise InputError(
-            f"eval_fraction is {fraction}, but the data has only one sample or chat, not counting copies. "
-            "Add data, or set it to 0."
+            f"eval_fraction is {fraction}, but the data has only one sample or chat. Add data, or set it to 0."
         )
     if fraction == 0 or total < 2:
         return 0
