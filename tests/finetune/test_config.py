@@ -51,6 +51,11 @@ def test_numbers_may_be_quoted_and_choices_in_another_case(read):
     assert (Path(args.output_dir).name, args.run_name) == ("007", "Mine")
 
 
+def test_a_config_copied_from_a_page_means_the_same(read):
+    text = HEAD + "folder:\n  exclude:\n    - a\ntraining:\n  seed: 7\n"
+    assert read(f"```yaml\n{text}```\n".replace(" ", "\xa0"))[0] == read(text)[0]
+
+
 def test_other_users_of_pyyaml_are_unaffected():
     assert yaml.safe_load("[1e-5, 010]") == ["1e-5", 8]
 
@@ -77,7 +82,7 @@ def test_examples_are_valid(file):
     [
         ("", "found nothing"),
         ("- model", r"found \['model'\]"),
-        ("model: a\n\tdata: b", "line 2: not valid YAML"),
+        ("model: a\n\tdata: b", "line 2: not valid YAML.*not tabs"),
         ("data: rows.jsonl", "'model' is missing"),
         ("model: a", "'data' is missing"),
         ("model: a\ndata: nowhere.jsonl", "nowhere.jsonl does not exist"),
@@ -108,6 +113,7 @@ def test_examples_are_valid(file):
         (HEAD + "sequence_parallel: 2", "is for `engine: ulysses`"),
         (HEAD + "engine: zero3\ntraining: {deepspeed: {zero_optimization: {stage: 2}}}", "has stage 2"),
         (HEAD + "Model: b", "'model' is given twice"),
+        ("model: a\ndata: typo/rows.jsonl.zst", "rows.jsonl.zst does not exist"),
         ("model: a\ndata: typo/rows.jsonl", "rows.jsonl does not exist"),
         (HEAD + "lora:", "lora is empty"),
         (HEAD + "lora: {lora_alpa: 8}", "lora: unknown key 'lora_alpa'. Did you mean 'lora_alpha'"),

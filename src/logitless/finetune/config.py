@@ -183,19 +183,26 @@ def lower_keys(values: dict[Any, Any], where: str) -> dict[str, Any]:
 
 
 def parse_yaml(file: Path) -> dict[str, Any]:
-    text = read_text(file)
+    text = as_typed(read_text(file))
     try:
         values = yaml.load(text, ConfigLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, [error.context, error.problem]))
-        raise InputError(f"{file}{line}: not valid YAML: {problem}.") from error
+        advice = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        raise InputError(f"{file}{line}: not valid YAML: {problem}.{advice}") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{file}: not valid YAML: {error}") from error
     if not isinstance(values, dict):
         found = "nothing" if values is None else brief(values)
         raise InputError(f"{file}: expected keys such as `model: ...` and `data: ...`, but found {found}.")
     return values
+
+
+def as_typed(text: str) -> str:
+    """Undo what copying from a page or a chat adds: a code fence, and no-break spaces in the layout."""
+    text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)
+    return re.sub(r"(?m)^[ \xa0-]*(\w+:[ \xa0]*)?", lambda layout: layout[0].replace("\xa0", " "), text)
 
 
 def check_ranges(config: Config) -> None:

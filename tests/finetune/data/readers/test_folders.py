@@ -74,3 +74,15 @@ def test_a_source_tree_keeps_its_fixtures_settings_and_tests(build, tmp_path):
     files = {"package.json": '{"name": "a"}', "tests/rows.jsonl": lines_of("a"), "train.py": "train = 1"}
     built = build(write_files(tmp_path / "d", SCRIPTS | files), fim={"rate": 0}, max_length=999)
     assert len(built.samples) == 6 and "1 data file read as a file among source files" in built.notes
+
+
+@pytest.mark.parametrize(
+    "files", [{"train.xlsx": b"PK\3\4\0\0"}, {"a.txt": "text", ".gitignore": "a.txt"}], ids=" ".join
+)
+def test_a_card_is_not_trained_on_in_place_of_data_that_cannot_be_read(build, tmp_path, files):
+    with pytest.raises(InputError, match=f"no data that can be read: {next(iter(files))}"):
+        build(write_files(tmp_path / "d", files | {"README.md": "About"}))
+
+
+def test_an_archive_beside_the_rows_is_a_warning(build, tmp_path):
+    assert build(write_files(tmp_path / "d", {"a.jsonl": lines_of("a"), "b.zip": b"PK"})).codes == ["skipped-file"]

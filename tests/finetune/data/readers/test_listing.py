@@ -105,6 +105,7 @@ def test_folders_that_a_run_wrote_are_skipped(read, build, tmp_path, model_folde
     shutil.copytree(model_folder, tmp_path / "saved")
     build(tmp_path, cache_dir="earlier")
     assert read(tmp_path)[0] == ["a.py", "b.py"]
+    assert read(write_files(tmp_path / "done", code("c.py")))[0] == ["c.py"]
 
 
 @pytest.mark.parametrize(

@@ -120,3 +120,10 @@ def test_a_saved_dictionary_of_data_sets_gives_its_splits(build, tmp_path):
     built = build(tmp_path / "d", eval_fraction=None)
     assert (names_in(built), names_in(built, "eval"), built.findings) == (["train"], ["test"], [])
     assert names_in(build(tmp_path / "d", hub={"split": "other"})) == ["other"]
+
+
+def test_a_text_corpus_has_splits_and_a_folder_of_notes_has_none(build, tmp_path):
+    folder = write_files(tmp_path / "d", {"wiki.train.txt": "a b", "wiki.test.txt": "c d", "README.md": "About"})
+    built = build(folder, eval_fraction=None)
+    assert (names_in(built), names_in(built, "eval")) == (["a"], ["c"])
+    assert len(build(write_files(folder, {"plans.txt": "e f"})).samples) == 4

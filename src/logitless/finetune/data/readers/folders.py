@@ -2,20 +2,19 @@
 
 import dataclasses
 import itertools
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from logitless.finetune.config import Config
 from logitless.finetune.data.documents import formats_with, normalised
 from logitless.finetune.data.readers.listing import DESCRIPTION, Listed, Lister
-from logitless.finetune.data.readers.rows import ROW_SUFFIXES, SHARD_SUFFIXES, read_rows
+from logitless.finetune.data.readers.rows import CONVERT, ROW_SUFFIXES, SHARD_SUFFIXES, UNREAD_SUFFIXES, read_rows
+from logitless.finetune.data.readers.splits import NAMED_TRAIN, is_split_text
 from logitless.finetune.errors import InputError, counted
 from logitless.finetune.findings import Findings, Place
-from logitless.finetune.text_files import suffix_of
+from logitless.finetune.text_files import NotTextError, is_text, open_text, suffix_of
 
 ROWS_TO_TRY = 5
-NAMED_TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,27 +30,50 @@ class Table:
     path: Path
     has_known_fields: bool
 
+    @property
+    def is_certain(self) -> bool:
+        return self.has_known_fields or suffix_of(self.path) in SHARD_SUFFIXES
+
 
 def folder_contents(folder: Path, config: Config, own: frozenset[Path], findings: Findings) -> Contents:
-    listed = Lister(folder, config.folder, own, findings).files()
-    if config.folder.read_as == "source":
+    listed, read_as = Lister(folder, config.folder, own, findings).files(), config.folder.read_as
+    if read_as == "source":
         return Contents(source_files(listed, [], findings), has_rows=False)
     data = [each for each in listed if not DESCRIPTION.fullmatch(each.path.name)]
-    # With nothing else to go on, whatever may hold rows is read as rows, so that its faults are named.
-    only_rows = all(suffix_of(each.path) in ROW_SUFFIXES for each in data)
-    tables = [
-        table
-        for each in data
-        if (table := as_table(each.path, config.renames))
-        and (table.has_known_fields or only_rows or not each.objection)
-    ]
-    if not tables and (only_rows or config.folder.read_as == "rows"):
-        tables = [Table(each.path, False) for each in data if suffix_of(each.path) in ROW_SUFFIXES]
+    only_rows = read_as == "rows" or all(each.objection or suffix_of(each.path) in ROW_SUFFIXES for each in data)
+    tables = tables_in(data, config.renames, only_rows)
     paths = {table.path for table in tables}
     others = [each.path for each in data if each.path not in paths and not each.objection]
-    if config.folder.read_as == "rows" or (tables and (only_rows or holds_rows(folder, tables, others))):
+    for path in others:
+        if suffix_of(path) in UNREAD_SUFFIXES:
+            findings.warn("skipped-file", Place(str(path)), f"a {suffix_of(path)} file cannot be read.", CONVERT)
+    if read_as == "rows" or (tables and (only_rows or holds_rows(folder, tables, others))):
         return Contents(row_files(listed, tables, findings), has_rows=True)
+    if not tables and is_split_text(folder, others):
+        return Contents(row_files(listed, [Table(path, True) for path in others], findings), has_rows=True)
+    if data and not any(map(is_text_file, [*others, *paths])):
+        raise InputError(
+            f"{folder} has no data that can be read: {some_of([each.path for each in data], folder)} is binary, not "
+            "UTF-8, ignored by git or a link out of the folder. Convert it, or see `folder: {exclude: ['!NAME']}`."
+        )
     return Contents(source_files(listed, tables, findings), has_rows=False)
+
+
+def tables_in(data: list[Listed], renames: Mapping[str, str], only_rows: bool) -> list[Table]:
+    found = ((each, as_table(each.path, renames)) for each in data)
+    tables = [table for each, table in found if table and (table.has_known_fields or not each.objection)]
+    if tables or not only_rows:
+        return tables
+    # With nothing else to train on, whatever may hold rows is read as rows, so that its faults are named.
+    return [Table(each.path, False) for each in data if suffix_of(each.path) in ROW_SUFFIXES]
+
+
+def is_text_file(path: Path) -> bool:
+    try:
+        with open_text(path) as file:
+            return is_text(file.read(2**12))
+    except NotTextError:
+        return False
 
 
 def as_table(path: Path, renames: Mapping[str, str]) -> Table | None:
@@ -72,7 +94,7 @@ def as_table(path: Path, renames: Mapping[str, str]) -> Table | None:
 
 def holds_rows(folder: Path, tables: list[Table], others: list[Path]) -> bool:
     """Decide between a data set with its scripts and a source tree with its fixtures."""
-    sure = [table.path for table in tables if table.has_known_fields or suffix_of(table.path) in SHARD_SUFFIXES]
+    sure = [table.path for table in tables if table.is_certain]
     code = [path for path in others if suffix_of(path) not in ROW_SUFFIXES]
     if sure and len(sure) >= len(code):
         return True
@@ -116,7 +138,7 @@ def row_files(listed: list[Listed], tables: list[Table], findings: Findings) -> 
 
 
 def source_files(listed: list[Listed], tables: list[Table], findings: Findings) -> list[Path]:
-    with_rows = {table.path for table in tables if table.has_known_fields or suffix_of(table.path) in SHARD_SUFFIXES}
+    with_rows = {table.path for table in tables if table.is_certain}
     for each in listed:
         if each.objection:
             findings.note(each.objection, "path", each.path)

@@ -18,6 +18,8 @@ BLOCK = 2**20
 SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 # Files joined with `cat` keep their byte-order marks in the middle.
 BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+# A comment, or the fence around rows that were copied from a chat. No row can start like one.
+REMARK = re.compile(r"(//|#|```).*")
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -52,13 +54,14 @@ def is_whole_table(fields: Mapping[str, Any]) -> bool:
 
 def parse_file(path: Path) -> Iterator[Document]:
     with text_files.open_text(path) as file:
-        is_stream = re.match(r"\s*(\[|\{[ \t]*\n)", file.read(BLOCK))
-    if is_stream:
+        starts = (line.strip() for line in iter(lambda: file.readline(BLOCK), ""))
+        first = next((line for line in starts if line and not REMARK.match(line)), "")
+    if first == "{" or first.startswith("["):
         with text_files.open_text(path) as file:
             yield from Stream(file, str(path)).rows()
         return
     for number, line in enumerate(text_files.read_lines(path), start=1):
-        if row := line.lstrip("\ufeff").strip():
+        if (row := line.lstrip("\ufeff").strip()) and not REMARK.match(row):
             yield read_line(row, Place(str(path), number))
 
 
@@ -78,8 +81,16 @@ def parse(text: str) -> Any:
 
 def explain(error: Exception, text: str) -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}): {brief(text)}."
+        return f"not valid JSON ({cause_of(error)} at column {error.colno}): {brief(text)}."
     return TOO_DEEP if isinstance(error, RecursionError) else str(error)
+
+
+def cause_of(error: json.JSONDecodeError) -> str:
+    """Name the two slips of hand-written JSON that the parser reports as something missing."""
+    found = error.doc[error.pos : error.pos + 1]
+    if found in ("}", "]") and error.doc[: error.pos].rstrip().endswith(","):
+        return f"A comma before the closing {found}"
+    return "A single quote in place of a double one" if found == "'" else error.msg.removesuffix(" at")
 
 
 def checked_row(row: Any, text: str) -> dict[str, Any]:
@@ -145,8 +156,13 @@ class Stream:
         while True:
             gap = BETWEEN_ROWS.match(self.text, self.position)
             self.advance(gap.end() if gap else self.position)
-            if self.position < len(self.text) or not self.read_more():
+            remark = REMARK.match(self.text, self.position)
+            may_go_on = (remark.end() if remark else self.position + 2) >= len(self.text)
+            if may_go_on and self.read_more():
+                continue
+            if not remark:
                 return self.text[self.position : self.position + 1]
+            self.advance(remark.end())
 
     def value(self) -> tuple[Any, str]:
         while True:
@@ -158,7 +174,7 @@ class Stream:
                 if may_go_on and self.read_more():
                     continue
                 self.advance(error.pos)
-                raise RowError(f"not valid JSON ({error.msg}): {brief(self.text[error.pos :][:60])}.") from error
+                raise RowError(f"not valid JSON ({cause_of(error)}): {brief(self.text[error.pos :][:60])}.") from error
             except (ValueError, RecursionError) as error:
                 raise RowError(explain(error, "")) from error
             text = self.text[self.position : end]

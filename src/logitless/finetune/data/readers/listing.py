@@ -32,6 +32,10 @@ DESCRIPTION = re.compile(
     r"|dataset_(info|infos|dict)\.json|state\.json|requirements\.txt",
     re.IGNORECASE,
 )
+RUN_FILE = re.compile(
+    r"(adapter_|generation_|tokenizer_)?config\.json|(tokenizer|vocab|added_tokens|special_tokens_map)\.json"
+    r"|(trainer_state|completions|model\.safetensors\.index)\.json|merges\.txt|chat_template\.jinja"
+)
 IGNORED = "skipped as ignored by git"
 LINKED = "skipped as a link that leads out of the folder, or to a skipped file"
 
@@ -109,6 +113,8 @@ class Lister:
             return None
         if GENERATED.match_file(path.name + "/" * is_dir):
             return "skipped as a lock file or installed packages"
+        if RUN_FILE.fullmatch(path.name) and os.path.exists(path.parent / "trainer_state.json"):
+            return "skipped as a saved model or a run's output"  # Of a run that wrote to the data folder itself.
         for what, marks in WRITTEN_FOLDERS.items() if is_dir else ():
             if any(all(os.path.exists(path / name) for name in names) for names in marks):
                 return f"skipped as {what}"

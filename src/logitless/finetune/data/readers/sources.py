@@ -95,7 +95,7 @@ def fingerprint_of(files: list[Path]) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class RowFiles:
-    """Files of rows, or one text file."""
+    """Files of rows, or text files that are a document each."""
 
     name: str
     files: list[Path]

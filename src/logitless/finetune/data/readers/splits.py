@@ -14,11 +14,12 @@ from fsspec.utils import glob_translate
 from logitless.finetune.config import Hub
 from logitless.finetune.errors import InputError, brief, suggestion
 from logitless.finetune.findings import Findings, Place
-from logitless.finetune.text_files import SIZE_LIMIT, open_text
+from logitless.finetune.text_files import SIZE_LIMIT, open_text, suffix_of
 
 EVERYTHING = "all"  # As in datasets, where it is no split's name.
 EVAL_SPLITS = ("validation", "test")
 SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}[^/]*")
+NAMED_TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 READ_ALL = "`hub: {split: all}` in the config reads every file."
 
 Splits = dict[str, list[Path]]
@@ -39,6 +40,15 @@ def choose_splits(
     others = (name for name in EVAL_SPLITS if name in splits and name not in hub.split.split("+"))
     eval_split = hub.eval_split or next(others, EVAL_SPLITS[0] if for_eval else None)
     return trained, files_of(splits, eval_split, "eval_split", folder) if eval_split else []
+
+
+def is_split_text(folder: Path, files: list[Path]) -> bool:
+    """Whether the files are a corpus such as train.txt and test.txt, with every one of them named as a split."""
+    names = [path.relative_to(folder).as_posix() for path in files]
+    if any(suffix_of(path) != ".txt" for path in files) or not any(map(NAMED_TRAIN.search, names)):
+        return False
+    found = splits_by_name(folder, files).values()
+    return all(len(its) == 1 for its in found) and len({its[0] for its in found}) > 1
 
 
 def files_of(splits: Splits, wanted: str, key: str, folder: Path) -> list[Path]:
@@ -117,6 +127,20 @@ def card_subsets(card: Path) -> tuple[dict[str, dict[str, list[str]]], str | Non
 
 
 def named_splits(folder: Path, files: list[Path], findings: Findings) -> Splits:
+    splits: Splits = {}
+    for path, its in splits_by_name(folder, files).items():
+        if len(its) > 1:
+            raise InputError(f"{path} is named as if it were in each of the splits {its}. Rename it. {READ_ALL}")
+        splits.setdefault(its[0] if its else "", []).append(path)
+    if "train" not in splits and "" in splits:
+        splits["train"] = splits.pop("")
+    for path in splits.pop("", []):
+        message = "the file is skipped, since other files are named as the train split and it is named as none."
+        findings.warn("no-split", Place(str(path)), message, f"Put `train` in its name to train on it. {READ_ALL}")
+    return splits
+
+
+def splits_by_name(folder: Path, files: list[Path]) -> dict[Path, list[str]]:
     """Go by `data/NAME-00000-of-00001`, else by a folder's name, else by the file's."""
     from datasets.data_files import DEFAULT_PATTERNS_SPLIT_IN_DIR_NAME, DEFAULT_PATTERNS_SPLIT_IN_FILENAME
 
@@ -129,17 +153,7 @@ def named_splits(folder: Path, files: list[Path], findings: Findings) -> Splits:
             # A word in every name, as in dev_tools_train and dev_tools_test, tells no file from another.
             for path in matching.intersection(undecided) if len(matching) < len(files) else ():
                 found[path].append(str(split))
-    splits: Splits = {}
-    for path, its in found.items():
-        if len(its) > 1:
-            raise InputError(f"{path} is named as if it were in each of the splits {its}. Rename it. {READ_ALL}")
-        splits.setdefault(its[0] if its else "", []).append(path)
-    if "train" not in splits and "" in splits:
-        splits["train"] = splits.pop("")
-    for path in splits.pop("", []):
-        message = "the file is skipped, since other files are named as the train split and it is named as none."
-        findings.warn("no-split", Place(str(path)), message, f"Put `train` in its name to train on it. {READ_ALL}")
-    return splits
+    return found
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from logitless.finetune.findings import Findings, Place
 
 DELIMITERS = ",;\t|"
 LINES_BEFORE_HEADER = 20
+FENCE = "```"
 LIST_COLUMNS = ("messages", "tools", "history", "input_ids", "labels")
 MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")
 # How Python or numpy prints a list, and JSON does not.
@@ -28,9 +29,13 @@ LONGEST_PRINTED_LIST = 2**21
 
 def read_csv(path: Path, renames: Mapping[str, str], findings: Findings) -> Iterator[Document]:
     csv.field_size_limit(max(csv.field_size_limit(), text_files.SIZE_LIMIT))
+    if not any(line.strip() for line in text_files.read_lines(path)):
+        return
     skipped, delimiter, header = find_header(path, renames)
     lines = text_files.read_lines(path)
+    no_rows = []  # Joined files repeat their header, and a table copied from a chat has a fence around it.
     for number, line in enumerate(itertools.islice(lines, skipped), start=1):
+        no_rows += [[FENCE]] if line.startswith(FENCE) else []
         if number < skipped and line.strip(DELIMITERS + " \n"):
             findings.note("skipped above the header", "line", Place(str(path), number))
     if is_spaced := len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
@@ -43,7 +48,7 @@ def read_csv(path: Path, renames: Mapping[str, str], findings: Findings) -> Iter
         place = Place(str(path), skipped + reader.line_num + 1)
         try:
             cells = next(reader)
-            if any(cell.strip() for cell in cells) and cells != header:  # Joined files repeat their header.
+            if any(cell.strip() for cell in cells) and cells != header and cells not in no_rows:
                 yield Document(place, with_lists(fields_of(cells, header, delimiter), columns, place))
         except StopIteration:
             return
