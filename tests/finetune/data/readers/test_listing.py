@@ -69,9 +69,16 @@ def test_rows_that_are_kept_out_of_git_are_read(build, tmp_path, rule):
     assert names_in(build(write_files(tmp_path / "repo", files) / "data")) == ["a"]
 
 
-def test_an_ignored_folder_that_is_named_is_read_by_its_own_rules(read, tmp_path):
-    files = {".git/HEAD": "", ".gitignore": "data/", "data/.gitignore": "b.py"} | code("data/a.py data/b.py")
-    assert read(write_files(tmp_path / "repo", files) / "data")[0] == ["a.py"]
+@pytest.mark.parametrize("rule", ["data/", "data/*", "*\n!*/\n!a.py\n!b.py"])
+def test_an_ignored_folder_that_is_named_is_read_by_the_other_rules(read, tmp_path, rule):
+    files = {".git/HEAD": "", ".gitignore": f"{rule}\nsecrets.*", "data/.gitignore": "b.py"}
+    folder = write_files(tmp_path / "repo", files | code("data/a.py data/b.py data/secrets.yaml"))
+    assert read(folder / "data")[0] == ["a.py"]
+
+
+def test_a_corpus_that_is_kept_out_of_git_is_read(read, tmp_path):
+    files = {".git/HEAD": "", ".gitignore": "*.txt"} | code("corpus/a.txt corpus/b.txt")
+    assert read(write_files(tmp_path / "repo", files) / "corpus")[0] == ["a.txt", "b.txt"]
 
 
 def test_keys_installed_packages_and_links_out_of_the_folder_are_skipped(read, tmp_path):

@@ -54,7 +54,8 @@ def folder_contents(folder: Path, config: Config, own: frozenset[Path], findings
     if data and not any(map(is_text_file, [*others, *paths])):
         raise InputError(
             f"{folder} has no data that can be read: {some_of([each.path for each in data], folder)} is binary, not "
-            "UTF-8, ignored by git or a link out of the folder. Convert it, or see `folder: {exclude: ['!NAME']}`."
+            "UTF-8, ignored by git or a link out of the folder. Convert it, or set `folder: {exclude: ['!NAME']}` "
+            "to read it all the same, or `folder: {read_as: source}` to train on the rest."
         )
     return Contents(source_files(listed, tables, findings), has_rows=False)
 

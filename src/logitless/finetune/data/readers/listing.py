@@ -49,7 +49,7 @@ class Rules:
 
     def __init__(self, base: Path, lines: Iterable[str]) -> None:
         patterns = [re.sub(r"/\*\*$", "/**/*", line.rstrip()) for line in lines if is_pattern(line.rstrip())]
-        self.base = base
+        self.base, self.patterns = base, patterns
         self.of_files = GitIgnoreSpec.from_lines(each + self.END for each in patterns if not each.endswith("/"))
         self.of_folders = GitIgnoreSpec.from_lines(each.removesuffix("/") + self.END for each in patterns)
 
@@ -57,6 +57,9 @@ class Rules:
         """Return True if a pattern matches, False if one with `!` does, and None if none does."""
         spec = self.of_folders if is_dir else self.of_files
         return spec.check_file(path.relative_to(self.base).as_posix() + self.END).include
+
+    def ignores_all(self, paths: list[Path]) -> bool:
+        return all(self.match(path, path.is_dir()) for path in paths)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,11 +171,18 @@ def repository_rules(root: Path) -> list[Rules]:
 
 
 def outer_rules(folder: Path) -> list[Rules]:
-    """Read the rules from the repository's root down to `folder`, but for those that ignore it as a whole."""
+    """Read the rules from the repository's root down to `folder`."""
     chain = [folder, *folder.parents]
     depth = next((depth for depth, each in enumerate(chain) if is_repository(each)), None)
     rules = [] if depth is None else repository_rules(chain[depth])
     rules += [each for base in chain[depth or 0 :: -1] for each in read_rules(base)]
     data = [path for path in entries(folder) if not (path.name.startswith(".") or DESCRIPTION.fullmatch(path.name))]
-    # Whoever names a folder that git ignores, such as `data/`, means it to be read.
-    return [each for each in rules if not all(each.match(path, path.is_dir()) for path in [folder / "any", *data])]
+    return [without_blanket(each, data) for each in rules]
+
+
+def without_blanket(rules: Rules, data: list[Path]) -> Rules:
+    """Drop a pattern such as `data/*` if it leaves nothing of the folder: whoever names it means it to be read."""
+    if not rules.ignores_all(data):
+        return rules
+    kept = (each for each in rules.patterns if "*" not in each or not Rules(rules.base, [each]).ignores_all(data))
+    return Rules(rules.base, kept)
