@@ -66,6 +66,12 @@ def test_samples_are_mapped_from_a_cache_that_follows_their_inputs(build, tmp_pa
     assert build(path).texts == ["x = 2<end>"]
 
 
+def test_each_kinds_first_sample_and_the_stop_tokens_are_kept(build, coder):
+    built = build([*TEXTS[:2], *infill_rows(2)])
+    assert [each.sample.input_ids.tolist() for each in built.data.examples.values()] == built.ids[::2]
+    assert built.data.stop_tokens == [coder.eos_token_id]
+
+
 def test_an_interrupted_build_is_not_used(build, monkeypatch):
     with monkeypatch.context() as patched, pytest.raises(TypeError):
         patched.setattr(building.Builder, "summary", None)

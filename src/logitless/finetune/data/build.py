@@ -44,6 +44,7 @@ class Data:
     findings: list[Finding]
     notes: list[str]
     examples: dict[str, Stored]  # The first sample of each kind.
+    stop_tokens: list[int]  # Those with which the samples end a turn or a text.
 
     def dataset(self, split: str) -> Any:
         """Memory-mapped, or None if the split is empty."""
@@ -86,6 +87,7 @@ def build_data(config: Config, vocabulary: Vocabulary) -> Data:
         [*(Finding.from_json(finding) for finding in saved["findings"]), *skipped.listed()],
         [*skipped.notes(), *saved["notes"], f"Samples {'read from' if was_cached else 'cached in'} {folder}"],
         dict(zip(saved["kinds"], read_samples(folder / "examples.arrow"), strict=True)),
+        saved["stop_tokens"],
     )
 
 
@@ -107,6 +109,7 @@ class Builder:
         self.findings, self.usage = Findings(), Usage()
         self.has_markers = False
         self.examples: dict[str, Stored] = {}
+        self.stop_tokens: set[int] = set()
 
     def build(self, folder: Path) -> None:
         with writing(folder / "train.arrow") as train, writing(folder / "eval.arrow") as held:
@@ -135,6 +138,7 @@ class Builder:
                     writer.add([stored])
                 index.add(encoded.samples, is_chat=any("chat" in kind for kind in encoded.kinds))
                 self.has_markers |= encoded.has_markers
+                self.stop_tokens |= encoded.stops
         if not index.document_count:
             message = "there are no target tokens here, so there is nothing to learn from."
             self.findings.error("no-data", Place(source.name), message, "See the other findings and the notes.")
@@ -182,6 +186,7 @@ class Builder:
             "longest": self.usage.longest,
             "has_markers": self.has_markers,
             "kinds": list(self.examples),
+            "stop_tokens": sorted(map(int, self.stop_tokens)),
             "findings": [finding.as_json() for finding in self.findings.listed()],
             "notes": self.findings.notes(),
         }
