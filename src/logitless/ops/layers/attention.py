@@ -1,0 +1,222 @@
+"""Causal attention over sequences of different lengths that lie end to end in one row, and may share prefixes.
+
+A sequence's queries are the last tokens of its keys. So a sequence that shares a prefix has queries only for the rest,
+and its keys are gathered from wherever they lie. Flash attention aligns its causal mask at the last key, and computes
+just that. Where it cannot run, sequences of similar length are padded into a few batches for plain torch.
+
+Nothing here reads from the device.
+"""
+
+import functools
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from logitless.compat.attention import flash_varlen
+
+
+class _Block(NamedTuple):
+    """Sequences of similar length as one batch. Each is padded on the right with its own last token."""
+
+    queries: Tensor  # [sequences, most queries]: indices of tokens
+    keys: Tensor  # [sequences, most keys]: indices of gathered keys
+    prefixes: Tensor | None  # [sequences]: how many keys precede the first query; None if none does
+
+
+class Sequences:
+    """Where the sequences of a flat row lie.
+
+    `keys` is [sum(key_lengths)], the tokens that each sequence attends to in turn, or None if each has only its own.
+    The flash kernel uses only the tensors and `longest_query` and `longest_key`, which may be upper bounds.
+    Not a dataclass, since sharding engines take those apart and rebuild them.
+    """
+
+    def __init__(self, query_lengths: list[int], key_lengths: list[int], keys: Tensor | None, device: torch.device):
+        self.query_lengths, self.key_lengths = query_lengths, key_lengths
+        self.longest_query, self.longest_key = max(query_lengths), max(key_lengths)
+        self.keys = None if keys is None else keys.to(device)
+        edges = [[0, *itertools.accumulate(lengths)] for lengths in (query_lengths, key_lengths)]
+        self.query_edges, self.key_edges = torch.tensor(edges, dtype=torch.int32, device=device)
+        self._copies: dict[torch.device, Sequences] = {}
+
+    def on(self, device: torch.device) -> "Sequences":
+        """Return these sequences for a layer on `device`, as a model that is spread over several cards needs."""
+        if device == self.query_edges.device:
+            return self
+        if device not in self._copies:
+            self._copies[device] = Sequences(self.query_lengths, self.key_lengths, self.keys, device)
+        return self._copies[device]
+
+    def gather(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each sequence's keys and values in turn, from [tokens, heads, size] each."""
+        if self.keys is None:
+            return key, value
+        both = take_rows(torch.cat([key, value], -1), self.keys)
+        return both.split([key.shape[-1], value.shape[-1]], -1)  # type: ignore[return-value]
+
+    @functools.cached_property
+    def blocks(self) -> tuple[list[_Block], Tensor]:
+        """Group the sequences, and return the groups with each token's index among all their padded queries."""
+        groups = defaultdict(list)
+        for index, lengths in enumerate(zip(self.query_lengths, self.key_lengths, strict=True)):
+            groups[tuple((length - 1).bit_length() for length in lengths)].append(index)
+        device = self.query_edges.device
+        queries, keys = (torch.tensor(each, device="cpu") for each in (self.query_lengths, self.key_lengths))
+        blocks, shifts, count = [], torch.empty_like(queries), 0
+        for members in groups.values():
+            padded, prefixes = _padded_ranges(queries, members), (keys - queries)[members]
+            shifts[members] = count + torch.arange(0, padded.numel(), padded.shape[1], device="cpu") - padded[:, 0]
+            count += padded.numel()
+            blocks.append(
+                _Block(
+                    padded.to(device),
+                    _padded_ranges(keys, members).to(device),
+                    prefixes.to(device) if prefixes.any() else None,
+                )
+            )
+        order = shifts.repeat_interleave(queries) + torch.arange(sum(self.query_lengths), device="cpu")
+        return blocks, order.to(device)
+
+
+def _padded_ranges(lengths: Tensor, members: list[int]) -> Tensor:
+    ends = lengths.cumsum(0)[members, None]
+    return torch.minimum(ends - lengths[members, None] + torch.arange(max(lengths[members]), device="cpu"), ends - 1)
+
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    scale: float | None = None
+    """Multiplies the scores. By default, one over the root of the head size."""
+    window: int | None = None
+    """How many keys a query sees, its own included."""
+    softcap: float | None = None
+    dropout: float = 0.0
+    eager: bool = False
+    """Whether to build the scores with plain matmuls, which have second derivatives."""
+
+
+def take_rows(rows: Tensor, index: Tensor, padding: int | None = None) -> Tensor:
+    """Return `rows[index]`. On a GPU the gradients of a repeated row add up in fp32, and in a fixed order."""
+    taken = F.embedding(index, rows.reshape(len(rows), -1), padding_idx=padding)
+    return taken.view(*index.shape, *rows.shape[1:])
+
+
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sequences: Sequences,
+    options: AttentionOptions,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Attend causally within each sequence, and return [tokens, heads, value size].
+
+    `query` is [tokens, heads, size]. `key` and `value` may have fewer heads, each shared by consecutive query heads.
+    `sinks` is [heads]: one more score in each softmax, which has no value.
+    """
+    device = query.device
+    if torch.is_autocast_enabled(device.type) and query.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device.type)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    sequences = sequences.on(device)
+    key, value = sequences.gather(key, value)
+    explicit = options.eager or options.softcap is not None or sinks is not None
+    if not explicit and _suits_flash(query, value, options):
+        return _flash(query, key, value, sequences, options)
+    blocks, order = sequences.blocks
+    outputs = [_attend_block(query, key, value, block, options, sinks, explicit) for block in blocks]
+    return torch.cat(outputs).index_select(0, order)
+
+
+def _suits_flash(query: Tensor, value: Tensor, options: AttentionOptions) -> bool:
+    size = query.shape[-1]
+    if not query.is_cuda or size % 8 or value.shape[-1] > size or not torch.backends.cuda.flash_sdp_enabled():
+        return False
+    return _has_flash(query.device, query.dtype, size, options.dropout)
+
+
+@functools.cache
+def _has_flash(device: torch.device, dtype: torch.dtype, size: int, dropout: float) -> bool:
+    """Ask torch, whose limits depend on the card. ROCm's kernel is another one, and has not been tried."""
+    if flash_varlen is None or torch.version.hip:
+        return False
+    sample = torch.empty(1, 1, 8, size, device=device, dtype=dtype, requires_grad=True)
+    with torch.cuda.device(device), torch.enable_grad():
+        params = torch.backends.cuda.SDPAParams(sample, sample, sample, None, dropout, True, False)
+        return torch.backends.cuda.can_use_flash_attention(params)
+
+
+def _flash(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, options: AttentionOptions) -> Tensor:
+    assert flash_varlen is not None
+    missing = query.shape[-1] - value.shape[-1]  # Latent attention has narrower values, and the kernel has one size.
+    value = F.pad(value, (0, missing)) if missing else value
+    windowed = options.window is not None and options.window < sequences.longest_key
+    output = flash_varlen(
+        *(each if each.stride(-1) == 1 else each.contiguous() for each in (query, key, value)),
+        sequences.query_edges,
+        sequences.key_edges,
+        max(sequences.longest_query, 2),  # At 1 the kernel takes a path for decoding, which rearranges the heads.
+        max(sequences.longest_key, 2),
+        dropout_p=options.dropout,
+        is_causal=True,
+        return_debug_mask=False,
+        scale=options.scale,
+        window_size_left=options.window - 1 if options.window and windowed else None,
+        window_size_right=0 if windowed else None,
+    )[0]
+    return output[..., :-missing] if missing else output
+
+
+def _attend_block(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    block: _Block,
+    options: AttentionOptions,
+    sinks: Tensor | None,
+    explicit: bool,
+) -> Tensor:
+    """Return [sequences * most queries, heads, value size]. Causality hides the padded keys from the real queries."""
+    query = _as_batch(query, block.queries)
+    key, value = (_as_batch(each, block.keys) for each in (key, value))
+    if (group := query.shape[1] // key.shape[1]) > 1:
+        key, value = (each[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for each in (key, value))
+    window = options.window if options.window is not None and options.window < key.shape[2] else None
+    if explicit:
+        output = _explicit(query, key, value, _visible(block, window), options, sinks)
+    else:
+        visible = None if block.prefixes is None and window is None else _visible(block, window)
+        output = F.scaled_dot_product_attention(
+            query, key, value, visible, options.dropout, is_causal=visible is None, scale=options.scale
+        )
+    return output.transpose(1, 2).flatten(0, 1)
+
+
+def _as_batch(tokens: Tensor, index: Tensor) -> Tensor:
+    return tokens.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
+
+
+def _visible(block: _Block, window: int | None) -> Tensor:
+    """Return [sequences or 1, 1, queries, keys], True where a query sees a key. Padded queries see one too."""
+    keys, own = (torch.arange(each.shape[1], device=each.device) for each in (block.keys, block.queries))
+    own = own[None] if block.prefixes is None else (own + block.prefixes[:, None]).clamp(max=len(keys) - 1)
+    own = own[:, None, :, None]
+    return keys <= own if window is None else (keys <= own) & (keys > own - window)
+
+
+def _explicit(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, options: AttentionOptions, sinks: Tensor | None
+) -> Tensor:
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if options.scale is None else options.scale)
+    if options.softcap is not None:
+        scores = torch.tanh(scores / options.softcap) * options.softcap
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(scores.dtype).view(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+    weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))[..., : key.shape[2]]
+    return F.dropout(weights.to(value.dtype), options.dropout) @ value
