@@ -9,7 +9,7 @@ from logitless.finetune.checks.embeddings import EmbeddingCheck, check_positions
 from logitless.finetune.checks.report import PREVIEWS, CheckReport, Preview
 from logitless.finetune.checks.tables import empty_model, live_embeddings, stored_embeddings
 from logitless.finetune.checks.zero_faults import check_deepspeed
-from logitless.finetune.data.formats.tokens import check_ending, tokens_sample
+from logitless.finetune.data.formats.tokens import MASKS, check_ending, tokens_sample
 from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.data.samples import Sample
 from logitless.finetune.data.usage import Usage
@@ -22,7 +22,7 @@ REMEDY = (
     "After resize_token_embeddings, give the row a value of its own and of ordinary size. "
     "Under LoRA, list its id in trainable_token_indices."
 )
-COLUMNS = ("input_ids", "labels", "attention_mask")
+COLUMNS = ("input_ids", "labels", *MASKS)
 
 
 def check_samples(
@@ -36,10 +36,11 @@ def check_samples(
 ) -> CheckReport:
     """Find what would ruin training on `samples`, which are read once and not kept.
 
-    Each has `input_ids`, and may have `labels` and `attention_mask`, as lists, arrays or tensors. A batch counts as its
-    rows, so a DataLoader will do, and shows what its collator does. `model` is the model as it will train, adapters
-    included, or a hub name or folder, of which only the embeddings are read. `max_length` is where your trainer cuts
-    from the right. `args` are its TrainingArguments, for their DeepSpeed config. A finding's line is an index.
+    Each has `input_ids`, and may have `labels`, `attention_mask` and TRL's masks, as lists, arrays or tensors. A batch
+    counts as its rows, so a DataLoader will do, and shows what its collator does. `model` is the model as it will
+    train, adapters included, or a hub name or folder, of which only the embeddings are read. `max_length` is where your
+    trainer cuts from the right. `args` are its TrainingArguments, for their DeepSpeed config. A finding's line is an
+    index.
     """
     if max_length is not None and (type(max_length) is not int or max_length < 2):
         raise ValueError(f"max_length must be a whole number from 2 on, not {max_length!r}.")

@@ -1,6 +1,8 @@
 """A document is one row or one file. Its fields say which format it has."""
 
 import dataclasses
+import decimal
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,13 +12,14 @@ from logitless.finetune.findings import Place
 # The fields that a format needs, its target last, and those that it may have. The first that fits wins, since exported
 # sets often repeat a row as `text`, or a part of it as `prompt`.
 FORMATS = {
-    "tokens": (("input_ids",), ("labels", "attention_mask")),
+    "tokens": (("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks")),
     "infill": (("prefix", "suffix", "middle"), ()),
-    "chat": (("messages",), ("tools", "system")),
-    "alpaca": (("instruction", "output"), ("input", "system", "history")),
-    "completion": (("prompt", "completion"), ()),
+    "chat": (("messages",), ("tools", "functions", "system", "chat_template_kwargs", "label")),
+    "alpaca": (("instruction", "output"), ("input", "system", "history", "chat_template_kwargs", "label")),
+    "completion": (("prompt", "completion"), ("label",)),
     "text": (("text",), ()),
 }
+FLAGS = {"true": True, "1": True, "1.0": True, "": True, "false": False, "0": False, "0.0": False}
 KNOWN_FIELDS = tuple(dict.fromkeys(key for needed, optional in FORMATS.values() for key in (*needed, *optional)))
 OTHER_SPELLINGS = {"conversations": "messages", "conversation": "messages"}
 
@@ -42,13 +45,17 @@ def plain_key(key: object) -> str:
     return str(key).strip().lower()
 
 
+def is_missing(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def normalised(pairs: Iterable[tuple[Any, Any]], renames: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """Keys in lower case. A null is dropped, because an exported table has one wherever a row lacks a column."""
+    """Put the keys in lower case. A null or NaN is dropped, because an exported table has one wherever a row lacks a column."""
     fields: dict[str, Any] = {}
     for written, value in pairs:
         key = plain_key(written)
         key = (renames or {}).get(key) or OTHER_SPELLINGS.get(key, key)
-        if value is not None and fields.setdefault(key, value) is not value:
+        if not is_missing(value) and fields.setdefault(key, value) is not value:
             raise RowError(f"the field {brief(key)} is given twice.")
     return fields
 
@@ -78,8 +85,20 @@ def unknown_fields(keys: Iterable[str]) -> str:
     )
 
 
+def as_text(value: object) -> str | None:
+    """Return a text, or a number as text, since a table stores the answer 42 as a number. None for anything else."""
+    is_number = isinstance(value, int | float | decimal.Decimal) and not isinstance(value, bool)
+    return str(value) if isinstance(value, str) or is_number else None
+
+
 def text_field(fields: Mapping[str, Any], key: str) -> str:
-    value = fields.get(key, "")
-    if not isinstance(value, str):
-        raise RowError(f"{key!r} must be text, not {brief(value)}.")
-    return value
+    if (text := as_text(fields.get(key, ""))) is None:
+        raise RowError(f"{key!r} must be text, not {brief(fields[key])}.")
+    return text
+
+
+def flag_field(fields: Mapping[str, Any], key: str) -> bool:
+    """Read a field that is true unless it says otherwise."""
+    if (flag := FLAGS.get(plain_key(fields.get(key, "")))) is None:
+        raise RowError(f"{key!r} must be 0, 1, true or false, not {brief(fields[key])}.")
+    return flag

@@ -27,6 +27,11 @@ def with_template(tokenizer, template):
         ({"prompt": f"{PRE}a = {SUF}\n{MID}", "completion": "1"}, INFILL, "1<end>"),
         ({"text": "x = 1"}, "x = 1<end>", " = 1<end>"),
         ({"text": "x = 1<end>"}, "x = 1<end>", " = 1<end>"),
+        ({"text": "x = 1<end>\n"}, "x = 1<end>", " = 1<end>"),
+        ({"text": ASKED}, ASKED, ASKED.removeprefix("<turn>")),
+        ({"prompt": ASKED.removesuffix("yes</turn>\n"), "completion": "yes</turn>\n"}, ASKED, "yes</turn>\n"),
+        ({"prompt": "6 * 7 =", "completion": 42, "label": True}, "6 * 7 =42<end>", "42<end>"),
+        ({"instruction": "yes?", "input": float("nan"), "output": "yes"}, ASKED, "yes</turn>"),
         ({"prompt": "x: ", "completion": "return"}, "x: return<end>", " return<end>"),
         ({"messages": [USER, ANSWER]}, ASKED, "yes</turn>"),
         ({"prompt": [USER], "completion": [ANSWER]}, ASKED, "yes</turn>"),
@@ -47,6 +52,28 @@ def test_tokenised_rows_keep_their_labels_and_lose_their_padding(build):
     built = build([padded, {"input_ids": [5, 6, 0]}])
     assert (built.ids, built.findings) == ([[5, 6, 7, 0], [5, 6, 0]], [])
     assert [sample.labels.tolist() for sample in built.samples] == [[-100, -100, 7, 0], [-100, 6, 0]]
+
+
+@pytest.mark.parametrize("key", ["completion_mask", "assistant_masks"])
+def test_trls_masks_choose_the_targets(build, key):
+    row = {"input_ids": [10, 11, 12, 13, 0], key: [0, 0, 0, 1, True]}
+    built = build([row, row | {"labels": [10, 11, 12, -100, 0]}])
+    assert [sample.labels.tolist() for sample in built.samples] == [[-100] * 3 + [13, 0], [-100] * 4 + [0]]
+
+
+@pytest.mark.parametrize("label", [False, "False"])
+def test_a_row_labelled_false_is_not_trained_as_a_good_answer(build, label):
+    rows = [{"prompt": "Q", "completion": " bad"}, {"messages": CHAT}, {"text": "A review"}]
+    built = build([row | {"label": label} for row in rows])
+    assert (built.texts, built.codes, built.findings[0].count) == (["A review<end>"], ["rejected-row"], 2)
+
+
+def test_two_start_tokens_are_reported(build, coder):
+    tokenizer = copy.deepcopy(coder)
+    tokenizer.bos_token = "<s>"
+    start = tokenizer.bos_token_id
+    (finding,) = build([{"input_ids": [start, 9, 0]}, {"input_ids": [start, start, 9, 0]}], tokenizer).findings
+    assert (finding.code, finding.place.line, finding.count, finding.token) == ("double-bos", 2, 1, "<s>")
 
 
 def test_alpaca_needs_no_template(build, coder):
@@ -81,9 +108,9 @@ def test_marker_text_in_tools_and_their_calls_stays_text(build, coder):
     tokenizer.chat_template = "{{ tools | tojson }}" + coder.chat_template.replace(
         "{{ m.content }}", "{{ m.content }}{{ m.get('tool_calls', []) | tojson }}"
     )
-    call = {"role": "assistant", "tool_calls": [{"arguments": {"code": MID}}]}
+    call = {"role": "assistant", "tool_calls": [{"name": "run", "arguments": {"code": MID}}]}
     built = build([{"messages": [USER, call], "tools": [{"description": PRE}]}], tokenizer)
-    assert PRE in built.texts[0] and built.trained == ['[{"arguments": {"code": "' + MID + '"}}]</turn>']
+    assert PRE in built.texts[0] and built.trained[0].endswith('{"code": "' + MID + '"}}}]</turn>')
     assert max(built.ids[0]) < 500 and built.codes == ["marker-in-content"]
 
 
@@ -122,7 +149,7 @@ def test_turns_are_found_when_the_template_treats_the_last_one_specially(build, 
     [
         (None, "need a chat template"),
         ("{{ raise_exception('no system role') }}", "refuses this conversation: no system role"),
-        ("{{ messages[-1].content }}", "cannot tell which tokens belong to message 3"),
+        ("{{ messages[-1].content }}", "cannot tell where message 5 starts"),
     ],
 )
 def test_an_unusable_template_is_named(build, coder, template, message):
@@ -177,13 +204,13 @@ def test_a_row_with_nothing_to_learn_is_named(build, row):
         ({"prompt": "a", "completon": "b"}, "Did you mean 'completion'"),
         ({"prefix": "a", "middle": "b"}, "prefix, suffix, middle"),
         ({"text": None}, "fields with a value are []"),
-        ({"text": 5}, "'text' must be text, not 5"),
+        ({"text": True}, "'text' must be text, not True"),
         ({"prompt": ["a"], "completion": "b"}, "'prompt' must be text"),
         ({"messages": "hi"}, "must be a list, not 'hi'"),
         ({"messages": [USER, "hi"]}, "message 2 must have a 'role'"),
         ({"messages": [USER, {"role": "asistant", "content": "a"}]}, "Did you mean 'assistant'"),
         ({"messages": [USER, {"role": "assistant"}]}, "message 2 must have text"),
-        ({"messages": [ANSWER, USER]}, "speaks first"),
+        ({"input_ids": [1, 2], "completion_mask": [1]}, "2 input_ids but 1 in 'completion_mask'"),
         ({"instruction": "a", "output": "b", "history": ["c"]}, "pairs"),
         ({"prefix": None, "middle": "a", "suffix": ""}, "It lacks 'prefix'"),
         ({"input_ids": [1.0, 2.5]}, "whole numbers, not 2.5"),

@@ -8,15 +8,25 @@ from typing import Any
 import numpy as np
 
 from logitless.finetune.config import Config
-from logitless.finetune.data.documents import FORMATS, Document, format_of, normalised, text_field
+from logitless.finetune.data.documents import FORMATS, Document, format_of, normalised, plain_key, text_field
 from logitless.finetune.data.formats import special_tokens as spelling
-from logitless.finetune.data.formats.chat.messages import Message, alpaca_messages, alpaca_prompt, chat_messages
-from logitless.finetune.data.formats.chat.windows import chat_sample, texts_in
+from logitless.finetune.data.formats.chat.disguise import disguised, texts_in
+from logitless.finetune.data.formats.chat.messages import (
+    Chat,
+    alpaca_prompt,
+    as_context,
+    as_object,
+    read_alpaca,
+    read_chat,
+)
+from logitless.finetune.data.formats.chat.template import template_for
+from logitless.finetune.data.formats.chat.turns import DroppedTargetError
+from logitless.finetune.data.formats.chat.windows import OTHER_TEMPLATE, Windows
 from logitless.finetune.data.formats.fim import Parts, Repository, choose_middle, chunks, infill_sample
-from logitless.finetune.data.formats.tokens import check_ending, tokens_sample
+from logitless.finetune.data.formats.tokens import END_WINDOW, check_ending, tokens_sample
 from logitless.finetune.data.formats.vocabulary import Vocabulary, joined
-from logitless.finetune.data.readers.json_rows import list_field
 from logitless.finetune.data.samples import (
+    IGNORE,
     Sample,
     cut_oldest,
     cut_outer_ends,
@@ -47,28 +57,60 @@ class Encoder:
         self.config, self.vocabulary, self.findings = config, vocabulary, findings
         self.has_markers = False
         self.places: list[Place] = []  # Only where they differ, as those of a source file's stretches do.
+        self.kinds: list[str] = []  # Only those of a chat's samples.
+        self.stops: set[int] = set()  # Likewise.
 
     def encode(self) -> Encoded:
-        name = ""
         try:
             if self.document.problem:
                 raise RowError(self.document.problem)
             fields = normalised(self.document.fields.items(), None if self.document.file else self.config.renames)
             name = format_of(fields)
             self.note_unused(fields, name)
-            samples = getattr(self, name)(fields)
+            samples = [] if self.is_rejected(fields, name) else getattr(self, name)(fields)
+        except DroppedTargetError as error:
+            message = f"{error}, which the model is to learn. The row is left out."
+            self.findings.error("dropped-target", self.place, message, OTHER_TEMPLATE, token=error.what)
+            name, samples = "", []
         except RowError as error:
             self.findings.error("broken-row", self.place, str(error), "Correct the row, or remove it.")
-            samples = []
-        if self.config.loss_on == "all":
-            samples = [Sample.trained_from(sample.input_ids, 1) for sample in samples]
+            name, samples = "", []
+        if not self.kinds:
+            self.kinds = [self.kind_of(sample, name) for sample in samples]
+            self.stops = {stop for sample in samples for stop in self.stop_of(sample)}
+            if self.config.loss_on == "all":
+                samples = [Sample.trained_from(sample.input_ids, 1) for sample in samples]
         places = self.places or [self.place] * len(samples)
-        last = (sample.labels[sample.labels >= 0][-1:].tolist() for sample in samples)
-        stops = frozenset(token for tokens in last for token in tokens) & self.vocabulary.endings
-        return Encoded(samples, places, self.has_markers, [name] * len(samples), stops)
+        return Encoded(samples, places, self.has_markers, self.kinds, frozenset(self.stops))
+
+    def kind_of(self, sample: Sample, name: str) -> str:
+        return "infill" if name == "text" and self.vocabulary.triple[2] in sample.input_ids else name
+
+    def stop_of(self, sample: Sample) -> list[int]:
+        """Return the end token that a sample's targets end with, if any. A window of a text may end anywhere."""
+        end = self.end_of(sample.labels[sample.labels != IGNORE])
+        is_window = len(sample) == self.config.max_length and end not in (
+            self.vocabulary.end,
+            self.vocabulary.infill_end,
+        )
+        return [] if end is None or is_window else [end]
+
+    def is_rejected(self, fields: Fields, name: str) -> bool:
+        """Tell whether the row is labelled as a bad answer, as in data for KTO."""
+        label = plain_key(fields.get("label", "")) if "label" in FORMATS[name][1] else ""
+        if label in ("0", "0.0"):
+            raise RowError(
+                "'label' is 0, which may mark a bad answer or be a class. Write false for a bad answer, or drop the field."
+            )
+        if label == "false":
+            message = "the row is labelled false, as a bad answer. It is left out."
+            self.findings.warn("rejected-row", self.place, message, "Nothing, unless `label` means something else.")
+        return label == "false"
 
     def note_unused(self, fields: Fields, name: str) -> None:
         needed, optional = FORMATS[name]
+        if name == "completion" and isinstance(fields["prompt"], list):
+            optional = FORMATS["chat"][1]
         if unused := sorted(key for key, value in fields.items() if key not in needed + optional and value != ""):
             self.findings.note(f"with fields that are not trained on: {brief(unused)}", "row", self.place)
 
@@ -92,24 +134,34 @@ class Encoder:
         return self.fitted(infill_sample(parts, self.vocabulary, rate > 0 and self.dice(*texts).random() < rate))
 
     def chat(self, fields: Fields) -> list[Sample]:
-        return self.conversation(chat_messages(fields, "messages"), list_field(fields, "tools") or None)
+        return self.conversation(read_chat(fields, "messages"), fields)
 
     def alpaca(self, fields: Fields) -> list[Sample]:
-        messages = alpaca_messages(fields)
+        chat = read_alpaca(fields)
         if self.vocabulary.tokenizer.chat_template:
-            return self.conversation(messages)
-        return self.completion({"prompt": alpaca_prompt(messages), "completion": messages[-1]["content"]})
+            return self.conversation(chat, fields)
+        return self.completion({"prompt": alpaca_prompt(chat), "completion": chat.messages[-1].content})
 
-    def conversation(self, messages: list[Message], tools: list[Any] | None = None) -> list[Sample]:
-        with_controls = self.reads_controls(texts_in([messages, tools]), may_be_formatted=False)
-        sample = chat_sample(messages, tools, self.vocabulary, with_controls)
-        if sample is not None:
-            check_ending(sample, self.place, self.vocabulary, self.findings)
-        return self.fitted(sample)
+    def conversation(self, chat: Chat, fields: Fields) -> list[Sample]:
+        own_options = as_object(fields.get("chat_template_kwargs") or {}, "'chat_template_kwargs'")
+        template = template_for(self.vocabulary, chat.tools, self.config.chat_template_kwargs | own_options)
+        if self.config.loss_on == "last" and chat.targets:
+            last = chat.targets[-1]
+            chat = Chat([*map(as_context, chat.messages[:last]), chat.messages[last]], chat.tools)
+        answers = [chat.messages[index] for index in chat.targets]
+        if not any(answer.content or answer.calls or answer.reasoning for answer in answers):
+            return self.fitted(None)
+        texts = texts_in(chat)
+        with_controls = self.reads_controls(texts, may_be_formatted=False)
+        chat, originals = (chat, {}) if with_controls else disguised(chat, texts, self.vocabulary)
+        windows = Windows(chat, template, originals, self.config, self.vocabulary, self.place, self.findings)
+        made = windows.samples()
+        self.kinds, self.stops = [each.kind for each in made], windows.stops
+        return [each.sample for each in made]
 
     def completion(self, fields: Fields) -> list[Sample]:
         if isinstance(fields["prompt"], list) and isinstance(fields["completion"], list):
-            return self.conversation(chat_messages(fields, "prompt", "completion"))
+            return self.conversation(read_chat(fields, "completion", "prompt"), fields)
         prompt, completion = text_field(fields, "prompt"), text_field(fields, "completion")
         if not completion:
             return self.fitted(None)
@@ -185,11 +237,21 @@ class Encoder:
         return False
 
     def without_end(self, text: str) -> str:
-        return text.removesuffix(self.vocabulary.tokenizer.eos_token or "")
+        end = self.vocabulary.tokenizer.eos_token
+        return text.rstrip().removesuffix(end) if end and text.rstrip().endswith(end) else text
+
+    def end_of(self, ids: np.ndarray) -> int | None:
+        """Return the end token that `ids` end with, before any line break that a chat template has put after it."""
+        for token in reversed(ids[-END_WINDOW:].tolist()):
+            if token in self.vocabulary.endings:
+                return token
+            if self.vocabulary.with_controls.decode([token], skip_special_tokens=False).strip():
+                break
+        return None
 
     def ended(self, ids: np.ndarray) -> np.ndarray:
         end = self.vocabulary.infill_end if self.vocabulary.triple[2] in ids else self.vocabulary.end
-        return ids if end is None or (len(ids) and ids[-1] in (end, self.vocabulary.end)) else joined(ids, [end])
+        return ids if end is None or self.end_of(ids) is not None else joined(ids, [end])
 
     def windows(self, ids: np.ndarray) -> list[Sample]:
         return split_into_windows(Sample.trained_from(ids, 1), self.config.max_length)

@@ -16,22 +16,28 @@ from logitless.finetune.findings import Findings, Place
 ID_LIMIT = 2**22
 # A chat template may put a line break after its end-of-turn token.
 END_WINDOW = 2
+# TRL's: a token is a target only where each of these is 1.
+TARGET_MASKS = ("completion_mask", "assistant_masks")
+MASKS = ("attention_mask", *TARGET_MASKS)
 
 
 def tokens_sample(fields: Mapping[str, Any], place: Place, vocabulary: Vocabulary, findings: Findings) -> Sample | None:
-    """None if an error has been reported. Without `labels`, every token is a target."""
+    """None if an error has been reported. Without `labels` or a mask, every token is a target."""
     ids = integers(fields, "input_ids")
-    labels, mask = (integers(fields, key) if has(fields, key) else None for key in ("labels", "attention_mask"))
-    for key, values in (("labels", labels), ("attention_mask", mask)):
-        if values is not None and len(values) != len(ids):
+    columns = {key: integers(fields, key) for key in ("labels", *MASKS) if has(fields, key)}
+    for key, values in columns.items():
+        if len(values) != len(ids):
             raise RowError(f"there are {len(ids)} input_ids but {len(values)} in {key!r}.")
-    labels = ids if labels is None else labels
-    if mask is not None:
+    labels = columns.get("labels", ids)
+    for key in columns.keys() & TARGET_MASKS:
+        labels = np.where(columns[key] != 0, labels, IGNORE)
+    if (mask := columns.get("attention_mask")) is not None:
         ids, labels = ids[mask != 0], labels[mask != 0]
     if not in_range(ids, labels, place, findings):
         return None
     sample = Sample(ids.astype(np.int32), labels.astype(np.int32)).take(slice(None))
     check_alignment(sample, place, findings)
+    check_start(sample, place, vocabulary, findings)
     if vocabulary.own_triple[0] not in ids:
         text = vocabulary.with_controls.decode(ids.tolist(), skip_special_tokens=True)
         check_split(text, place, vocabulary, findings)
@@ -44,7 +50,7 @@ def has(fields: Mapping[str, Any], key: str) -> bool:
 
 def integers(fields: Mapping[str, Any], key: str) -> np.ndarray:
     values = list_field(fields, key)
-    if not set(map(type, values)) <= ({int, bool} if key == "attention_mask" else {int}):
+    if not set(map(type, values)) <= ({int, bool} if key in MASKS else {int}):
         # A table library writes a column of integers as 5.0 once one of its values has been missing.
         values = [int(value) if type(value) is float and value.is_integer() else value for value in values]
         if wrong := [value for value in values if type(value) is not int]:
@@ -79,8 +85,21 @@ def check_alignment(sample: Sample, place: Place, findings: Findings) -> None:
         findings.error("labels-shifted", place, message, "Give labels at the same positions as their input_ids.")
 
 
+def check_start(sample: Sample, place: Place, vocabulary: Vocabulary, findings: Findings) -> None:
+    start = vocabulary.start[0] if vocabulary.start else vocabulary.tokenizer.bos_token_id
+    if sample.input_ids[:2].tolist() == [start, start]:
+        findings.warn(
+            "double-bos",
+            place,
+            f"the sample opens with {vocabulary.name(start)!r} twice, and a prompt will have it once.",
+            "A chat template writes the start token itself, so tokenise its text with add_special_tokens=False. If "
+            "this is padding, give an attention_mask.",
+            token=vocabulary.name(start),
+        )
+
+
 def check_ending(sample: Sample, place: Place, vocabulary: Vocabulary, findings: Findings) -> None:
-    """For a sample that someone else laid out, or a chat template did."""
+    """For a sample that someone else laid out."""
     prefix_marker, _, middle_marker = vocabulary.own_triple
     ids, last_targets = sample.input_ids, sample.labels[sample.labels != IGNORE][-END_WINDOW:].tolist()
     if prefix_marker in ids and middle_marker not in ids:
