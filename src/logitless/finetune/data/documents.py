@@ -50,7 +50,7 @@ def is_missing(value: object) -> bool:
 
 
 def normalised(pairs: Iterable[tuple[Any, Any]], renames: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """Put the keys in lower case. A null or NaN is dropped, because an exported table has one wherever a row lacks a column."""
+    """Put the keys in lower case, and drop each null or NaN: an exported table has one where a row lacks a column."""
     fields: dict[str, Any] = {}
     for written, value in pairs:
         key = plain_key(written)

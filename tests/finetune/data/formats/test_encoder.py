@@ -28,6 +28,7 @@ def with_template(tokenizer, template):
         ({"text": "x = 1"}, "x = 1<end>", " = 1<end>"),
         ({"text": "x = 1<end>"}, "x = 1<end>", " = 1<end>"),
         ({"text": "x = 1<end>\n"}, "x = 1<end>", " = 1<end>"),
+        ({"text": "<turn>a<s>"}, "<turn>a<s><end>", "a<s><end>"),
         ({"text": ASKED}, ASKED, ASKED.removeprefix("<turn>")),
         ({"prompt": ASKED.removesuffix("yes</turn>\n"), "completion": "yes</turn>\n"}, ASKED, "yes</turn>\n"),
         ({"prompt": "6 * 7 =", "completion": 42, "label": True}, "6 * 7 =42<end>", "42<end>"),

@@ -2,7 +2,7 @@
 
 import dataclasses
 import random
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from logitless.finetune.data.formats.chat.messages import (
     read_alpaca,
     read_chat,
 )
-from logitless.finetune.data.formats.chat.template import template_for
+from logitless.finetune.data.formats.chat.template import end_tokens, template_for
 from logitless.finetune.data.formats.chat.turns import DroppedTargetError
 from logitless.finetune.data.formats.chat.windows import OTHER_TEMPLATE, Windows
 from logitless.finetune.data.formats.fim import Parts, Repository, choose_middle, chunks, infill_sample
@@ -88,20 +88,15 @@ class Encoder:
 
     def stop_of(self, sample: Sample) -> list[int]:
         """Return the end token that a sample's targets end with, if any. A window of a text may end anywhere."""
-        end = self.end_of(sample.labels[sample.labels != IGNORE])
-        is_window = len(sample) == self.config.max_length and end not in (
-            self.vocabulary.end,
-            self.vocabulary.infill_end,
-        )
+        end = self.end_of(sample.labels[sample.labels != IGNORE], self.vocabulary.endings)
+        is_window = len(sample) == self.config.max_length and end not in end_tokens(self.vocabulary)
         return [] if end is None or is_window else [end]
 
     def is_rejected(self, fields: Fields, name: str) -> bool:
         """Tell whether the row is labelled as a bad answer, as in data for KTO."""
         label = plain_key(fields.get("label", "")) if "label" in FORMATS[name][1] else ""
         if label in ("0", "0.0"):
-            raise RowError(
-                "'label' is 0, which may mark a bad answer or be a class. Write false for a bad answer, or drop the field."
-            )
+            raise RowError("'label' is 0, which may mark a bad answer or be a class. Write false, or remove the field.")
         if label == "false":
             message = "the row is labelled false, as a bad answer. It is left out."
             self.findings.warn("rejected-row", self.place, message, "Nothing, unless `label` means something else.")
@@ -240,10 +235,10 @@ class Encoder:
         end = self.vocabulary.tokenizer.eos_token
         return text.rstrip().removesuffix(end) if end and text.rstrip().endswith(end) else text
 
-    def end_of(self, ids: np.ndarray) -> int | None:
-        """Return the end token that `ids` end with, before any line break that a chat template has put after it."""
+    def end_of(self, ids: np.ndarray, ends: Container[int | None]) -> int | None:
+        """Return the one of `ends` that `ids` end with, before any line break that a chat template has put after it."""
         for token in reversed(ids[-END_WINDOW:].tolist()):
-            if token in self.vocabulary.endings:
+            if token in ends:
                 return token
             if self.vocabulary.with_controls.decode([token], skip_special_tokens=False).strip():
                 break
@@ -251,7 +246,8 @@ class Encoder:
 
     def ended(self, ids: np.ndarray) -> np.ndarray:
         end = self.vocabulary.infill_end if self.vocabulary.triple[2] in ids else self.vocabulary.end
-        return ids if end is None or self.end_of(ids) is not None else joined(ids, [end])
+        has_end = self.end_of(ids, end_tokens(self.vocabulary)) is not None
+        return ids if end is None or has_end else joined(ids, [end])
 
     def windows(self, ids: np.ndarray) -> list[Sample]:
         return split_into_windows(Sample.trained_from(ids, 1), self.config.max_length)

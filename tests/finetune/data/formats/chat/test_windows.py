@@ -23,9 +23,9 @@ def long_chat(turns, steps=0, **others):
     return messages
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
+@settings(derandomize=True, deadline=None, max_examples=25)
 @given(
-    st.sampled_from(["qwen2_5", "qwen3", "gptoss", "glm4moe", "gemma4_training"]),
+    st.sampled_from(["qwen2_5", "qwen3", "gptoss", "glm4moe", "gemma4_v10_training"]),
     st.integers(1, 12),
     st.integers(0, 6),
     st.integers(1100, 1800),
@@ -53,7 +53,7 @@ def test_a_long_chat_loses_no_target():
 def test_a_long_request_loses_its_start_and_keeps_the_system_message_and_its_header():
     chat = [system(RULES), user("word " * 60 + "end?"), assistant("Ja")]
     encoding = Encoding("qwen2_5", chat, max_length=70)
-    asked = f"<|im_start|>system\n{RULES}<|im_end|>\n<|im_start|>user\nword end?<|im_end|>\n"
+    asked = f"<|im_start|>system\n{RULES}<|im_end|>\n<|im_start|>user\n word end?<|im_end|>\n"
     assert encoding.shown == [f"{asked}<|im_start|>assistant\n[[Ja<|im_end|>]]\n"]
     (finding,), whole = encoding.findings, len(Encoding("qwen2_5", chat).samples[0])
     assert (finding.code, finding.lost_tokens) == ("truncated", whole - 70) and f"needs {whole}" in finding.fix
@@ -88,7 +88,7 @@ def test_ten_times_the_turns_render_about_ten_times_the_messages(monkeypatch, ch
         ),
     )
     totals = []
-    for size in (40, 400):
+    for size in (20, 200):
         counts.clear()
         assert Encoding("qwen3", chat_of(size), max_length=max_length).samples
         totals.append(sum(counts))

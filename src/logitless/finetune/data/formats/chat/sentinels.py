@@ -8,6 +8,7 @@ where each piece ended up, or that it was dropped.
 import bisect
 import dataclasses
 import functools
+import os
 import re
 from typing import Any, NamedTuple
 
@@ -66,6 +67,10 @@ class Trace:
         """Return where the first piece after `position` ends, or else the text."""
         count = self.count_until(position)
         return self.ends[self.pieces[count]] if count < len(self.pieces) else len(self.text)
+
+
+def shared_characters(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (characters are what is meant)
 
 
 def with_generation_sentinels(source: str) -> str:

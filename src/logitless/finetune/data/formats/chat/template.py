@@ -8,14 +8,19 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
-from os.path import commonprefix
 from typing import Any
 
 import jinja2
 
 from logitless.finetune.config import Config
 from logitless.finetune.data.formats.chat.messages import REASONING_KEYS, Call, Chat, Message, as_json
-from logitless.finetune.data.formats.chat.sentinels import Piece, Tagged, Trace, with_generation_sentinels
+from logitless.finetune.data.formats.chat.sentinels import (
+    Piece,
+    Tagged,
+    Trace,
+    shared_characters,
+    with_generation_sentinels,
+)
 from logitless.finetune.data.formats.vocabulary import Vocabulary, any_of
 from logitless.finetune.errors import InputError, RowError, brief
 from logitless.finetune.text_files import read_text
@@ -71,6 +76,7 @@ class Template:
         self.trailer = ""  # What follows the end of the last turn, such as a line break or another header.
         self.borrowed: dict[bool, str] = {}  # If a turn ends only as the next opens: how, by whether it has calls.
         self.stop_pattern = any_of([])  # What ends a turn once it is history.
+        self.stops: list[str] = []  # What ends a turn, last or not.
         self.probe_spelling()
         self.probe_endings()
 
@@ -134,11 +140,11 @@ class Template:
             call, result = self.probe(QUESTION, CALLING).text.rstrip(), self.probe(QUESTION, CALLING, RESULT).text
             after_call = self.controls.search(result, len(call)) if result.startswith(call) else None
             self.borrowed = {False: following[0], True: (after_call or following)[0]}
-            self.stop_pattern = self.controls
+            self.stops, self.stop_pattern = list(self.borrowed.values()), self.controls
             return
         # The turn ends with its first control token, or a later one that belongs neither to the end of the whole
         # chat alone nor to a generation prompt that the template always adds.
-        prompt, shared = self.probe(QUESTION, prompt=True).text, len(commonprefix([closing, onward]))
+        prompt, shared = self.probe(QUESTION, prompt=True).text, shared_characters(closing, onward)
         stop, end = closing.strip(), len(closing.rstrip())
         for number, control in enumerate(self.controls.finditer(closing)):
             if number and (control.end() > shared or prompt.endswith(closing[control.start() :])):
@@ -147,7 +153,8 @@ class Template:
         self.trailer = closing[end:]
         others = (self.after_answer(*messages) for messages in ([QUESTION], [RULES, QUESTION]))
         swapped = (self.controls.search(text) for text in others if not text.startswith(closing[:end]))
-        self.stop_pattern = any_of([stop, *(control[0] for control in swapped if control)])
+        self.stops = [stop, *(control[0] for control in swapped if control)]
+        self.stop_pattern = any_of(self.stops)
 
     def ended(self, text: str, last: Message) -> str:
         """Complete the `text` of a chat whose `last` message is a turn that only the next one would end."""
@@ -167,6 +174,15 @@ def template_for(vocabulary: Vocabulary, tools: list[Any], options: dict[str, An
     except ValueError as error:
         raise RowError(f"{error} Set `chat_template:` in the config to a file with one of them.") from error
     return probed_template(vocabulary, source, as_json(options))
+
+
+@functools.lru_cache(MOST_CACHED_TEMPLATES)
+def end_tokens(vocabulary: Vocabulary) -> frozenset[int | None]:
+    """Return the tokens after which a text needs no other end: the tokenizer's, and those of its template's turns."""
+    stops = []
+    with contextlib.suppress(RowError):
+        stops = template_for(vocabulary, [], {}).stops
+    return frozenset([vocabulary.end, vocabulary.infill_end, *map(vocabulary.controls.get, stops)])
 
 
 @functools.lru_cache(MOST_CACHED_TEMPLATES)

@@ -13,10 +13,9 @@ import bisect
 import dataclasses
 import re
 from collections.abc import Sequence
-from os.path import commonprefix
 
 from logitless.finetune.data.formats.chat.messages import Chat, Message
-from logitless.finetune.data.formats.chat.sentinels import Piece, Span, Tagged, Trace
+from logitless.finetune.data.formats.chat.sentinels import Piece, Span, Tagged, Trace, shared_characters
 from logitless.finetune.data.formats.chat.template import Template
 from logitless.finetune.errors import RowError
 
@@ -96,7 +95,7 @@ def agreed_length(prompt: str, text: str) -> int:
     """Count how much of `prompt` opens `text`. A prompt may end with `<think>` where the turn has another tag."""
     if text.startswith(prompt):
         return len(prompt)
-    return len(OPEN_TAG.sub("", commonprefix([prompt, text[: len(prompt)]])))
+    return len(OPEN_TAG.sub("", prompt[: shared_characters(prompt, text)]))
 
 
 @dataclasses.dataclass(frozen=True)

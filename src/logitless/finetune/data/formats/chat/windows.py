@@ -74,7 +74,7 @@ class Windows:
         return [sample for window in windows for sample in window]
 
     def windows(self, turns: list[int], start: int, end: int) -> list[list[ChatSample]]:
-        """Return the samples of each window of the messages from `start` to `end`, in which lie the assistant's `turns`."""
+        """Return each window's samples for the messages from `start` to `end`, which hold the assistant's `turns`."""
         messages = self.chat.messages
         if not any(messages[index].is_target and index for index in turns):
             return []
