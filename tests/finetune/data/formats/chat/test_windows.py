@@ -88,7 +88,7 @@ def test_ten_times_the_turns_render_about_ten_times_the_messages(monkeypatch, ch
         ),
     )
     totals = []
-    for size in (20, 200):
+    for size in (40, 400):
         counts.clear()
         assert Encoding("qwen3", chat_of(size), max_length=max_length).samples
         totals.append(sum(counts))
