@@ -127,3 +127,8 @@ def test_a_text_corpus_has_splits_and_a_folder_of_notes_has_none(build, tmp_path
     built = build(folder, eval_fraction=None)
     assert (names_in(built), names_in(built, "eval")) == (["a"], ["c"])
     assert len(build(write_files(folder, {"plans.txt": "e f"})).samples) == 4
+
+
+def test_a_subset_is_not_asked_of_a_separate_evaluation_folder(splits, tmp_path):
+    write_files(tmp_path, {"d [1]/README.md": CARD, "held/a.jsonl": lines_of("held")})
+    assert splits("en/a fr/a", hub={"subset": "fr"}, eval_data="held") == ("fr/a", "held", [])

@@ -45,7 +45,7 @@ class Rules:
 
     # pathspec also matches a path by its parents, so `!src/` would bring back src/secrets.yaml, which in git it does
     # not. With this character at the end of both, a pattern can only match the path itself.
-    END = "\0"
+    END = "\x01"
 
     def __init__(self, base: Path, lines: Iterable[str]) -> None:
         patterns = [re.sub(r"/\*\*$", "/**/*", line.rstrip()) for line in lines if is_pattern(line.rstrip())]

@@ -13,7 +13,7 @@ from logitless.finetune.data.readers.arrow import ROWS_PER_READ, read_batches
 from logitless.finetune.data.readers.folders import folder_contents
 from logitless.finetune.data.readers.rows import read_rows
 from logitless.finetune.data.readers.source_files import read_file, read_files, repository_of
-from logitless.finetune.data.readers.splits import choose_splits
+from logitless.finetune.data.readers.splits import card_subsets, choose_splits
 from logitless.finetune.errors import InputError, brief
 from logitless.finetune.findings import Findings
 from logitless.finetune.text_files import suffix_of
@@ -60,16 +60,25 @@ def open_source(
     contents = folder_contents(folder, config, own_paths(config), findings)
     if not contents.has_rows:
         return [SourceFiles(folder, contents.files)]
+    return open_splits(config, folder, contents.files, findings, is_eval, with_eval)
+
+
+def open_splits(
+    config: Config, folder: Path, files: list[Path], findings: Findings, is_eval: bool, with_eval: bool
+) -> list[Source]:
     hub = config.hub if is_eval or with_eval else dataclasses.replace(config.hub, eval_split=None)
-    trained, held = choose_splits(folder, contents.files, hub, findings, is_eval)
+    if hub.subset and config.eval_data and not card_subsets(folder / "README.md")[0]:
+        hub = dataclasses.replace(hub, subset=None)  # It is meant for the other source.
+    trained, held = choose_splits(folder, files, hub, findings, is_eval)
     chosen = [held] if is_eval else [trained, held] if with_eval and held else [trained]
-    uses = dict.fromkeys(contents.files, "skipped as outside the chosen split")
-    for files, use in zip(chosen, ["read for evaluation"] if is_eval else ["", "read for evaluation"], strict=False):
-        uses |= dict.fromkeys(files, use)
-    for file, use in uses.items():
-        if use:
-            findings.note(use, "file", file)
-    return [RowFiles(str(folder), files, config.renames) for files in chosen]
+    evaluated = set(held if is_eval or with_eval else [])
+    read = evaluated.union(trained if not is_eval else [])
+    for file in files:
+        if file in evaluated:
+            findings.note("read for evaluation", "file", file)
+        elif file not in read:
+            findings.note("skipped as outside the chosen splits", "file", file)
+    return [RowFiles(str(folder), split, config.renames) for split in chosen]
 
 
 def own_paths(config: Config) -> frozenset[Path]:
