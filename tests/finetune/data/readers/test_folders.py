@@ -60,7 +60,9 @@ def test_rows_that_cannot_be_read_are_not_trained_on_as_source(build, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    "rows", [{"a.jsonl": lines_of("a")}, {"data/train.csv": CSV}, {"data/a.jsonl": lines_of("a", 99)}], ids=" ".join
+    "rows",
+    [{"a.jsonl": lines_of("a")}, {"data/a.json": ARRAY}, {"b/train.csv": CSV}, {"b/a.jsonl": lines_of("a", 99)}],
+    ids=" ".join,
 )
 def test_a_folder_that_could_be_either_is_refused_until_the_config_says(build, tmp_path, rows):
     folder = write_files(tmp_path / "d", SCRIPTS | rows)
@@ -86,3 +88,12 @@ def test_a_card_is_not_trained_on_in_place_of_data_that_cannot_be_read(build, tm
 
 def test_an_archive_beside_the_rows_is_a_warning(build, tmp_path):
     assert build(write_files(tmp_path / "d", {"a.jsonl": lines_of("a"), "b.zip": b"PK"})).codes == ["skipped-file"]
+
+
+def test_settings_with_a_known_field_do_not_make_a_folder_one_of_rows(build, tmp_path):
+    folder = write_files(tmp_path / "d", {"x.py": "x = 1\n" * 9, "en.json": '{"text": "OK"}'})
+    assert len(build(folder, fim={"rate": 0}).samples) == 2
+
+
+def test_a_broken_file_beside_good_ones_is_an_error(build, tmp_path):
+    assert build(write_files(tmp_path / "d", {"a.json": ARRAY, "b.json": '[{"text": "cut'})).codes == ["broken-row"]

@@ -29,10 +29,7 @@ class Table:
 
     path: Path
     has_known_fields: bool
-
-    @property
-    def is_certain(self) -> bool:
-        return self.has_known_fields or suffix_of(self.path) in SHARD_SUFFIXES
+    is_certain: bool = False  # That it is data, and not a project's settings or results.
 
 
 def folder_contents(folder: Path, config: Config, own: frozenset[Path], findings: Findings) -> Contents:
@@ -81,34 +78,37 @@ def as_table(path: Path, renames: Mapping[str, str]) -> Table | None:
     suffix = suffix_of(path)
     if suffix not in ROW_SUFFIXES:
         return None
-    rows = []
     try:
-        for row in itertools.islice(read_rows(path, renames, Findings()), ROWS_TO_TRY):
-            if formats_with(normalised(row.fields.items(), renames)):
-                return Table(path, has_known_fields=True)
-            rows += [] if row.problem else [row]
+        rows = list(itertools.islice(read_rows(path, renames, Findings()), ROWS_TO_TRY))
+        has_known_fields = any(formats_with(normalised(row.fields.items(), renames)) for row in rows)
     except InputError:  # It is raised again if the file is read.
-        pass
-    is_settings = suffix == ".json" and len(rows) < 2 and not NAMED_TRAIN.search(path.name)
-    return None if is_settings else Table(path, has_known_fields=False)
+        return Table(path, has_known_fields=False, is_certain=suffix in SHARD_SUFFIXES)
+    may_be_settings = suffix == ".json" and len(rows) < 2 and not NAMED_TRAIN.search(path.name)
+    if may_be_settings and not has_known_fields and not any(row.problem for row in rows):
+        return None
+    return Table(path, has_known_fields, suffix in SHARD_SUFFIXES or (has_known_fields and not may_be_settings))
 
 
 def holds_rows(folder: Path, tables: list[Table], others: list[Path]) -> bool:
     """Decide between a data set with its scripts and a source tree with its fixtures."""
-    sure = [table.path for table in tables if table.is_certain]
     code = [path for path in others if suffix_of(path) not in ROW_SUFFIXES]
-    if sure and len(sure) >= len(code):
+    if sum(table.is_certain for table in tables) >= max(len(code), 1):
         return True
     paths = [table.path for table in tables]
-    prominent = [table.path for table in tables if table.has_known_fields and table.path.parent == folder] or [
-        path for path in paths if NAMED_TRAIN.search(path.name)
-    ]
+    prominent = [table.path for table in tables if is_prominent(table, folder)]
     if not prominent and size_of(paths) <= size_of(others):
         return False
     raise InputError(
         f"{folder} could be rows ({some_of(prominent or paths, folder)}) or source files ({some_of(others, folder)}). "
         "Set `folder: {read_as: rows}` or `folder: {read_as: source}` in the config, or name the file of rows itself."
     )
+
+
+def is_prominent(table: Table, folder: Path) -> bool:
+    """Whether it lies, or is named, as a project's data is and its fixtures are not."""
+    inside = table.path.relative_to(folder)
+    is_near = len(inside.parts) == 1 or inside.parts[0].lower().startswith("data")
+    return (table.is_certain and is_near) or NAMED_TRAIN.search(inside.name) is not None
 
 
 def size_of(paths: Sequence[Path]) -> int:
@@ -121,7 +121,7 @@ def some_of(paths: Sequence[Path], folder: Path) -> str:
 
 
 def row_files(listed: list[Listed], tables: list[Table], findings: Findings) -> list[Path]:
-    """A table of other fields is read, and so refused, unless it is of another type than the data, as results are."""
+    """Pick the tables. One of unknown fields is read, and so refused, unless its type differs from the data's."""
     suffixes = {suffix_of(table.path) for table in tables if table.has_known_fields}
     chosen = {table.path for table in tables if not suffixes or suffix_of(table.path) in (*suffixes, *SHARD_SUFFIXES)}
     for each in listed:
