@@ -1,5 +1,6 @@
 """`logitless train` on two CPU ranks under each engine, against one unpatched process."""
 
+import contextlib
 import copy
 import json
 import math
@@ -64,7 +65,10 @@ def restore_environment():
 
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
-    """The markers have to be added, and the embedding resized for them. An epoch ends within the run."""
+    """The markers have to be added, and the embedding resized for them. An epoch ends within the run.
+
+    The held-out rows differ in length, and do not fill the ranks' last batches.
+    """
     folder = tmp_path_factory.mktemp("infill")
     model = save_random_model(folder / "model", tiny_llama(vocab_size=500), train_tokenizer(LIBRARY / "json", 500))
     text = (LIBRARY / "json" / "decoder.py").read_text()
@@ -74,7 +78,7 @@ def settings(tmp_path_factory):
     ]
     data = {
         "data": write_rows(folder / "train.jsonl", rows[:24]),
-        "eval_data": write_rows(folder / "eval.jsonl", rows[:1] * 4),
+        "eval_data": write_rows(folder / "eval.jsonl", rows[23:]),
     }
     return {
         "model": model,
@@ -89,7 +93,8 @@ def settings(tmp_path_factory):
 def alone(folder, settings, **training):
     folder.mkdir()
     config = write_config(folder, **settings, patch=False, training=TRAINING | {"use_cpu": True} | training)
-    assert main(["train", str(config)]) == 0
+    with (folder / "log").open("w") as log, contextlib.redirect_stdout(log):
+        assert main(["train", str(config)]) == 0
     return folder / "out"
 
 
@@ -138,25 +143,30 @@ def weights(output, loader=AutoModelForCausalLM):
     return loader.from_pretrained(str(output)).state_dict()
 
 
-def assert_same_run(got, want, printed, loader=AutoModelForCausalLM, keys=("loss", "grad_norm", "eval_loss")):
+def completions(printed):
+    return re.findall(r"^  model: .*", printed, re.MULTILINE)
+
+
+def assert_same_run(
+    got,
+    want,
+    printed,
+    loader=AutoModelForCausalLM,
+):
     assert int(re.search(r"(\d+) fused, 0 fell back", printed)[1]) >= 8
-    for key in keys:
+    for key in ("loss", "grad_norm", "eval_loss"):
         assert curve(got, key) == pytest.approx(curve(want, key), abs=1e-3), key
         differences = [abs(one - other) for one, other in zip(curve(got, key), curve(want, key), strict=True)]
         print(f"{key}: off by at most {max(differences, default=0):.1e}")
     torch.testing.assert_close(weights(got, loader), weights(want, loader), atol=1e-3, rtol=0)
-    assert (got / "completions.json").read_text() == (want / "completions.json").read_text()
+    assert completions(printed) == completions((want.parent / "log").read_text()) != []
 
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_an_engine_trains_as_one_process_and_resumes_after_a_kill(tmp_path, settings, engine):
-    # Under Ulysses the two ranks share a batch, and Trainer weighs accumulated batches equally, not by their tokens.
-    batch, accumulation = (4, 1) if engine == "ulysses" else (2, 2)
-    size = {
-        "per_device_train_batch_size": batch if engine == "ulysses" else batch // 2,
-        "gradient_accumulation_steps": accumulation,
-    }
-    want = alone(tmp_path / "alone", settings, **size | {"per_device_train_batch_size": batch})
+    # Under Ulysses the two ranks share a batch.
+    size = {"per_device_train_batch_size": 2 if engine == "ulysses" else 1, "gradient_accumulation_steps": 2}
+    want = alone(tmp_path / "alone", settings, per_device_train_batch_size=4)
     seen, printed = on_two_ranks(tmp_path / "whole", settings, engine, **size)
     assert_same_run(tmp_path / "whole" / "out", want, printed)
     assert seen[0]["guard_norms"] == seen[1]["guard_norms"] == pytest.approx(curve(want, "grad_norm"), abs=1e-3)
@@ -176,7 +186,7 @@ def test_the_settings_of_the_example_for_qwen(tmp_path, settings):
     want = alone(tmp_path / "alone", settings, per_device_train_batch_size=2, **training)
     _, printed = on_two_ranks(tmp_path / "two", settings, example["engine"], per_device_train_batch_size=1, **training)
     assert "<|repo_name|>" in printed and "packed into" in printed
-    assert_same_run(tmp_path / "two" / "out", want, printed, keys=("loss", "grad_norm"))
+    assert_same_run(tmp_path / "two" / "out", want, printed)
 
 
 @pytest.mark.parametrize("engine", ["zero2", "zero3"])
@@ -213,7 +223,7 @@ def test_a_nan_on_one_rank_stops_both(tmp_path, settings, engine):
     assert [each["step"] for each in seen] == [2, 2] and "stopped training at step 3" in printed
     assert "Parameters at fault:\n  model.embed_tokens.weight: its gradient is not finite\nThe last good" in printed
     assert engine == "ulysses" or ("2 of the step's 4" in printed and "train.jsonl, line" in printed)
-    assert sorted(os.listdir(tmp_path / "out")) == [".unfinished", "checkpoint-2"]
+    assert sorted(os.listdir(tmp_path / "out")) == ["checkpoint-2"]
 
 
 def test_ulysses_is_refused_where_trainer_gets_it_wrong(monkeypatch):

@@ -74,3 +74,9 @@ def build(tmp_path, coder):
         return Built(build_data(config, vocabulary), vocabulary.extended)
 
     return build_from
+
+
+@pytest.fixture
+def no_plot(monkeypatch):
+    """The plot takes longer than a short run."""
+    monkeypatch.setattr("logitless.finetune.train.plot_curves", lambda *_: False)

@@ -8,7 +8,8 @@ import pytest
 import torch
 import transformers
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, MambaConfig
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
 import logitless
 from tests.finetune.tiny import (
@@ -77,36 +78,6 @@ def test_dtype_sets_the_weights(configure, tmp_path, capsys, monkeypatch):
     succeed(configure({"max_steps": 1}, dtype="bfloat16", eval_fraction=0), capsys)
     assert reports[0].fused_calls == 1
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype="auto").dtype == torch.bfloat16
-
-
-def test_an_earlier_model_is_replaced_only_on_request(configure, tmp_path, capsys):
-    out = tmp_path / "out"
-    succeed(configure(lora={}), capsys)
-    (out / "notes.txt").write_text("mine")
-    status, printed = run_train(configure(), capsys)
-    assert status == 1 and "already holds a model" in printed and "--overwrite" in printed
-    assert run_train(configure(data=write_rows(tmp_path / "bad.jsonl", [{}])), capsys, "--overwrite")[0] == 1
-    assert run_train(configure({"optim": "galore_adamw"}), capsys, "--overwrite")[0] == 1
-    assert (out / "adapter_model.safetensors").exists() and (out / "checkpoint-4").exists()
-    succeed(configure({"max_steps": 2}), capsys, "--overwrite")
-    assert not list(out.glob("adapter*")) and not (out / "checkpoint-4").exists()
-    assert (out / "model.safetensors").exists() and (out / "notes.txt").read_text() == "mine"
-
-
-def test_the_starting_model_is_never_overwritten(configure, tmp_path, model_folder, capsys):
-    shutil.copytree(model_folder, tmp_path / "out")
-    status, printed = run_train(configure(model="out"), capsys, "--overwrite")
-    assert status == 1 and "this run starts from" in printed
-    assert (tmp_path / "out" / "model.safetensors").exists()
-
-
-def test_a_run_resumes_from_its_last_complete_checkpoint(configure, tmp_path, capsys):
-    succeed(configure({"save_steps": 2}), capsys)
-    whole = curve(tmp_path / "out")
-    (tmp_path / "out" / "checkpoint-4" / "complete.json").unlink()
-    printed = succeed(configure({"save_steps": 2, "resume_from_checkpoint": True}), capsys)
-    assert f"Resuming from {tmp_path / 'out' / 'checkpoint-2'}" in printed
-    assert curve(tmp_path / "out") == pytest.approx(whole, abs=1e-6)
 
 
 def test_a_run_that_is_not_fused_says_so(configure, capsys, monkeypatch):
@@ -193,13 +164,13 @@ def test_a_models_own_code_runs_only_on_request(configure, tmp_path, model_folde
 def test_a_run_ends_with_a_plot_and_completions_that_the_saved_model_gives(configure, tmp_path, capsys):
     write_rows(tmp_path / "rows.jsonl", infill_rows(1) * 8)
     training = {"max_steps": 40, "learning_rate": 1e-2, "logging_steps": 100}
-    printed = succeed(configure(training, data="rows.jsonl", completions=2, eval_fraction=0.25), capsys)
-    first, _ = json.loads((tmp_path / "out" / "completions.json").read_text())
-    assert first["generated"] == first["expected"] == "return x + 0<end>" and "model:    'return x + 0<end>'" in printed
+    printed = succeed(configure(training, data="rows.jsonl", completions=2, eval_fraction=0), capsys)
+    text, answer = f"{PRE}def f0(x):\n    {SUF}{MID}", "return x + 0<end>"
+    assert f"after:    {text!r}\n  expected: {answer!r}\n  model:    {answer!r}" in printed
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
-    prompt = tokenizer(first["prompt"], return_tensors="pt").input_ids
+    prompt = tokenizer(text, return_tensors="pt").input_ids
     ids = AutoModelForCausalLM.from_pretrained(tmp_path / "out").generate(prompt, max_new_tokens=32, do_sample=False)
-    assert tokenizer.decode(ids[0]) == first["prompt"] + first["generated"]
+    assert tokenizer.decode(ids[0]) == text + answer
     assert (tmp_path / "out" / "curves.png").read_bytes().startswith(b"\x89PNG") and len(curve(tmp_path / "out")) == 1
     assert not (tmp_path / "out" / ".unfinished").exists()
 
@@ -225,6 +196,8 @@ def test_added_markers_train_and_reload(configure, tmp_path, tokenizer, capsys, 
         markers["start"]
     ).min() > 0.2 * usual
     assert (markers["end"] - markers["start"]).norm(dim=1).min() > 1e-3
+    if lora:  # It holds the new rows, and not the tables.
+        assert max(map(len, load_file(tmp_path / "end" / "adapter_model.safetensors").values())) < 500
     saved = AutoTokenizer.from_pretrained(tmp_path / "end")
     context, middle = saved([f"{PRE}def f0(x):\n    {SUF}{MID}", "return x + 0<end>"]).input_ids
     assert [context[0], *context[-2:]] == [500, 501, 502]
@@ -234,35 +207,3 @@ def test_added_markers_train_and_reload(configure, tmp_path, tokenizer, capsys, 
     assert reports[1].fused_calls == 4 and loss.item() == pytest.approx(
         curve(tmp_path / "end", "eval_loss")[-1], abs=1e-5
     )
-
-
-def test_packed_samples_train_as_separate_ones(configure, tmp_path, capsys, monkeypatch):
-    reports = record_reports(monkeypatch)
-    write_rows(tmp_path / "rows.jsonl", infill_rows(12))
-    for name, packing in (("apart", False), ("packed", True)):
-        training = {"output_dir": name, "per_device_train_batch_size": 12}
-        printed = succeed(
-            configure(training, data="rows.jsonl", eval_fraction=0, max_length=100, packing=packing), capsys
-        )
-    assert "12 samples packed into 3 rows" in printed and reports[1].fused_calls == 4
-    for key in ("loss", "grad_norm"):
-        assert curve(tmp_path / "packed", key) == pytest.approx(curve(tmp_path / "apart", key), abs=1e-4)
-
-
-def test_packing_is_refused_for_a_model_that_would_leak(configure, tmp_path, tokenizer, capsys):
-    recurrent = MambaConfig(vocab_size=512, hidden_size=16, num_hidden_layers=1, state_size=4, initializer_range=0.5)
-    model = save_random_model(tmp_path / "m", recurrent, tokenizer)
-    status, printed = run_train(configure(model=model, packing=True), capsys)
-    assert status == 1 and "lets a sample see the one before it" in printed
-
-
-def test_a_users_own_files_are_not_overwritten(configure, tmp_path, capsys):
-    (tmp_path / "out").mkdir()
-    for name in ("README.md", "config.json"):
-        (tmp_path / "out" / name).write_text("mine")
-    for flags in ([], ["--resume"]):
-        status, printed = run_train(configure(lora={}), capsys, *flags)
-        assert status == 1 and "config.json" in printed
-    (tmp_path / "out" / "config.json").unlink()
-    succeed(configure({"max_steps": 1}, lora={}), capsys)
-    assert (tmp_path / "out" / "README.md").read_text() == "mine"

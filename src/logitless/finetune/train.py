@@ -1,5 +1,6 @@
-"""One fine-tuning run. Everything that can be refused is refused before the output folder is touched."""
+"""One fine-tuning run. Everything that can be refused is refused before anything in the output folder is changed."""
 
+import contextlib
 import math
 import os
 from pathlib import Path
@@ -7,28 +8,33 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
 import logitless
+from logitless.compat.trainer import save_without_push, use_one_gpu
 from logitless.finetune.checks.run import Checked, check_config
 from logitless.finetune.config import Config
-from logitless.finetune.data.store import read_blocks
 from logitless.finetune.errors import InputError, counted
 from logitless.finetune.guard.callback import Guard
 from logitless.finetune.guard.history import Limits
 from logitless.finetune.guard.incident import GuardError
-from logitless.finetune.model.load import load_model
-from logitless.finetune.model.stop_tokens import add_stops, stops_of, taught_stops
-from logitless.finetune.parallel import ulysses
-from logitless.finetune.run.arguments import checked_training, training_arguments
-from logitless.finetune.run.checkpoints import SealingTrainer, check_identity
-from logitless.finetune.run.completions import complete, write_completions
-from logitless.finetune.run.curves import logged, plot_curves
-from logitless.finetune.run.display import Display
-from logitless.finetune.run.output import Claim, check_output, checkpoint_to_resume, release, save_model
-from logitless.finetune.run.summary import describe_model, describe_patch, describe_result
-from logitless.finetune.tasks.isolation import IsolationProbe
-from logitless.finetune.tasks.sft import Collator
+from logitless.finetune.model.carry_over import complete_weights, copy_other_files
+from logitless.finetune.model.load import load_model, stops_of
+from logitless.finetune.model.pretrained import pretrained
+from logitless.finetune.run.arguments import training_arguments
+from logitless.finetune.run.completions import complete
+from logitless.finetune.run.output import Output, writing
+from logitless.finetune.run.progress import (
+    Display,
+    describe_model,
+    describe_patch,
+    describe_result,
+    describe_stops,
+    logged,
+    plot_curves,
+)
+from logitless.finetune.run.resume import Resumption, settings_of
+from logitless.finetune.run.trainer import RunTrainer
+from logitless.finetune.tasks.sft import build_trainer
 
 # With these, training would crash or leave rows out, so --skip-check does not pass them.
 UNSKIPPABLE = (
@@ -38,47 +44,58 @@ UNSKIPPABLE = (
     "label-out-of-range",
     "label-minus-one",
     "position-out-of-range",
+    "deepspeed-too-old",
 )
+SMALLER = "Lower per_device_train_batch_size or max_length, or set `gradient_checkpointing: true` under training."
 
 
 def train(config: Config, *, overwrite: bool = False, skip_check: bool = False) -> None:
-    resume = checked_training(config).get("resume_from_checkpoint")
-    check_output(config, resume, overwrite)
-    checkpoint = checkpoint_to_resume(config.output_dir, resume)
-    display = Display(is_main_process=os.environ.get("RANK", "0") == "0")
-    # The check comes before the processes join: one may tokenise for longer than the others would wait in a collective.
-    checked = run_check(config, skip_check, display)
-    # The arguments come before the model, since they tell ZeRO-3 to load it in shards.
-    args = training_arguments(config)
-    # Calling `evaluate` before `train` instead would set DeepSpeed up for inference only.
-    args.eval_on_start = config.training.get("eval_on_start", bool(checked.data.totals["eval"].rows) and not checkpoint)
-    keep_to_one_gpu(args, display)
-    if checkpoint and not args.ignore_data_skip:
-        check_identity(checkpoint, identity(checked, args))
-
-    transformers.set_seed(args.seed)  # LoRA's initial weights are random.
-    model = load_model(config, args, checked.tokenizer, checked.new_rows)
-    labels = (block["labels"].flatten().to_numpy() for block in read_blocks(checked.data.folder / "train.arrow"))
-    add_stops(model, taught_stops(labels, checked.end_tokens, checked.tokenizer))
-    display.say(describe_model(config, model, args))
-    report = logitless.patch(model, precision=config.precision) if config.patch else None
-    trainer = build_trainer(config, model, checked, args, [display, Claim(overwrite), LogEnds(), *guards(config)])
-    if resume:
-        display.say(
-            f"Resuming from {checkpoint}" if checkpoint else "There is no checkpoint yet, so starting at step 0"
-        )
-    fit(trainer, checkpoint, display)
-    save_model(trainer)
-    show_results(config, trainer, checked, display)
-    release(args)
-    display.say(*describe_patch(report), *describe_result(trainer))
+    is_main_process = os.environ.get("RANK", "0") == "0"
+    output, display = Output(config, overwrite), Display(is_main_process)
+    try:
+        if is_main_process:
+            output.check()
+        # The check comes before the processes join: one may tokenise for longer than the others would wait.
+        checked = run_check(config, skip_check, display)
+        # The arguments come before the model, since they tell ZeRO-3 to load it in shards.
+        args = training_arguments(config)
+        with output.held() if args.should_save else contextlib.nullcontext():
+            trainer = run(config, checked, args, output, display)
+        if args.push_to_hub:
+            trainer.push_to_hub()
+    except OSError as error:
+        raise InputError(f"a file could not be read or written: {error}") from error
+    except torch.OutOfMemoryError as error:
+        raise InputError(f"the device ran out of memory. {SMALLER} {error}") from error
     leave_process_group()
     check_finite(trainer)
 
 
+def run(config: Config, checked: Checked, args: Any, output: Output, display: Display) -> RunTrainer:
+    keep_to_one_gpu(args, display)
+    transformers.set_seed(args.seed)  # LoRA's initial weights are random.
+    model, new_stops = load_model(config, args, checked.tokenizer, checked.new_rows, checked.data.stop_tokens)
+    display.say(describe_model(config, model, args))
+    report = logitless.patch(model, precision=config.precision) if config.patch else None
+    trainer = build_trainer(config, model, checked.tokenizer, checked.data, args)
+    check_engine(config, trainer)
+    trainer.output, trainer.settings = output, settings_of(config, model, checked.data, args)
+    for callback in (display, *guards(config)):
+        trainer.add_callback(callback)
+    fit(trainer, starting_point(trainer, display), display)
+    if output.has_model():
+        check_finite(trainer)  # A diverged model must not replace it.
+    save(trainer, checked, display)
+    show_results(trainer, checked, display)
+    display.say(
+        *describe_patch(report), *describe_stops(config, checked.tokenizer, new_stops), *describe_result(trainer)
+    )
+    return trainer
+
+
 def run_check(config: Config, skip: bool, display: Display) -> Checked:
     with display.console.status("Checking"):
-        checked = check_config(config, read_rows=not skip)
+        checked = check_config(config, read_rows=not skip, will_train=True)
     display.say(*checked.report.texts(with_samples=False))
     if errors := [error for error in checked.report.errors if not skip or error.code in UNSKIPPABLE]:
         can_skip = not any(error.code in UNSKIPPABLE for error in errors)
@@ -95,61 +112,19 @@ def run_check(config: Config, skip: bool, display: Display) -> Checked:
     return checked
 
 
-def identity(checked: Checked, args: Any) -> dict[str, Any]:
-    return {
-        "checksum of the samples": checked.data.totals["train"].checksum,
-        "batch size": args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size,
-        "seed": args.seed if args.data_seed is None else args.data_seed,
-    }
-
-
 def guards(config: Config) -> list[Guard]:
     limits = Limits() if config.guard is True else config.guard
     return [Guard(**vars(limits))] if limits else []
-
-
-class LogEnds(TrainerCallback):
-    """A run that is shorter than `logging_steps` would have nothing to plot."""
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        control.should_log |= args.logging_strategy != "no" and state.global_step >= state.max_steps
 
 
 def keep_to_one_gpu(args: Any, display: Display) -> None:
     """Alone with several GPUs, Trainer would use DataParallel, which multiplies the batch and copies the modules."""
     if args.n_gpu > 1:
         display.say(f"Using 1 of {args.n_gpu} GPUs. For all: torchrun --nproc-per-node gpu -m logitless train ...")
-        args._n_gpu = 1
+        use_one_gpu(args)
 
 
-def build_trainer(config: Config, model: Any, checked: Checked, args: Any, callbacks: list[Any]) -> Trainer:
-    group = ulysses.group_size(config)
-    ulysses.check_heads(config, model)
-    collator = Collator(checked.tokenizer.pad_token_id or 0, config.packing or group > 1, group)
-    try:
-        trainer = SealingTrainer(
-            identity=identity(checked, args),
-            model=model,
-            args=args,
-            train_dataset=checked.data.dataset("train"),
-            eval_dataset=checked.data.dataset("eval"),
-            data_collator=collator,
-            processing_class=checked.tokenizer,
-            callbacks=callbacks,
-        )
-    except (ValueError, RuntimeError) as error:  # A logger that is not installed is a RuntimeError.
-        raise InputError(f"Trainer cannot start with these training settings: {error}") from error
-    trainer.remove_callback(PrinterCallback)
-    trainer.remove_callback(ProgressCallback)
-    check_engine(config, trainer)
-    if config.packing:
-        trainer.add_callback(IsolationProbe(trainer, list(checked.data.uses["input"])[:64]))
-    if group > 1:
-        ulysses.make_resumable(trainer, group)
-    return trainer
-
-
-def check_engine(config: Config, trainer: Trainer) -> None:
+def check_engine(config: Config, trainer: RunTrainer) -> None:
     """Where accelerate cannot start an engine, it goes on without it and says nothing."""
     running = trainer.accelerator.distributed_type
     if running == "FSDP" and trainer.args.device.type == "cpu" and not trainer.accelerator.is_fsdp2:
@@ -162,15 +137,33 @@ def check_engine(config: Config, trainer: Trainer) -> None:
             )
 
 
-def fit(trainer: Trainer, checkpoint: Path | None, display: Display) -> None:
+def starting_point(trainer: RunTrainer, display: Display) -> Path | None:
+    """Return the checkpoint to resume from, if there is one and this run continues it."""
+    steps, args = trainer.check_settings(), trainer.args
+    trainer.accelerator.wait_for_everyone()  # From here on the folder is locked, and all ranks see the same in it.
+    checkpoint = trainer.output.checkpoint()
+    # Calling `evaluate` before `train` instead would set DeepSpeed up for inference only.
+    if "eval_on_start" not in trainer.config.training:
+        args.eval_on_start = trainer.eval_dataset is not None and not checkpoint
+    if checkpoint:
+        resumption = Resumption(checkpoint, trainer.settings)
+        display.say(*resumption.check(steps, args.ignore_data_skip), f"Resuming from {checkpoint}")
+        trainer.add_callback(resumption)
+    elif trainer.output.resume:
+        display.say("There is no checkpoint yet, so starting at step 0")
+    return checkpoint
+
+
+def fit(trainer: RunTrainer, checkpoint: Path | None, display: Display) -> None:
     with display.bars:
         try:
             trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
-        except ImportError as error:  # Optimizers import their packages only now.
+        except ImportError as error:  # Engines import some of their packages only now.
             raise InputError(f"the training settings need a package that is missing: {error}") from error
         except GuardError as error:
             advice = (
-                "`logitless check` finds the causes in the data and the model. If it finds none, lower learning_rate."
+                "`logitless check` finds the causes in the data and the model. "
+                "If it finds none, start a new run with a lower learning_rate."
             )
             leave_process_group()
             raise InputError(
@@ -178,19 +171,48 @@ def fit(trainer: Trainer, checkpoint: Path | None, display: Display) -> None:
                 if trainer.args.should_save
                 else f"stopped by the guard at step {error.step}."
             ) from error
+        except ValueError as error:
+            if "DeepSpeed config" not in str(error):  # Trainer compares its schedule only once it has counted steps.
+                raise
+            raise InputError(f"{trainer.config.file}: {' '.join(str(error).split())}") from error
         is_evaluated = trainer.state.global_step in dict(logged(trainer.state.log_history, "eval_loss"))
         if trainer.eval_dataset is not None and (not is_evaluated or trainer.args.load_best_model_at_end):
             trainer.evaluate()
 
 
-def show_results(config: Config, trainer: Trainer, checked: Checked, display: Display) -> None:
-    samples = checked.data.first_samples("eval" if trainer.eval_dataset is not None else "train", config.completions)
-    completions = [complete(trainer, each, stops_of(trainer.model)) for each in samples]
-    display.say(*(line for each in completions for line in each.lines()))
+def save(trainer: RunTrainer, checked: Checked, display: Display) -> None:
+    """Write the whole model aside, and only then put it in the earlier one's place."""
+    config, output, state = trainer.config, trainer.output, trainer.state
+    with writing(output.folder):
+        if trainer.args.should_save:
+            output.empty_staging()
+        trainer.accelerator.wait_for_everyone()
+        if trainer.is_fsdp_enabled:
+            # With a sharded state dict, `save_model` writes nothing.
+            trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
+        save_without_push(trainer, str(output.staging))
+        trainer.accelerator.wait_for_everyone()
+        if not trainer.args.should_save:
+            return
+        source = pretrained(config, "model")
+        display.say(*copy_other_files(source, output.staging))
+        if config.lora is None:
+            display.say(*complete_weights(source, output.staging, checked.unused_tensors, config.dtype == "auto"))
+        state.best_model_checkpoint = state.best_model_checkpoint and Path(state.best_model_checkpoint).name
+        state.save_to_json(str(output.staging / "trainer_state.json"))
+        output.delete_old_checkpoints()
+        display.say(*output.move_in(replace=True))
+
+
+def show_results(trainer: RunTrainer, checked: Checked, display: Display) -> None:
+    split, output = "eval" if trainer.eval_dataset is not None else "train", trainer.output
+    for sample in checked.data.first_samples(split, trainer.config.completions):
+        display.say(*complete(trainer, sample, stops_of(trainer.pretrained)).lines())
     if trainer.args.should_save:
-        if completions:
-            write_completions(completions, config.output_dir / "completions.json")
-        display.say(plot_curves(trainer.state.log_history, config.output_dir.resolve() / "curves.png"))
+        with writing(plot := output.folder.resolve() / "curves.png"):
+            has_plot = plot_curves(trainer.state.log_history, output.empty_staging() / plot.name)
+            display.say(*output.move_in(replace=False))
+        display.say(f"Loss and gradient norm: {plot}" if has_plot else "No plot, because matplotlib is not installed.")
 
 
 def leave_process_group() -> None:
@@ -199,7 +221,7 @@ def leave_process_group() -> None:
         torch.distributed.destroy_process_group()
 
 
-def check_finite(trainer: Trainer) -> None:
+def check_finite(trainer: RunTrainer) -> None:
     """A script that goes by the exit status must not take a diverged model for a good one."""
     for step, loss in (
         logged(trainer.state.log_history, "loss")[-1:] + logged(trainer.state.log_history, "eval_loss")[-1:]

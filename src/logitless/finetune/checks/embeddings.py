@@ -103,9 +103,21 @@ class EmbeddingCheck:
 
 
 def check_positions(model: Any, longest: int, place: Place, findings: Findings) -> None:
-    architecture = model.config.get_text_config()
-    positions = getattr(architecture, "max_position_embeddings", None)
-    is_rotary = any(getattr(architecture, name, None) for name in ("rope_parameters", "rope_theta"))
-    if positions and 0 < positions < longest and not is_rotary:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if positions and 0 < positions < longest and has_position_table(model, positions):
         message = f"a sample has {longest} tokens, but the model has only {positions} positions."
         findings.error("position-out-of-range", place, message, f"Set max_length to at most {positions}.")
+
+
+def has_position_table(model: Any, positions: int) -> bool:
+    """Look for an embedding, or a fixed table of sines, with a row for each position. OPT's has two rows more."""
+    architecture = model.config.get_text_config()
+    if any(getattr(architecture, name, None) for name in ("rope_parameters", "rope_theta")):
+        return False
+    of_tokens = set(model.get_input_embeddings().modules())
+    for module in model.modules():
+        if module not in of_tokens and not hasattr(module, "make_weights"):  # With that, XGLM's table grows.
+            sizes = [len(buffer) for buffer in module.buffers(recurse=False) if buffer.dim() == 2]
+            if any(0 <= size - positions <= 2 for size in (*sizes, getattr(module, "num_embeddings", -1))):
+                return True
+    return False

@@ -2,14 +2,18 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from transformers import AutoTokenizer
 
 from logitless.finetune.checks.embeddings import EmbeddingCheck, check_positions
-from logitless.finetune.checks.report import PREVIEWS, CheckReport, Preview
+from logitless.finetune.checks.rehearsal import rehearse
+from logitless.finetune.checks.report import CheckReport, previews
 from logitless.finetune.checks.tables import empty_model, stored_embeddings
-from logitless.finetune.checks.zero_faults import check_deepspeed
+from logitless.finetune.checks.weights import check_rounding, check_same_tokens, check_weights
+from logitless.finetune.checks.zero_faults import check_deepspeed, check_ulysses
 from logitless.finetune.config import Config
 from logitless.finetune.data.build import Data, build_data
 from logitless.finetune.data.formats.chat.template import set_chat_template
@@ -20,6 +24,7 @@ from logitless.finetune.model.load import with_empty_lora
 from logitless.finetune.model.new_tokens import NewRows
 from logitless.finetune.model.pretrained import pretrained
 from logitless.finetune.parallel.engines import deepspeed_place, deepspeed_settings
+from logitless.finetune.parallel.ulysses import check_heads
 from logitless.finetune.run.arguments import checked_training
 
 REMEDY = "Set `repair_tokens: true`, which gives the token a new row and trains it, under LoRA too."
@@ -32,16 +37,31 @@ class Checked:
     data: Data
     tokenizer: Any
     new_rows: NewRows
-    end_tokens: set[int]
+    unused_tensors: list[str]  # Of the checkpoint. The language model does not load them.
 
 
-def check_config(config: Config, *, read_rows: bool = True, deepspeed_version: str | None = None) -> Checked:
-    findings, source = Findings(), pretrained(config, "model")
+def check_config(
+    config: Config,
+    *,
+    read_rows: bool = True,
+    deepspeed_version: str | None = None,
+    rows: Sequence[str] = (),
+    will_train: bool = False,
+) -> Checked:
+    """`rows` name samples to show. With `will_train` nothing is rehearsed, since the caller builds the real thing."""
+    findings, source, place = Findings(), pretrained(config, "model"), Place(str(config.file))
+    training = checked_training(config)
     if settings := deepspeed_settings(config):
         place_of = functools.partial(deepspeed_place, config)
-        check_deepspeed(settings, checked_training(config), deepspeed_version, place_of, findings)
+        check_deepspeed(settings, training, deepspeed_version, place_of, findings)
+    if config.engine == "ulysses":
+        check_ulysses(deepspeed_version, place, findings)
+    check_rounding(config, training, findings)
     model = empty_model(source)
     embeddings = stored_embeddings(model, source)
+    unused = check_weights(model, source, place, findings)
+    check_heads(config, model)
+    check_packing(config, model, findings)
     model = with_empty_lora(model, config)
     original = pretrained(config, "tokenizer" if config.tokenizer else "model").load(AutoTokenizer)
     set_chat_template(original, config)
@@ -52,12 +72,16 @@ def check_config(config: Config, *, read_rows: bool = True, deepspeed_version: s
         findings.add(finding)
     check_evaluation(config, data)
     check_tokenizer(config, vocabulary, findings)
-    check_positions(model, data.longest, Place(str(config.file)), findings)
+    if config.tokenizer:
+        check_same_tokens(original, data.uses["input"], embeddings.input.rows, source, place, findings)
+    check_positions(model, data.longest, place, findings)
     has_markers = data.has_markers or config.fim.family != "auto"
     tokenizer = vocabulary.extended if has_markers else original
     added = range(len(original), len(tokenizer))
-    rows = EmbeddingCheck(embeddings, model, data.uses, vocabulary, findings, REMEDY, added, config.repair_tokens)
-    new_rows = rows.run(read_rows or config.repair_tokens)
+    tables = EmbeddingCheck(embeddings, model, data.uses, vocabulary, findings, REMEDY, added, config.repair_tokens)
+    new_rows = tables.run(read_rows or config.repair_tokens)
+    if not will_train:
+        rehearse(config, model, tokenizer, data, findings)
 
     report = CheckReport(
         findings.listed(),
@@ -66,14 +90,14 @@ def check_config(config: Config, *, read_rows: bool = True, deepspeed_version: s
             *(f"  {note}" for note in data.notes),
             *describe_tokens(vocabulary, has_markers, added, new_rows),
         ],
-        [Preview.of(each.sample, each.source, tokenizer) for each in data.first_samples("train", PREVIEWS)],
+        previews(data, tokenizer, rows),
         {
             split: {key: getattr(totals, key) for key in ("samples", "rows", "tokens", "targets")}
             for split, totals in data.totals.items()
         },
         list(vocabulary.family.triple),
     )
-    return Checked(report, data, tokenizer, new_rows, {end for end in vocabulary.endings if end is not None})
+    return Checked(report, data, tokenizer, new_rows, unused)
 
 
 def check_evaluation(config: Config, data: Data) -> None:
@@ -82,6 +106,13 @@ def check_evaluation(config: Config, data: Data) -> None:
         raise InputError(
             f"{config.file}: training asks for evaluation, but there is no data for it. Set eval_data or eval_fraction."
         )
+
+
+def check_packing(config: Config, model: Any, findings: Findings) -> None:
+    """Only `train` can prove a leak, which takes the weights. Recurrent layers come with a convolution over tokens."""
+    if config.packing and any(isinstance(module, torch.nn.Conv1d) for module in model.get_decoder().modules()):
+        message = "this model has convolutions over tokens, through which a packed sample may see the one before it."
+        findings.warn("packing-may-leak", Place(str(config.file)), message, "Remove `packing`, or `train` may refuse.")
 
 
 def check_tokenizer(config: Config, vocabulary: Vocabulary, findings: Findings) -> None:

@@ -2,22 +2,20 @@
 
 import dataclasses
 import functools
-import json
 import zipfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import cached_file
 
 from logitless.finetune.errors import InputError
 from logitless.finetune.model.pretrained import Pretrained
+from logitless.finetune.model.weights import CHECKPOINTS, READ_ERRORS, load_pickled, tensor_files
 
 ROWS_PER_BLOCK = 4096
-CHECKPOINTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 Rows = Callable[[int, int], torch.Tensor]
 """Gives a table's rows from a start to a stop."""
@@ -72,7 +70,7 @@ def stored_embeddings(model: Any, source: Pretrained) -> Embeddings:
 def stored_table(names: list[str], rows: int, source: Pretrained) -> Table:
     @functools.cache
     def opened() -> tuple[str, Rows]:
-        """At the first read, so that a skipped check downloads nothing."""
+        """At the first read, which a skipped check never makes."""
         file, key = locate(names, source)
         return key, rows_in(file, key)
 
@@ -80,7 +78,7 @@ def stored_table(names: list[str], rows: int, source: Pretrained) -> Table:
         try:
             key, stored = opened()
             block = stored(start, stop)
-        except (OSError, SafetensorError, RuntimeError) as error:
+        except READ_ERRORS as error:
             raise source.refusal(error) from error
         if len(block) != stop - start:
             raise source.refusal(f"its config gives {rows:,} embedding rows, but {key} has {start + len(block):,}.")
@@ -106,42 +104,16 @@ def mapped_rows(file: str, key: str, start: int, stop: int) -> torch.Tensor:
 
 def locate(names: list[str], source: Pretrained) -> tuple[str, str]:
     """The file and the key of a weight. From the hub, only that file is downloaded."""
-    found = (cached_file(source.location, name, _raise_exceptions_for_missing_entries=False) for name in CHECKPOINTS)
-    file = next(filter(None, found), None)
-    if file is None:
+    files = tensor_files(source)
+    if not files:
         raise source.refusal(f"it has none of {', '.join(CHECKPOINTS)}.")
-    shards = read_index(file) if file.endswith(".json") else None
-    keys = list(shards or keys_of(file))
     for name in names:
         # Checkpoints differ in their prefixes: GPT-2's has wte.weight for transformer.wte.weight.
         ending = ".".join(["", *name.split(".")[-2:]])
-        if matches := [key for key in keys if f".{key}".endswith(ending)]:
+        if matches := [key for key in files if f".{key}".endswith(ending)]:
             key = name if name in matches else min(matches, key=len)
-            return cached_file(source.location, shards[key]) if shards else file, key
+            return cached_file(source.location, files[key]), key
     raise UnreadableTableError(f"the checkpoint has no tensor named like {names[0]}")
-
-
-def read_index(file: str) -> dict[str, str]:
-    try:
-        return dict(json.loads(Path(file).read_text())["weight_map"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise OSError(f"{file} is not an index of shards: {error!r}") from error
-
-
-def load_pickled(file: str) -> dict[str, torch.Tensor]:
-    try:
-        return dict(torch.load(file, map_location="cpu", mmap=zipfile.is_zipfile(file), weights_only=True))
-    except OSError:
-        raise
-    except Exception as error:  # Unpickling damaged bytes can end in any error.
-        raise OSError(f"{file} is damaged, or holds more than tensors ({type(error).__name__}).") from error
-
-
-def keys_of(file: str) -> list[str]:
-    if file.endswith(".bin"):
-        return list(load_pickled(file))
-    with safe_open(file, "pt") as weights:
-        return list(weights.keys())
 
 
 def live_embeddings(model: Any) -> Embeddings:

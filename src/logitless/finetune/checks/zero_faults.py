@@ -25,6 +25,11 @@ class Fault:
     way_out: str
 
 
+NOT_INSTALLED = (
+    "DeepSpeed is not installed here, so its version was not checked.",
+    "Give the version that will train, as --deepspeed-version.",
+)
+FIRST_WITH_ULYSSES = "0.18.2"  # That accelerate can drive.
 BUCKETS = ("overlap_comm", "contiguous_gradients")
 ACCUMULATION = "gradient_accumulation_steps"
 FAULTS = (
@@ -94,9 +99,7 @@ def check_deepspeed(
         return
     version = version or installed_version()
     if version is None:
-        message = "DeepSpeed is not installed here, so its version was not checked."
-        fix = "Give the version that will train, as --deepspeed-version."
-        findings.warn("deepspeed-not-checked", place_of("stage"), message, fix)
+        findings.warn("deepspeed-not-checked", place_of("stage"), *NOT_INSTALLED)
         return
     release, active = release_of(version), features(zero, settings, training)
     for fault in FAULTS:
@@ -106,6 +109,15 @@ def check_deepspeed(
             fix = f"Upgrade DeepSpeed to {fault.fixed} or later, or {fault.way_out}."
             place = place_of(fault.needs[0] if fault.needs else "stage")
             findings.add(Finding(fault.severity, "deepspeed-fault", place, message, fix, token=fault.what))
+
+
+def check_ulysses(version: str | None, place: Place, findings: Findings) -> None:
+    version = version or installed_version()
+    if version is None:
+        findings.warn("deepspeed-not-checked", place, *NOT_INSTALLED)
+    elif release_of(version) < Version(FIRST_WITH_ULYSSES):
+        message = f"Ulysses needs DeepSpeed {FIRST_WITH_ULYSSES} or later, not {version}."
+        findings.error("deepspeed-too-old", place, message, "Upgrade DeepSpeed, or choose another engine.")
 
 
 def features(zero: Mapping[str, Any], settings: Mapping[str, Any], training: Mapping[str, Any]) -> set[str]:

@@ -1,7 +1,9 @@
 """Let a guard see the gradients before they are clipped.
 
 Trainer calls its callbacks after clipping, when the norm is gone and one NaN has spread to every parameter. It has no
-earlier hook, so accelerate's method is wrapped, once for the process. With no guard at work it goes straight through.
+earlier hook, so its own method and accelerate's are wrapped, once for the process: Trainer clips gradients that lie on
+several meshes without accelerate, and its earlier versions have no such method. With no guard at work both go straight
+through.
 """
 
 import functools
@@ -11,11 +13,19 @@ from typing import Any
 
 from accelerate import Accelerator
 
+from logitless.compat.trainer import call_before_clipping
+
 watching: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def tell_guards(parameters: list[Any]) -> None:
+    for each in list(watching):
+        each.before_clipping(parameters)
 
 
 def watch_clipping(guard: Any) -> None:
     watching.add(guard)
+    call_before_clipping(lambda model: tell_guards(list(model.parameters()) if watching else []))
     original = Accelerator.clip_grad_norm_
     if getattr(original, "wrapped_by_logitless", False):
         return
@@ -24,8 +34,7 @@ def watch_clipping(guard: Any) -> None:
     def clip_grad_norm_(self: Any, parameters: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
         if watching and not hasattr(parameters, "grad"):
             parameters = list(parameters)
-            for each in list(watching):
-                each.before_clipping(parameters)
+            tell_guards(parameters)
         return original(self, parameters, *args, **kwargs)
 
     vars(clip_grad_norm_)["wrapped_by_logitless"] = True

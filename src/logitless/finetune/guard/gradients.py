@@ -1,10 +1,13 @@
 """Measure the gradients as each engine holds them between the backward pass and the update."""
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from logitless.compat.zero_gradients import gradient_part, is_partitioned
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +30,7 @@ class Meter:
         inner = getattr(optimizer, "optimizer", None)
         # DeepSpeed's own optimizer, which its engine steps within the backward call.
         self.deepspeed = inner if type(optimizer).__name__ == "DeepSpeedOptimizerWrapper" else None
-        is_fsdp1 = any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules())
-        self.is_sharded = is_fsdp1 or any(map(is_shard, self.parameters.values()))
+        self.is_fsdp1 = any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules())
 
     def loss_scale(self) -> float | None:
         """None unless the engine scales the loss, and skips the steps that overflow."""
@@ -47,15 +49,21 @@ class Meter:
         bad_losses = sum(((~loss.isfinite()).sum().to(self.device) for loss in losses), zero)
         values = torch.stack([*norms, bad_losses])
         values = (values if self.device.type == "mps" else values.double()).square()
+        copies = [1] * len(norms)
         if dist.is_available() and dist.is_initialized():
             dist.all_reduce(values)
-            values /= 1 if self.is_sharded else dist.get_world_size()
-        values = values.cpu().double()
+            copies = copies if self.is_fsdp1 else list(map(copies_of, self.parameters.values()))
+        values = values.cpu().double() / torch.tensor([*copies, 1])
         return Gradients(list(self.parameters), values[:-1] / (self.loss_scale() or 1.0) ** 2, not values[-1])
 
 
-def is_shard(weight: Any) -> bool:
-    return any(hasattr(weight, mark) for mark in ("ds_id", "_hp_mapping", "device_mesh"))
+def copies_of(weight: Any) -> int:
+    """Return how many ranks hold each value of the weight's gradient."""
+    if hasattr(weight, "ds_id") or is_partitioned(weight):
+        return 1
+    placements = enumerate(getattr(weight, "placements", ()))
+    parts = math.prod(weight.device_mesh.size(axis) for axis, placement in placements if not placement.is_replicate())
+    return dist.get_world_size() // parts
 
 
 def norm_of(part: torch.Tensor) -> torch.Tensor:
@@ -69,14 +77,6 @@ def local_gradient(weight: Any) -> torch.Tensor | None:
         from deepspeed.utils import safe_get_local_grad
 
         return safe_get_local_grad(weight)
-    if hasattr(weight, "_hp_mapping"):
-        # ZeRO-1 and ZeRO-2 have only a public way to the whole gradient, which would gather the model on every step.
-        mapping = weight._hp_mapping
-        if mapping is None:
-            return None
-        part, address = (
-            mapping.get_lp_grad_fragment(weight._index_in_param_group).flatten(),
-            mapping.lp_fragment_address,
-        )
-        return part.narrow(0, address.start, address.numel) if part.numel() == weight.numel() else part
+    if is_partitioned(weight):
+        return gradient_part(weight)
     return weight.grad.to_local() if hasattr(weight.grad, "to_local") else weight.grad

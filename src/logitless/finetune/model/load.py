@@ -1,29 +1,66 @@
 """Load the model, give it the rows that it lacks, and add LoRA."""
 
 import dataclasses
+import functools
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from logitless.finetune.config import Config
-from logitless.finetune.errors import InputError
+from logitless.finetune.errors import InputError, counted
 from logitless.finetune.fields import checked_fields
-from logitless.finetune.model.new_tokens import NewRows, training_rows, write_rows
+from logitless.finetune.model.new_tokens import NewRows, are_all_new_rows, training_rows, write_rows
 from logitless.finetune.model.pretrained import pretrained
 
 
-def load_model(config: Config, args: Any, tokenizer: Any, rows: NewRows) -> Any:
-    model = pretrained(config, "model").load(AutoModelForCausalLM, dtype=weight_dtype(config, args))
+def load_model(config: Config, args: Any, tokenizer: Any, rows: NewRows, stops: list[int]) -> tuple[Any, list[int]]:
+    """Return the model, and those of the tokens `stops` at which its source does not stop."""
+    source = pretrained(config, "model")
+    model, loading = source.load(AutoModelForCausalLM, dtype=weight_dtype(config, args), output_loading_info=True)
+    # Under a sharding engine only the first process may have read the weights.
+    if args.process_index == 0 and (missing := set(loading["missing_keys"]) & dict(model.named_parameters()).keys()):
+        raise source.refusal(describe_missing(missing, loading["unexpected_keys"]))
+    size = model.config.get_text_config().vocab_size
     write_rows(model, tokenizer, rows)
+    new_stops = add_stops(model, stops)
     lora = lora_config(config)
     if lora is None:
-        return model
+        return model, new_stops
     if args.gradient_checkpointing:
         # Reentrant checkpointing passes no gradient back through a block whose input needs none.
         model.enable_input_require_grads()
-    return with_lora(model, training_rows(lora, model, rows), config)
+    is_in_adapter = are_all_new_rows(model, rows, size)
+    model = with_lora(model, training_rows(lora, model, rows), config)
+    if is_in_adapter:
+        # After a resize peft would save both tables whole, beside the few rows that it has trained.
+        model.save_pretrained = functools.partial(model.save_pretrained, save_embedding_layers=False)
+    return model, new_stops
+
+
+def stops_of(model: Any) -> list[int]:
+    ids = model.generation_config.eos_token_id
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+def add_stops(model: Any, ids: list[int]) -> list[int]:
+    """Add `ids` to the tokens at which `generate` stops, and return those that are new."""
+    if getattr(model, "generation_config", None) is None:  # A model with code of its own may have none.
+        model.generation_config = GenerationConfig.from_model_config(model.config)
+    known = stops_of(model)
+    if new := [index for index in ids if index not in known]:
+        model.generation_config.eos_token_id = [*known, *new]
+    return new
+
+
+def describe_missing(missing: Collection[str], unused: Collection[str]) -> str:
+    instead = f" It has {counted(len(unused), 'other tensor')}, such as {min(unused)}." if unused else ""
+    return (
+        f"the checkpoint lacks {len(missing):,} of the model's weights, such as {min(missing)}, "
+        f"which would train from random values.{instead}"
+    )
 
 
 def with_lora(model: Any, lora: LoraConfig, config: Config) -> Any:

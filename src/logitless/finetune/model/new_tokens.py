@@ -48,6 +48,13 @@ def write_rows(model: Any, tokenizer: Any, rows: NewRows) -> None:
                 weight[index] = (weight[pieces].float().mean(0) if pieces else centre) + NOISE * spread * noise
 
 
+def are_all_new_rows(model: Any, rows: NewRows, old_size: int) -> bool:
+    """Tell whether `rows` are all that a resize from `old_size` has added to the model."""
+    added = set(range(old_size, model.config.get_text_config().vocab_size))
+    has_new_biases = bool(added) and getattr(model.get_output_embeddings(), "bias", None) is not None
+    return not has_new_biases and all(added.issubset(ids) for _, ids in tables_of(model, rows))
+
+
 def pieces_of(index: int, tokenizer: Any) -> list[int]:
     words = re.findall(r"[^\W_]+|\S", tokenizer.decode([index]))
     return [piece for word in words for piece in tokenizer.encode(word, add_special_tokens=False)]

@@ -17,6 +17,10 @@ class Pretrained:
     description: str  # For messages.
     trust_remote_code: bool = False
 
+    @property
+    def is_local(self) -> bool:
+        return os.path.isdir(self.location)
+
     def load(self, auto_class: Any, **options: Any) -> Any:
         try:
             return auto_class.from_pretrained(self.location, trust_remote_code=self.trust_remote_code, **options)

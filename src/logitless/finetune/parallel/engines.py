@@ -1,6 +1,7 @@
 """What `engine` and `training.deepspeed` ask of Trainer. Nothing here starts an engine, so `check` can read it too."""
 
 import copy
+import functools
 import json
 import os
 from pathlib import Path
@@ -19,6 +20,23 @@ FROM_TRAINER = {
     "gradient_clipping": "auto",
     "bf16": {"enabled": "auto"},
     "fp16": {"enabled": "auto"},
+}
+
+# Trainer refuses a value of DeepSpeed's that differs from its own.
+SHARED_VALUES = {
+    "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "max_grad_norm",
+    "bf16.enabled": "bf16",
+    "fp16.enabled": "fp16",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.betas.0": "adam_beta1",
+    "optimizer.params.betas.1": "adam_beta2",
+    "optimizer.params.eps": "adam_epsilon",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "learning_rate",
+    "scheduler.params.warmup_num_steps": "warmup_steps",
+    "scheduler.params.total_num_steps": "max_steps",
 }
 
 
@@ -41,7 +59,17 @@ def deepspeed_settings(config: Config) -> dict[str, Any] | None:
         given = parse_deepspeed(given, config.file)
     if not given and config.engine not in ZERO_STAGES:
         return None
-    settings = copy.deepcopy(FROM_TRAINER | (given if isinstance(given, dict) else {}))
+    given = dict(given) if isinstance(given, dict) else {}
+    # DeepSpeed reads the older name only if the newer is absent, and Trainer never does.
+    if "bfloat16" in given and given.setdefault("bf16", given["bfloat16"]) != given.pop("bfloat16"):
+        raise InputError(f"{file or config.file}: bf16 and bfloat16 are one setting, but differ. Remove one.")
+    settings = copy.deepcopy(FROM_TRAINER | given)
+    for key in ("bf16", "fp16"):
+        if not isinstance(settings[key], dict):
+            raise InputError(
+                f"{file or config.file}: {key} must be a mapping with `enabled`, not {brief(settings[key])}."
+            )
+        settings[key].setdefault("enabled", "auto")
     zero = settings.setdefault("zero_optimization", {})
     if not isinstance(zero, dict):
         raise InputError(f"{file or config.file}: zero_optimization must be a mapping, not {brief(zero)}.")
@@ -53,6 +81,55 @@ def deepspeed_settings(config: Config) -> dict[str, Any] | None:
     if stage == 3:
         zero["stage3_gather_16bit_weights_on_model_save"] = True  # Or the run would end with no model.
     return settings
+
+
+def value_at(settings: Any, path: str) -> Any:
+    """Return the value at a dotted path, or None if it is left to Trainer."""
+
+    def inside(node: Any, key: str) -> Any:
+        node = {str(index): item for index, item in enumerate(node)} if isinstance(node, list) else node
+        return node.get(key) if isinstance(node, dict) else None
+
+    value = functools.reduce(inside, path.split("."), settings)
+    return None if value == "auto" else value
+
+
+def with_deepspeeds_values(config: Config, training: dict[str, Any]) -> dict[str, Any]:
+    """Return `training` with the values that only the DeepSpeed config sets."""
+    settings, training = deepspeed_settings(config), dict(training)
+    for path, key in SHARED_VALUES.items():
+        value = value_at(settings, path)
+        if value is None or (key == "max_steps" and "num_train_epochs" in training and key not in training):
+            continue
+        if training.setdefault(key, value) != value:
+            raise InputError(
+                f"{config.file}: {key} is {brief(training[key])}, but the DeepSpeed config has {path} "
+                f'{brief(value)}. Remove one, or set DeepSpeed\'s to "auto".'
+            )
+    return training
+
+
+def with_deepspeeds_batch(config: Config, training: dict[str, Any], processes: int | None) -> dict[str, Any]:
+    """Return `training` with the batch size and accumulation that make up DeepSpeed's `train_batch_size`.
+
+    With `processes` unknown, it only refuses what no number of them would mend.
+    """
+    total = value_at(deepspeed_settings(config), "train_batch_size")
+    if total is None:
+        return training
+    keys = ("per_device_train_batch_size", "gradient_accumulation_steps")
+    size, steps = (training.get(key) for key in keys)
+    known = (size or 1) * (steps or 1) * (processes or 1)
+    if type(total) is not int or total < 1 or total % known or (size and steps and processes and total != known):
+        given = [f"{key} {training[key]}" for key in keys if key in training] + [f"{processes} process(es)"] * bool(
+            processes
+        )
+        raise InputError(
+            f"{config.file}: the DeepSpeed config has train_batch_size {brief(total)}, which does not follow from "
+            f'{" and ".join(given) or "any batch"}. Set it to "auto".'
+        )
+    # As in DeepSpeed, the batch takes what is left unless it is given.
+    return training if size and steps else training | {keys[bool(size)]: total // known}
 
 
 def deepspeed_file(config: Config) -> Path | None:

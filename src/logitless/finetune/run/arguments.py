@@ -9,11 +9,17 @@ import transformers
 from packaging.version import Version
 from transformers import TrainingArguments
 
+from logitless.compat.cpu_engines import allow_engines_on_cpu
 from logitless.finetune.config import Config
 from logitless.finetune.errors import InputError, brief
 from logitless.finetune.fields import checked_fields
-from logitless.finetune.parallel.cpu import allow_engines_on_cpu
-from logitless.finetune.parallel.engines import check_engine_choice, engine_arguments, launched_processes
+from logitless.finetune.parallel.engines import (
+    check_engine_choice,
+    engine_arguments,
+    launched_processes,
+    with_deepspeeds_batch,
+    with_deepspeeds_values,
+)
 from logitless.finetune.parallel.ulysses import parallelism
 
 DEFAULTS = {
@@ -32,12 +38,13 @@ POSITIVE = (
     "gradient_accumulation_steps",
     "num_train_epochs",
 )
+BELOW = {"seed": 2**32, "data_seed": 2**32, "label_smoothing_factor": 1}
 NOT_NEGATIVE = ("learning_rate", "weight_decay", "seed", "data_seed", "dataloader_num_workers")
 
 
 def training_arguments(config: Config) -> TrainingArguments:
     """This joins the processes and starts the engine's runtime."""
-    given = checked_training(config)
+    given = with_deepspeeds_batch(config, checked_training(config), launched_processes())
     engine = engine_arguments(config)
     hardware = hardware_defaults(config, given)
     if engine or given.get("fsdp"):
@@ -59,8 +66,15 @@ def training_arguments(config: Config) -> TrainingArguments:
 
 def check_arguments(config: Config) -> None:
     """Everything about `training` that does not depend on the machine."""
-    given = {key: value for key, value in checked_training(config).items() if not key.startswith(NEEDS_HARDWARE)}
-    built(config, given | {"use_cpu": True})
+    cpu_arguments(config)
+
+
+def cpu_arguments(config: Config, **changes: Any) -> TrainingArguments:
+    """Return the arguments for one process on a CPU, without those that need other hardware."""
+    given = checked_training(config)
+    with_deepspeeds_batch(config, given, processes=None)
+    given = {key: value for key, value in given.items() if not key.startswith(NEEDS_HARDWARE)}
+    return built(config, given | {"use_cpu": True} | changes)
 
 
 def checked_training(config: Config) -> dict[str, Any]:
@@ -71,10 +85,15 @@ def checked_training(config: Config) -> dict[str, Any]:
     if isinstance(given.get("fsdp"), bool):  # Typed as text too. `engine_arguments` passes it on.
         del given["fsdp"]
     given = checked_fields(given, TrainingArguments, where)
+    given = checked_fields(with_deepspeeds_values(config, given), TrainingArguments, where)
     check_ranges(given, where)
     check_engine_choice(config)
     if config.patch and given.get("use_liger_kernel"):
         raise InputError(f"{where}: use_liger_kernel would replace the fused head. Remove it, or set `patch: false`.")
+    if given.get("bf16") and given.get("fp16"):
+        raise InputError(f"{where}: both bf16 and fp16 are on. Choose one.")
+    if config.engine == "ulysses" and given.get("label_smoothing_factor"):
+        raise InputError(f"{where}: under Ulysses, Trainer would ignore label_smoothing_factor. Remove it.")
     if given.get("remove_unused_columns"):
         raise InputError(f"{where}: remove_unused_columns would hide the samples' lengths and sources. Remove it.")
     return given | located_paths(config, given) | ({"resume_from_checkpoint": True} if latest else {})
@@ -106,6 +125,8 @@ def check_ranges(given: dict[str, Any], where: str) -> None:
             raise InputError(f"{where}: {key} must be above 0, not {value}.")
         if key in NOT_NEGATIVE and value is not None and value < 0:
             raise InputError(f"{where}: {key} must be at least 0, not {value}.")
+        if key in BELOW and value is not None and not 0 <= value < BELOW[key]:
+            raise InputError(f"{where}: {key} must be at least 0 and below {BELOW[key]}, not {value}.")
 
 
 def hardware_defaults(config: Config, given: dict[str, Any]) -> dict[str, Any]:
@@ -114,7 +135,7 @@ def hardware_defaults(config: Config, given: dict[str, Any]) -> dict[str, Any]:
         return {"use_cpu": True}
     precision_is_chosen = (
         config.dtype not in ("auto", "bfloat16")
-        or not given.keys().isdisjoint(("bf16", "fp16", "deepspeed"))
+        or not given.keys().isdisjoint(("bf16", "fp16"))
         or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
     )
     has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -1,10 +1,8 @@
-"""A few greedy completions from the trained model, beside what the data has."""
+"""A few greedy completions from the trained model, beside what the data has. They quote it, so they are not saved."""
 
 import dataclasses
 import inspect
-import json
 from collections.abc import Container
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,7 +38,7 @@ def complete(trainer: Any, stored: Stored, ends: Container[int]) -> Completion:
     start = int(np.flatnonzero(~is_target[:end])[-1]) + 1  # Of the last answer.
     start = max(1, end // 2) if start == 1 else start  # Plain text has no prompt.
     prompt = ids[:start].tolist()
-    architecture = trainer.accelerator.unwrap_model(trainer.model).config.get_text_config()
+    architecture = trainer.pretrained.config.get_text_config()
     room = (getattr(architecture, "max_position_embeddings", None) or 0) - start
     generated = generate(trainer, prompt, ends, min(NEW_TOKENS, room) if room > 0 else min(NEW_TOKENS, end - start))
     texts = (trainer.processing_class.decode(each) for each in (prompt, ids[start:end].tolist(), generated))
@@ -52,9 +50,7 @@ def generate(trainer: Any, prompt: list[int], ends: Container[int], most: int) -
     """Through the engine's own call, and in step on all ranks, which `generate` does not manage under every engine."""
     model = trainer.model_wrapped
     model.eval()
-    bare = trainer.accelerator.unwrap_model(trainer.model)
-    bare = bare.get_base_model() if hasattr(bare, "get_base_model") else bare
-    accepted = inspect.signature(type(bare).forward).parameters
+    accepted = inspect.signature(type(trainer.pretrained).forward).parameters
     options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
     cache_name = "cache" if "cache" in accepted else "past_key_values"  # transformers is renaming it.
     inputs = {"input_ids": torch.tensor([prompt], device=trainer.args.device)}
@@ -70,7 +66,3 @@ def generate(trainer: Any, prompt: list[int], ends: Container[int], most: int) -
         else:
             inputs = {"input_ids": torch.cat([inputs["input_ids"], token], dim=1)}
     return tokens
-
-
-def write_completions(completions: list[Completion], file: Path) -> None:
-    file.write_text(json.dumps([vars(each) for each in completions], indent=2) + "\n")

@@ -1,18 +1,45 @@
-"""Pad rows into a batch.
-
-transformers' collators need a pad token, and giving the tokenizer one would change the saved tokenizer.
-"""
+"""Supervised fine-tuning: its batches, its trainer, and the proof that packed samples cannot see each other."""
 
 import dataclasses
 from typing import Any
 
 import torch
+from transformers import TrainerCallback
 
+from logitless.finetune.config import Config
+from logitless.finetune.data.build import Data
 from logitless.finetune.data.samples import IGNORE
+from logitless.finetune.errors import InputError
+from logitless.finetune.parallel import ulysses
+from logitless.finetune.tasks.target_mean import TargetMeanTrainer
+
+PROBE_LENGTH = 8
+# Of the logits' spread. A masked token adds exactly nothing, but experts that get other tokens may round differently.
+EXPERTS_ROUNDING = 0.02
+
+
+def build_trainer(config: Config, model: Any, tokenizer: Any, data: Data, args: Any) -> TargetMeanTrainer:
+    group = ulysses.group_size(config)
+    trainer = TargetMeanTrainer(
+        config,
+        model,
+        args=args,
+        train_dataset=data.dataset("train"),
+        eval_dataset=data.dataset("eval"),
+        data_collator=Collator(tokenizer.pad_token_id or 0, config.packing or group > 1, group),
+        processing_class=tokenizer,
+    )
+    if config.packing:
+        trainer.add_callback(IsolationProbe(trainer, list(data.uses["input"])[:64]))
+    if group > 1:
+        ulysses.make_resumable(trainer, group)
+    return trainer
 
 
 @dataclasses.dataclass(frozen=True)
 class Collator:
+    """Pads rows into a batch. transformers' collators need a pad token, which would change the saved tokenizer."""
+
     pad_id: int
     # Given positions that restart, and no mask or cache, transformers lets a token attend only to its own sample.
     by_position: bool = False
@@ -35,3 +62,49 @@ class Collator:
         lengths = [[*row["lengths"][:-1], width - sum(row["lengths"][:-1])] for row in rows]
         positions = torch.stack([torch.cat([torch.arange(length) for length in each]) for each in lengths])
         return batch | {"position_ids": positions, "use_cache": False}
+
+
+class IsolationProbe(TrainerCallback):
+    """Runs once the engine holds the model. A recurrent layer, or attention that ignores positions, fails it."""
+
+    def __init__(self, trainer: TargetMeanTrainer, ids: list[int]) -> None:
+        self.trainer, self.ids = trainer, ids
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        samples = torch.tensor(self.ids * 3 * PROBE_LENGTH, device=args.device)[: 3 * PROBE_LENGTH].view(3, -1)
+        # An engine that shards the weights allows no backward pass but that of a training step.
+        is_sharded = self.trainer.is_fsdp_enabled or any(
+            hasattr(each, "ds_id") for each in self.trainer.model.parameters()
+        )
+        self.trainer.model_wrapped.eval()
+        leaks = self.changes_logits(*samples) if is_sharded else self.passes_gradient(*samples[1:])
+        self.trainer.model_wrapped.train()
+        if leaks:
+            raise InputError("with packing, this model lets a sample see the one before it. Remove `packing`.")
+
+    def passes_gradient(self, first: torch.Tensor, second: torch.Tensor) -> bool:
+        """However weak a leak is, its gradient is not zero, and that through a mask is."""
+        shifts = []
+
+        def shift(module: Any, inputs: Any, embedded: torch.Tensor) -> torch.Tensor:
+            shifts.append(torch.zeros_like(embedded, requires_grad=True))
+            return embedded + shifts[-1]
+
+        with self.trainer.model.get_input_embeddings().register_forward_hook(shift), torch.enable_grad():
+            logits = second_logits(self.trainer.model, first, second)
+            (gradient,) = torch.autograd.grad(logits.square().sum(), shifts[0])
+        return bool((gradient[0, :PROBE_LENGTH].abs() > 0).any())
+
+    @torch.no_grad()
+    def changes_logits(self, first: torch.Tensor, other: torch.Tensor, second: torch.Tensor) -> bool:
+        other = first.flip(0) if other.equal(first) else other
+        before, after = (second_logits(self.trainer.model_wrapped, each, second) for each in (first, other))
+        has_experts = any("expert" in name for name, _ in self.trainer.model.named_parameters())
+        return bool((before - after).abs().max() > has_experts * EXPERTS_ROUNDING * before.std())
+
+
+def second_logits(model: Any, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """Pack two samples of [tokens] each, and return the second's logits, [tokens, vocabulary]."""
+    positions = torch.arange(len(first), device=first.device).repeat(1, 2)
+    output = model(input_ids=torch.cat([first, second])[None], position_ids=positions, use_cache=False)
+    return output.logits[0, len(first) :].float()

@@ -102,6 +102,17 @@ def test_a_checkpoint_held_back_by_a_spike_is_made_up(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-6", "checkpoint-7"]
 
 
+@pytest.mark.skipif(
+    not hasattr(Trainer, "_mixed_mesh_grad_norm"), reason="this Trainer always clips through accelerate"
+)
+def test_an_explosion_is_seen_where_trainer_clips_by_itself(tmp_path):
+    trainer = trainer_for(tmp_path)
+    trainer._has_mixed_mesh_grads = lambda model: True
+    scale_gradient(trainer, 1e8, range(11))
+    error = stopped(trainer)
+    assert (error.step, error.parameters) == (3, [WEIGHT])
+
+
 def with_loss_scaling(trainer, scale):
     """accelerate scales the loss only on a GPU. This is the scaler that it would use."""
     accelerator = trainer.accelerator

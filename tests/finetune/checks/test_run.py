@@ -13,6 +13,7 @@ from logitless.cli import main
 from logitless.finetune import check_samples
 from logitless.finetune.checks import tables
 from logitless.finetune.checks.untrained import find_untrained
+from logitless.finetune.model.pretrained import Pretrained
 from tests.finetune.tiny import (
     LIBRARY,
     MID,
@@ -200,7 +201,8 @@ def test_a_bad_config_is_json_too(configure, capsys):
     assert "cosin" in json.loads(capsys.readouterr().out)["error"]
 
 
-def test_only_the_embeddings_are_read(check, coder_folder, tmp_path):
+def test_only_the_embeddings_are_fetched_from_the_hub(check, coder_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(Pretrained, "is_local", False)
     source = with_rows_changed(coder_folder, tmp_path / "whole", lambda weight: weight[501].zero_())
     AutoModelForCausalLM.from_pretrained(source).save_pretrained(tmp_path / "m", max_shard_size=20_000)
     for shard in (tmp_path / "m").glob("*.safetensors"):

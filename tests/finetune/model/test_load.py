@@ -1,31 +1,12 @@
 import copy
 
-import numpy as np
 import pytest
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from logitless.finetune.model.stop_tokens import taught_stops
 from tests.finetune.tiny import infill_rows, save_random_model, succeed, tiny_llama, write_rows
 
-X = -100
 CHAT = [{"role": "user", "content": "name?"}, {"role": "assistant", "content": "self"}]
-
-
-@pytest.mark.parametrize(
-    ("labels", "stops"),
-    [
-        ([X, 9, 1, X, X, 9, 2], [1, 2]),
-        ([X, 9, 1, 9, 2, X, 9, 1, 9, 2, X, 9, 1], [2]),
-        ([X, 3, 9, 1, "\n", 3, 9, 1, "\n"], [1]),
-        ([X, 9, 1, 9], []),
-        ([X, X], []),
-    ],
-    ids=["turns", "a channel's end", "a whole rendered chat", "a window of text", "no target"],
-)
-def test_a_stop_is_what_ends_an_answer(tokenizer, labels, stops):
-    labels = [tokenizer.encode(each)[0] if each == "\n" else each for each in labels]
-    assert taught_stops([np.array(labels)], {0, 1, 2, 3}, tokenizer) == stops
 
 
 @pytest.mark.parametrize("lora", [None, {"target_modules": ["o_proj", "down_proj", "lm_head"]}], ids=["full", "lora"])
