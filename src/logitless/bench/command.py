@@ -13,6 +13,8 @@ from logitless.bench import results
 from logitless.bench.machine import choose_device, empty_report
 from logitless.bench.step import jobs
 from logitless.bench.step import run as step
+from logitless.bench.step import table as step_table
+from logitless.bench.step.contenders import DEFAULT_KINDS, KINDS, Contender, is_under_test, parse_contender
 from logitless.bench.table import markdown, print_tables
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -63,23 +65,28 @@ def _add_head(parser: argparse.ArgumentParser) -> None:
 
 def _add_jobs(parser: argparse.ArgumentParser, default_jobs: str, default_contenders: str) -> None:
     lists = {
-        "--jobs": f"{', '.join(jobs.JOBS)} (default: tiny on a CPU, {default_jobs} on a GPU)",
-        "--contenders": f"{', '.join(jobs.CONTENDERS)} (default: {default_contenders}; on a CPU the first two)",
+        "--jobs": f"{', '.join(jobs.JOBS)}, or a pattern such as 'qwen7b-*' (default: {default_jobs}; tiny on a CPU)",
+        "--contenders": f"{', '.join(KINDS)} (default: {default_contenders}; on a CPU the first two). Options follow "
+        "colons, as in logitless:precision=fp8:jobs=1b+7b. Any takes jobs, flatten, checkpointing, cap (GiB) and "
+        "warmup (passes); liger takes chunk_mem_const; logitless takes tree=PATH and the arguments of its patch",
     }
     for flag, text in lists.items():
         parser.add_argument(flag, nargs="+", default=[], metavar="NAME", help=text)
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: the GPU if there is one")
+    parser.add_argument("--shrink", action="store_true", help="tiny models and short rows, to try a command line")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save every figure, rewritten as the run goes on")
 
 
 def _add_step(parser: argparse.ArgumentParser) -> None:
-    _add_jobs(parser, "the others", "all")
+    _add_jobs(parser, ", ".join(jobs.SHORT_NAMES.values()), "the first five")
     parser.add_argument("--steps", type=int, default=5, help="timed steps of each contender (default: 5)")
+    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="the most that a contender may take on a job")
+    parser.add_argument("--no-busy", dest="busy", action="store_false", help="do not profile the GPU's busy time")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw tokens a second, as .png, .svg or .pdf")
 
 
 def _add_longest(parser: argparse.ArgumentParser) -> None:
-    _add_jobs(parser, "1b", "the first three")
+    _add_jobs(parser, "llama1b-full", "the first three")
     parser.add_argument("--gib", type=float, help="the most memory that a step may hold (default: the whole card)")
 
 
@@ -101,9 +108,12 @@ def _head(args: argparse.Namespace) -> int:
 def _step(args: argparse.Namespace) -> int:
     if args.steps < 1:
         raise ValueError(f"steps must be at least 1, not {args.steps}")
-    names, contenders, device, report = _chosen_jobs(args, jobs.GPU_JOBS, jobs.CONTENDERS)
+    if args.timeout is not None and not 0 < args.timeout < math.inf:
+        raise ValueError(f"timeout must be a positive number of seconds, not {args.timeout}")
+    chosen, contenders, device, report = _chosen_jobs(args, jobs.GPU_JOBS, DEFAULT_KINDS)
     _check_plot(args.plot)
-    _collect(step.run_jobs(names, contenders, device, args.steps), len(names), report, args.json)
+    settings = step.Settings(device, args.steps, args.busy, args.timeout)
+    _collect(step.run_jobs(chosen, contenders, settings), len(chosen), report, args.json)
     print(_markdown(report))
     _plot(report, args.plot)
     return _status(report)
@@ -112,29 +122,35 @@ def _step(args: argparse.Namespace) -> int:
 def _longest(args: argparse.Namespace) -> int:
     if args.gib is not None and not 0 < args.gib < math.inf:
         raise ValueError(f"gib must be a positive number, not {args.gib}")
-    names, contenders, device, report = _chosen_jobs(args, ("1b",), jobs.CONTENDERS[:3])
+    chosen, contenders, device, report = _chosen_jobs(args, ("1b",), DEFAULT_KINDS[:3])
     if device.type != "cuda" and args.gib is None:
         raise ValueError("on a CPU --gib is needed, such as --gib 0.01: the search would use up the machine's memory")
-    _collect(step.run_longest(names, contenders, device, args.gib), len(names) * len(contenders), report, args.json)
+    total = sum(each.runs(name) for name in chosen for each in contenders)
+    _collect(step.run_longest(chosen, contenders, device, args.gib), total, report, args.json)
     print(_markdown(report))
     return _status(report)
 
 
 def _chosen_jobs(
     args: argparse.Namespace, gpu_jobs: Sequence[str], gpu_contenders: Sequence[str]
-) -> tuple[list[str], list[str], Any, results.Report]:
-    """The jobs' names, the contenders, the device and an empty report."""
-    from logitless.bench.head import run as head
-
+) -> tuple[dict[str, jobs.Job], list[Contender], Any, results.Report]:
+    """Return the jobs that some contender runs, the contenders, the device and an empty report."""
     device = choose_device(args.device)
     gpu = device.type == "cuda"
-    names = _split(args.jobs) or list(gpu_jobs if gpu else jobs.CPU_JOBS)
-    contenders = _split(args.contenders) or list(gpu_contenders if gpu else jobs.CONTENDERS[:2])
-    head.require_known("job", names, jobs.JOBS)
-    head.require_known("contender", contenders, jobs.CONTENDERS)
+    written = _split(args.contenders) or (gpu_contenders if gpu else DEFAULT_KINDS[:2])
+    contenders = [parse_contender(text) for text in dict.fromkeys(written)]
+    chosen = jobs.choose_jobs(_split(args.jobs) or (gpu_jobs if gpu else jobs.CPU_JOBS))
+    for each in contenders:
+        if not any(map(each.runs, chosen)):
+            raise ValueError(f"contender {each.name!r} has none of the run's jobs: {', '.join(chosen)}")
+    chosen = {
+        name: job.shrunken() if args.shrink else job
+        for name, job in chosen.items()
+        if any(each.runs(name) for each in contenders)
+    }
     _require_package("peft")
     _check_output(args.json)
-    return names, contenders, device, empty_report(device, ("transformers", "peft"))
+    return chosen, contenders, device, empty_report(device, ("transformers", "peft", "bitsandbytes", "torchao"))
 
 
 def _layers(args: argparse.Namespace) -> int:
@@ -149,11 +165,13 @@ def _layers(args: argparse.Namespace) -> int:
 
 def _collect(found: Iterator[results.Result], total: int, report: results.Report, path: Path | None) -> results.Report:
     began = time.monotonic()
-    for count, result in enumerate(found, start=1):
-        report.results.append(result)
+    for result in found:
+        if not report.results or result is not report.results[-1]:  # One that has gained a row comes again.
+            report.results.append(result)
+            count = len(report.results)
+            print(f"[{count}/{total}] {result.case} {result.shape}, {time.monotonic() - began:.0f} s", file=sys.stderr)
         if path:
             results.save(report, path)
-        print(f"[{count}/{total}] {result.case} {result.shape}, {time.monotonic() - began:.0f} s", file=sys.stderr)
     return report
 
 
@@ -162,7 +180,7 @@ def _status(report: results.Report) -> int:
 
 
 def _is_our_fault(row: results.Row) -> bool:
-    return row.contender.startswith(results.OURS) and bool(row.problem) and not row.unavailable
+    return is_under_test(row.contender) and bool(row.problem) and not row.unavailable
 
 
 def _show(args: argparse.Namespace) -> int:
@@ -179,8 +197,8 @@ def _markdown(report: results.Report) -> str:
 
         return layers.markdown(report)
     if step.LONGEST in report.by_case():
-        return step.longest_markdown(report)
-    return (step.markdown if step.CASE in report.by_case() else markdown)(report)
+        return step_table.longest_markdown(report)
+    return (step_table.markdown if step.CASE in report.by_case() else markdown)(report)
 
 
 def _plot(report: results.Report, path: Path | None) -> None:
@@ -190,7 +208,7 @@ def _plot(report: results.Report, path: Path | None) -> None:
         raise ValueError(f"a run of `bench {other.pop()}` has no plot")
     from logitless.bench.plot import save_plot
 
-    (step.save_plot if step.CASE in report.by_case() else save_plot)(report, path)
+    (step_table.save_plot if step.CASE in report.by_case() else save_plot)(report, path)
 
 
 def _split(values: list[str]) -> list[str]:

@@ -17,6 +17,7 @@ STYLES = {
     "eager": ("PyTorch eager", "s", "#555555"),
     "stock": ("Stock", "s", "#555555"),
     "compile": ("torch.compile", "D", "#009E73"),
+    "compile-fp8": ("torch.compile, torchao's FP8", "d", "#009E73"),
     "liger": ("Liger, default", "o", "#0072B2"),
     "liger-best": ("Liger, larger chunks", "o", "#56B4E9"),
     "torch-chunked": ("PyTorch chunked", "^", "#E69F00"),

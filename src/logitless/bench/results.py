@@ -25,9 +25,23 @@ class Row:
     """Of a training job's first step."""
     host_ms: float | None = None
     tokens: int | None = None
-    """In the longest sequence that fits."""
+    """In a training step, without padding; or in the longest sequence that fits."""
     unavailable: bool = False
     """The problem is no failure: the contender does not apply to this device or shape."""
+    gradient_norm: float | None = None
+    """Of a training job's first step."""
+    reserved_mib: float | None = None
+    busy_ms: float | None = None
+    """How long the GPU works in a step."""
+    kernels_ms: dict[str, float] = field(default_factory=dict)
+    """The kernels that take the most of that."""
+    warm_up_s: float | None = None
+    """What the untimed steps took beyond their steady time: compiling, and recording graphs."""
+    tokens_given: int | None = None
+    tokens_computed: int | None = None
+    """In a step, by the patch's report."""
+    report: str = ""
+    """The patch's report, as it prints."""
 
 
 @dataclass

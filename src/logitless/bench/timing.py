@@ -33,11 +33,12 @@ def calls_per_sample(call_ms: float) -> int:
 
 
 def time_each(step: Callable[[], object], calls: int, device: torch.device) -> list[float]:
-    """The milliseconds of each of several calls made back to back. On a GPU an untimed one comes first."""
+    """The milliseconds of each of several calls made back to back."""
     if device.type != "cuda":
         return [time_calls(step, 1, device) for _ in range(calls)]
     ends = [torch.cuda.Event(enable_timing=True) for _ in range(calls + 1)]
-    for end in ends:
+    ends[0].record()
+    for end in ends[1:]:
         step()
         end.record()
     ends[-1].synchronize()

@@ -37,8 +37,8 @@ def plan(
 ) -> list[Job]:
     """The jobs in running order. Whatever is left out takes the device's default."""
     gpu = device.type == "cuda"
-    require_known("case", cases, CASES)
-    require_known("contender", contenders, dict.fromkeys(name for case in CASES.values() for name in case.contenders))
+    _require_known("case", cases, CASES)
+    _require_known("contender", contenders, dict.fromkeys(name for case in CASES.values() for name in case.contenders))
     if rounds is not None and rounds < 1:
         raise ValueError(f"rounds must be at least 1, not {rounds}")
     sizes = list(dict.fromkeys(map(parse_shape, shapes))) or (list(NAMED.values()) if gpu else [CPU_SHAPE])
@@ -79,7 +79,7 @@ def _contenders(case: Case, asked: Sequence[str], gpu: bool) -> tuple[str, ...]:
     return tuple(name for name in case.default_contenders if gpu or name not in SLOW_ON_CPU)
 
 
-def require_known(kind: str, names: Sequence[str], known: Collection[str]) -> None:
+def _require_known(kind: str, names: Sequence[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
             raise ValueError(f"unknown {kind} {name!r}: choose from {', '.join(known)}")

@@ -7,6 +7,7 @@ and only its answer is run as one long row.
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -14,22 +15,27 @@ from logitless.bench.failures import failure_noted
 from logitless.bench.memory import MIB
 from logitless.bench.results import Row
 from logitless.bench.step import training
+from logitless.bench.step.contenders import Contender
 from logitless.bench.step.jobs import Job
 
 
-def measure(job: Job, contender: str, device: torch.device, gib: float | None) -> Row:
+def measure(job: Job, contender: Contender, device: torch.device, gib: float | None) -> Row:
     """A step does not fit if it runs out of memory, or holds more than `gib`."""
-    row = Row(contender)
+    row = Row(contender.name)
     with failure_noted(row):
-        trainee = training.Trainee(replace(job, checkpointing=True), contender, device)
+        trainee = training.Trainee(
+            replace(job, checkpointing=True, batches=((job.length,),), prompt=0, group=1), contender, device
+        )
 
         def fits(rows: int, length: int) -> bool:
             row.peak_mib = _peak_mib(trainee, rows, length)
             return row.peak_mib is not None and (gib is None or row.peak_mib <= gib * 1024)
 
-        trainee.step(1, job.length)()  # The optimiser's state must be there from the first trial on.
+        _step(trainee, 1, job.length)()  # The optimiser's state must be there from the first trial on.
         count = largest(lambda rows: fits(rows, job.length))
-        print(f"{contender}: {count * job.length} tokens fit as short rows; now as one", file=sys.stderr, flush=True)
+        print(
+            f"{contender.name}: {count * job.length} tokens fit as short rows; now as one", file=sys.stderr, flush=True
+        )
         while count and not fits(1, count * job.length):
             count -= max(1, count // 50)
         if not count:
@@ -49,12 +55,16 @@ def largest(fits: Callable[[int], bool]) -> int:
     return low
 
 
+def _step(trainee: training.Trainee, rows: int, length: int) -> Callable[[], None]:
+    return partial(trainee.run_pass, trainee.batches(replace(trainee.job, batches=((length,) * rows,))))
+
+
 def _peak_mib(trainee: training.Trainee, rows: int, length: int) -> float | None:
     # An earlier trial's remains would fragment this one's memory.
     trainee.model.zero_grad()
     training.free_memory()
     try:
-        return trainee.peak_bytes(trainee.step(rows, length)) / MIB
+        return trainee.peak_bytes(_step(trainee, rows, length)) / MIB
     except RuntimeError as error:
         # On a full card the libraries' own allocations fail too, each with its own error.
         if any(words in str(error) for words in ("out of memory", "ALLOC_FAILED")):

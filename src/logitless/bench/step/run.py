@@ -1,130 +1,135 @@
-"""Plan and run the benchmarks of whole training steps, and show what they found."""
+"""Run the benchmarks of whole training steps: contenders take turns on the device, each in its own process."""
 
-import importlib
-import multiprocessing
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, wait
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 
-from logitless.bench.results import OURS, Report, Result, Row
-from logitless.bench.step.jobs import JOBS, Job
+import torch
+
+from logitless.bench.results import OURS, Result, Row
+from logitless.bench.step.contenders import Contender, is_under_test
+from logitless.bench.step.jobs import Job
+from logitless.bench.step.process import Process, ProcessFailed
 
 CASE, LONGEST = "step", "longest"
-# All start from the same weights and tokens. Rounding moves the loss by a hundredth of this.
-MAX_LOSS_ERROR = 1e-2
+# All start from the same weights and tokens. Rounding moves the loss by a hundredth of its limit. The norm's limit
+# leaves room for FP8 and for another dropout mask.
+MAX_ERRORS = {"loss": 1e-2, "gradient_norm": 0.2}
+# cuBLAS keeps its workspaces. Much more than those would count in the next job's peak, or leave others short.
+MAX_HELD_BYTES = 2**29
+START_TIMEOUT_S = 600
 
 
-def run_jobs(names: Sequence[str], contenders: Sequence[str], device: Any, steps: int) -> Iterator[Result]:
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    steps: int = 5
+    busy: bool = True
+    timeout: float | None = None
+    """The seconds that one contender may take on one job."""
+
+
+class Runner:
+    """Serves a contender's jobs from one process, and starts another only when a job has spoilt it."""
+
+    def __init__(self, contender: Contender, jobs: Mapping[str, Job], settings: Settings) -> None:
+        self.contender, self.settings = contender, settings
+        self.jobs = {name: job for name, job in jobs.items() if contender.runs(name)}
+        self.start_problem = ""
+        self._start()
+
+    def wait_until_ready(self) -> None:
+        try:
+            self.process.result(self.ready, START_TIMEOUT_S)
+        except ProcessFailed as error:
+            self.start_problem = self.start_problem or f"could not start: {error}"
+
+    def measure(self, name: str) -> Row:
+        job, settings = self.jobs.pop(name), self.settings
+        self.wait_until_ready()
+        if self.start_problem:  # Another process would take as long to fail in the same way.
+            return Row(self.contender.name, problem=self.start_problem)
+        arguments = job, self.contender, settings.device, settings.steps, settings.busy
+        row = _row_from(self.process, self.contender, settings.timeout, "training.measure", *arguments)
+        if not self.jobs or (row.problem and not row.unavailable) or not self._cleans_up():
+            self.close()
+            if self.jobs:
+                self._start()
+        return row
+
+    def close(self) -> None:
+        self.process.close()
+
+    def _start(self) -> None:
+        self.process = Process(self.contender.tree)
+        arguments = list(self.jobs.values()), self.contender, self.settings.device, self.settings.busy
+        self.ready = self.process.submit("training.prepare", *arguments)
+
+    def _cleans_up(self) -> bool:
+        try:
+            call = self.process.submit("training.clean_up", self.settings.device)
+            return self.process.result(call, self.settings.timeout) <= MAX_HELD_BYTES
+        except ProcessFailed:
+            return False
+
+
+def run_jobs(jobs: Mapping[str, Job], contenders: Sequence[Contender], settings: Settings) -> Iterator[Result]:
+    """Yield a job's result each time that it gains a row, so that a run which is cut short loses none."""
     with ExitStack() as stack:
-        pools = {contender: stack.enter_context(_new_process()) for contender in contenders}
-        # Importing takes longer than measuring, so all do that at once.
-        wait([pool.submit(_load, "training") for pool in pools.values()])
-        for name in names:
-            rows = []
-            for contender in contenders:
-                rows.append(_measure_in(pools[contender], "training", JOBS[name], contender, device, steps))
-                if rows[-1].problem:  # The process may be dead, or still hold the model.
-                    pools[contender].shutdown()
-                    pools[contender] = stack.enter_context(_new_process())
-            _compare_losses(rows)
-            yield Result(CASE, JOBS[name].title, name, "bf16", rows)
+        # Importing takes longer than measuring, so all do that at once, and are done before anything is timed.
+        runners = [stack.enter_context(closing(Runner(each, jobs, settings))) for each in contenders]
+        for runner in runners:
+            runner.wait_until_ready()
+        for name, job in jobs.items():
+            result = Result(CASE, job.title, name, "bf16", [])
+            turns = [runner for runner in runners if name in runner.jobs]
+            for runner in turns:
+                began = time.monotonic()
+                result.rows.append(runner.measure(name))
+                _announce(name, result.rows[-1], time.monotonic() - began)
+                if runner is turns[-1]:
+                    compare_first_steps(result.rows)
+                yield result
 
 
-def run_longest(names: Sequence[str], contenders: Sequence[str], device: Any, gib: float | None) -> Iterator[Result]:
-    for name in names:
+def run_longest(
+    jobs: Mapping[str, Job], contenders: Sequence[Contender], device: torch.device, gib: float | None
+) -> Iterator[Result]:
+    for name, job in jobs.items():
         # One at a time: each can take minutes, and a waiting process may hold some of the card's memory.
-        for contender in contenders:
-            with _new_process() as pool:
-                row = _measure_in(pool, "longest", JOBS[name], contender, device, gib)
-            yield Result(LONGEST, JOBS[name].title, name, "bf16", [row])
+        for contender in (each for each in contenders if each.runs(name)):
+            with closing(Process(contender.tree)) as process:
+                row = _row_from(process, contender, None, "longest.measure", job, contender, device, gib)
+            yield Result(LONGEST, job.title, name, "bf16", [row])
 
 
-def _new_process() -> ProcessPoolExecutor:
-    """Each contender has its own, since Liger patches whole classes. Spawned, as CUDA does not survive a fork."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+def compare_first_steps(rows: Sequence[Row]) -> None:
+    """Hold each row to the stock model's loss and gradient norm or, if that did not run, to the nearest thing."""
+    ran = [row for row in rows if row.loss is not None]
+    ran.sort(key=lambda row: _distance_from_stock(row.contender))
+    for row in ran[1:]:
+        for name, limit in MAX_ERRORS.items():
+            value, expected = getattr(row, name), getattr(ran[0], name)
+            row.errors[name] = abs(value / expected - 1)
+            if row.errors[name] > limit:
+                what = name.replace("_", " ")
+                row.problem = f"wrong result: its first {what} is {value}, and {ran[0].contender}'s {expected}"
+                row.unavailable = False
 
 
-def _measure_in(pool: ProcessPoolExecutor, module: str, job: Job, contender: str, *rest: Any) -> Row:
+def _distance_from_stock(name: str) -> tuple[bool, ...]:
+    return name != "stock", is_under_test(name), "fp8" in name, name.startswith(OURS), ":" in name
+
+
+def _row_from(process: Process, contender: Contender, timeout: float | None, function: str, *arguments: object) -> Row:
     try:
-        return pool.submit(_measure, module, job, contender, *rest).result()
-    except Exception as error:
-        return Row(contender, problem=repr(error))
+        return process.result(process.submit(function, *arguments), timeout)
+    except ProcessFailed as error:
+        return Row(contender.name, problem=str(error))
 
 
-def _load(module: str) -> None:
-    importlib.import_module(f"logitless.bench.step.{module}")
-
-
-def _measure(module: str, *arguments: Any) -> Row:
-    return importlib.import_module(f"logitless.bench.step.{module}").measure(*arguments)
-
-
-def _compare_losses(rows: list[Row]) -> None:
-    """Against the stock model's first loss, or if that did not run, against any other peer's."""
-    peers = [row for row in rows if row.loss is not None]
-    peers.sort(key=lambda row: (row.contender != "stock", row.contender.startswith(OURS)))
-    for row in peers[1:]:
-        row.errors["loss"] = abs(row.loss / peers[0].loss - 1)  # type: ignore[operator]
-        if not row.errors["loss"] <= MAX_LOSS_ERROR:
-            row.problem = f"wrong result: its first loss is {row.loss}, and {peers[0].contender}'s {peers[0].loss}"
-            row.errors, row.loss, row.unavailable = {}, None, False
-
-
-def _tokens_a_second(result: Result, row: Row) -> float:
-    job = JOBS[result.shape]
-    return job.rows * job.length / row.ms * 1e3 if row.ms and not row.problem else 0.0
-
-
-def _peak_gib(row: Row) -> str:
-    gib = (row.peak_mib or 0) / 1024
-    return f"{gib:.2f}" if gib >= 1 else f"{gib:.2g}"
-
-
-def markdown(report: Report) -> str:
-    lines = [f"{report.machine()}.", "", "| Job | Contender | ms | Tokens a second | Against Liger | Peak GiB |"]
-    lines.append("| --- | --- | ---: | ---: | ---: | ---: |")
-    for result in report.results:
-        liger = next((_tokens_a_second(result, row) for row in result.rows if row.contender == "liger"), 0)
-        for index, row in enumerate(row for row in result.rows if not row.problem):
-            speed, peak = _tokens_a_second(result, row), _peak_gib(row)
-            figures = f"{row.ms:.1f} | {speed:.0f} | {f'{speed / liger:.2f}' if liger else ''} | {peak}"
-            lines.append(f"| {'' if index else result.title} | {row.contender} | {figures} |")
-    return "\n".join([*lines, *_problems(report, "not timed")])
-
-
-def longest_markdown(report: Report) -> str:
-    lines = [f"{report.machine()}.", "", "| Job, with checkpointing | Contender | Longest sequence | Peak GiB |"]
-    lines.append("| --- | --- | ---: | ---: |")
-    for result in report.results:
-        for row in (row for row in result.rows if not row.problem):
-            lines.append(f"| {result.title} | {row.contender} | {row.tokens} | {_peak_gib(row)} |")
-    return "\n".join([*lines, *_problems(report, "not measured")])
-
-
-def _problems(report: Report, outcome: str) -> list[str]:
-    failed = [(result, row) for result in report.results for row in result.rows if row.problem]
-    notes = [f"- {row.contender} {outcome} on {result.shape}: {row.problem}" for result, row in failed]
-    return ["", *notes] if notes else []
-
-
-def save_plot(report: Report, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    from logitless.bench.plot import STYLES
-
-    figure = Figure(figsize=(11, 1.0 + 1.7 * -(-len(report.results) // 2)), dpi=150, layout="constrained")
-    for index, result in enumerate(report.results, start=1):
-        axes = figure.add_subplot(-(-len(report.results) // 2), 2, index)
-        rows = [row for row in reversed(result.rows) if not row.problem]
-        styles = [STYLES[row.contender] for row in rows]
-        speeds = [_tokens_a_second(result, row) / 1e3 for row in rows]
-        bars = axes.barh([style[0] for style in styles], speeds, color=[style[2] for style in styles])
-        peaks = [(row.peak_mib or 0) / 1024 for row in rows]
-        axes.bar_label(bars, [f" {s:.1f}k, {p:.1f} GiB" for s, p in zip(speeds, peaks, strict=True)], fontsize=9)
-        axes.set(xticks=[], xlim=(0, 1.5 * max(speeds, default=1)))
-        axes.set_title(result.title, fontsize=10, loc="left")
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle(f"Whole training steps: tokens a second, and peak memory\n{report.device}", fontsize=11)
-    figure.savefig(path)
+def _announce(job: str, row: Row, seconds: float) -> None:
+    outcome = "; ".join(filter(None, [f"{row.ms:.1f} ms" if row.ms else "", row.problem]))
+    print(f"{job}, {row.contender}: {outcome} (took {seconds:.0f} s)", file=sys.stderr, flush=True)

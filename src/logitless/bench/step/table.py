@@ -1,0 +1,90 @@
+"""Show what `bench step` and `bench longest` found."""
+
+from pathlib import Path
+
+from logitless.bench.results import Report, Result, Row
+from logitless.bench.step.contenders import is_other_tree
+from logitless.bench.step.jobs import choose_jobs
+
+
+def markdown(report: Report) -> str:
+    """Make one table of all jobs, without the columns that no row fills."""
+    baseline, cells = _baseline(report), []
+    for result in report.results:
+        timed = [row for row in result.rows if not row.problem]
+        baseline_ms = next((row.ms for row in timed if row.contender == baseline), None)
+        for index, row in enumerate(timed):
+            cells.append(
+                {
+                    "Job": "" if index else result.title,
+                    "Contender": f"{row.contender} (flattened)" if row.setting == "flattened" else row.contender,
+                    "ms": f"{row.ms:.1f}",
+                    "GPU busy, ms": f"{row.busy_ms:.1f}" if row.busy_ms else "",
+                    "Tokens a second": f"{_tokens_a_second(result, row):.0f}",
+                    f"Speed / {baseline}": f"{baseline_ms / row.ms:.2f}" if baseline_ms and row.ms else "",
+                    "Peak GiB": _gib(row.peak_mib),
+                    "Reserved GiB": _gib(row.reserved_mib),
+                    "Warm-up, s": "" if row.warm_up_s is None else f"{row.warm_up_s:.1f}",
+                    "Tokens computed": f"{row.tokens_computed} of {row.tokens_given}" if row.tokens_given else "",
+                }
+            )
+    columns = [name for name in (cells[0] if cells else ()) if any(line[name] for line in cells)]
+    rule = ["---" if name in ("Job", "Contender") else "---:" for name in columns]
+    table = [columns, rule, *([line[name] for name in columns] for line in cells)] if cells else []
+    lines = [f"{report.machine()}.", "", *(f"| {' | '.join(line)} |" for line in table)]
+    return "\n".join([*lines, *_problems(report, "not timed")])
+
+
+def _baseline(report: Report) -> str:
+    """Choose whom speeds are compared with: another logitless if one ran, or else Liger, or else the stock model."""
+    timed = [row.contender for result in report.results for row in result.rows if not row.problem]
+    peers = [name for name in ("liger-best", "liger") if name in timed]
+    return next(iter([*filter(is_other_tree, timed), *peers]), "stock")
+
+
+def _tokens_a_second(result: Result, row: Row) -> float:
+    tokens = row.tokens or next(iter(choose_jobs([result.shape]).values())).tokens  # Earlier runs saved no count.
+    return tokens / row.ms * 1e3 if row.ms else 0.0
+
+
+def _gib(mib: float | None) -> str:
+    if mib is None:
+        return ""
+    return f"{mib / 1024:.2f}" if mib >= 1024 else f"{mib / 1024:.2g}"
+
+
+def longest_markdown(report: Report) -> str:
+    lines = [f"{report.machine()}.", "", "| Job, with checkpointing | Contender | Longest sequence | Peak GiB |"]
+    lines.append("| --- | --- | ---: | ---: |")
+    for result in report.results:
+        for row in (row for row in result.rows if not row.problem):
+            lines.append(f"| {result.title} | {row.contender} | {row.tokens} | {_gib(row.peak_mib)} |")
+    return "\n".join([*lines, *_problems(report, "not measured")])
+
+
+def _problems(report: Report, outcome: str) -> list[str]:
+    failed = [(result, row) for result in report.results for row in result.rows if row.problem]
+    notes = [f"- {row.contender} {outcome} on {result.shape}: {row.problem}" for result, row in failed]
+    return ["", *notes] if notes else []
+
+
+def save_plot(report: Report, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    from logitless.bench.plot import STYLES
+
+    figure = Figure(figsize=(11, 1.0 + 1.7 * -(-len(report.results) // 2)), dpi=150, layout="constrained")
+    for index, result in enumerate(report.results, start=1):
+        axes = figure.add_subplot(-(-len(report.results) // 2), 2, index)
+        rows = [row for row in reversed(result.rows) if not row.problem]
+        styles = [STYLES[row.contender.partition(":")[0]] for row in rows]
+        labels = [row.contender if ":" in row.contender else STYLES[row.contender][0] for row in rows]
+        speeds = [_tokens_a_second(result, row) / 1e3 for row in rows]
+        bars = axes.barh(labels, speeds, color=[style[2] for style in styles])
+        peaks = [(row.peak_mib or 0) / 1024 for row in rows]
+        axes.bar_label(bars, [f" {s:.1f}k, {p:.1f} GiB" for s, p in zip(speeds, peaks, strict=True)], fontsize=9)
+        axes.set(xticks=[], xlim=(0, 1.5 * max(speeds, default=1)))
+        axes.set_title(result.title, fontsize=10, loc="left")
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle(f"Whole training steps: tokens a second, and peak memory\n{report.device}", fontsize=11)
+    figure.savefig(path)
