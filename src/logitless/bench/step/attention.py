@@ -44,6 +44,8 @@ def _torch_kernel() -> Callable[..., Any]:
 
 def _sample_by_sample(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, *_: Any, scale: float) -> Tensor:
     """Compute the same on a CPU, which has no such kernel. Tensors are `[tokens, heads, width]`."""
-    attend = partial(F.scaled_dot_product_attention, is_causal=True, scale=scale, enable_gqa=True)
+    attend: Callable[..., Tensor] = partial(
+        F.scaled_dot_product_attention, is_causal=True, scale=scale, enable_gqa=True
+    )
     samples = [[each[start:end].transpose(0, 1) for each in (q, k, v)] for start, end in pairwise(bounds.tolist())]
     return torch.cat([attend(*sample) for sample in samples], 1).transpose(0, 1)

@@ -22,7 +22,7 @@ def busy_time_noted(row: Row) -> Iterator[None]:
         yield
         torch.cuda.synchronize()
     # The raw events: building the profiler's own tree of them takes longer than the step.
-    events = trace.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = trace.profiler.kineto_results.events()
     spans, totals = [], Counter[str]()
     for event in events:
         if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation():

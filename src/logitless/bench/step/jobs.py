@@ -67,7 +67,7 @@ def _lora(title: str, config: dict[str, Any], batches: tuple[tuple[int, ...], ..
 
 def _moe(layers: int) -> dict[str, Any]:
     experts = {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
-    return _config("qwen3_moe", 151936, 2048, 6144, layers, 32, 4, head_dim=128, **experts)
+    return _config("qwen3_moe", 151936, 2048, 6144, layers, 32, 4, head_dim=128) | experts
 
 
 _QWEN_05B = _config("qwen2", 151936, 896, 4864, 24, 14, 2, tied=True)
@@ -111,7 +111,7 @@ GPU_JOBS, CPU_JOBS = tuple(SHORT_NAMES), ("tiny",)
 
 def choose_jobs(patterns: Sequence[str]) -> dict[str, Job]:
     """Return the jobs that names or shell-style patterns match, once each, in the order asked for."""
-    chosen = {}
+    chosen: dict[str, Job] = {}
     for pattern in patterns:
         found = {name: job for name, job in JOBS.items() if fnmatchcase(name, SHORT_NAMES.get(pattern, pattern))}
         if not found:

@@ -80,7 +80,7 @@ def _quantize(model: Any, device: torch.device) -> None:
     for name in [name for name, module in model.model.named_modules() if type(module) is nn.Linear]:
         old = model.model.get_submodule(name)
         new = Linear4bit(old.in_features, old.out_features, False, torch.bfloat16, quant_type="nf4", device="meta")
-        weight = Params4bit(old.weight.data, False, quant_type="nf4", compress_statistics=True, module=new)
+        weight: Any = Params4bit(old.weight.data, False, quant_type="nf4", compress_statistics=True, module=new)
         new.weight, new.bias = weight.to(device), old.bias  # Moving it quantises it, also to where it is.
         model.model.set_submodule(name, new)
     model.is_loaded_in_4bit = True  # PEFT chooses its kind of layer by this.

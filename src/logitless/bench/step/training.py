@@ -40,7 +40,8 @@ class Trainee:
         self.model = build_model(job, contender, device)
         free_memory()
         _limit_memory(contender.cap, device)  # Only now, since a 4-bit model starts out in 16 bits.
-        self.report = logitless.patch(self.model, **{"strict": True} | contender.options) if is_ours else None
+        options: dict[str, Any] = {"strict": True, **contender.options}
+        self.report = logitless.patch(self.model, **options) if is_ours else None
         self.keywords = {} if is_ours else contender.options
         self.trained = [each for each in self.model.parameters() if each.requires_grad]
         self.optimiser = torch.optim.AdamW(self.trained, lr=1e-5, fused=True)

@@ -26,8 +26,9 @@ def serve(package: Path) -> None:
     sys.path[:] = [path for path in sys.path if Path(path).resolve() != here]
     import_package("logitless", package)
     import_package("logitless.bench", here.parent)
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        module, function, arguments = pickle.load(sys.stdin.buffer)
+    calls = os.fdopen(0, "rb")
+    while calls.peek(1):
+        module, function, arguments = pickle.load(calls)
         pickle.dump(getattr(importlib.import_module(module), function)(*arguments), answers)
         answers.flush()
 
