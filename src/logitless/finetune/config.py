@@ -38,7 +38,7 @@ class Fim:
 class Hub:
     subset: str | None = None
     split: str = "train"
-    eval_split: str | None = None
+    eval_split: str | None = "test"
     revision: str | None = None
 
 
@@ -90,6 +90,8 @@ SECTIONS = {"fim": Fim, "hub": Hub, "folder": Folder, "guard": Limits}
 @dataclasses.dataclass(frozen=True)
 class Config(Settings):
     file: Path = dataclasses.field(kw_only=True)
+    # Unless the config names one, a folder's splits are at hand to choose from, and `validation` comes first.
+    names_eval_split: bool = dataclasses.field(default=False, kw_only=True)
 
     def locate(self, path: str) -> Path:
         """Paths are relative to the config, so that it means the same from any working directory."""
@@ -155,12 +157,13 @@ def config_from(written: dict[str, Any], file: Path) -> Config:
     if values.get("lora", {}) is None:
         # Taking a bare `lora:` for "no LoRA" would start a full fine-tune that nobody asked for.
         raise InputError(f"{file}: lora is empty. Write `lora: {{}}` for peft's defaults, or remove the key.")
+    names_eval_split = "eval_split" in lower_keys(values.get("hub", {}), f"{file}: hub")
     for key, section in SECTIONS.items():
         if isinstance(values.get(key), dict):
             values[key] = built_section(section, values[key], f"{file}: {key}")
     if "training" in values:
         values["training"] = lower_keys(values["training"], f"{file}: training")
-    config = Config(file=file, **values)
+    config = Config(file=file, names_eval_split=names_eval_split, **values)
     check_ranges(config)
     check_choices(config)
     check_combinations(config)

@@ -66,7 +66,8 @@ def open_source(
 def open_splits(
     config: Config, folder: Path, files: list[Path], findings: Findings, is_eval: bool, with_eval: bool
 ) -> list[Source]:
-    hub = config.hub if is_eval or with_eval else dataclasses.replace(config.hub, eval_split=None)
+    has_eval_split = config.names_eval_split and (is_eval or with_eval)
+    hub = config.hub if has_eval_split else dataclasses.replace(config.hub, eval_split=None)
     if hub.subset and config.eval_data and not card_subsets(folder / "README.md")[0]:
         hub = dataclasses.replace(hub, subset=None)  # It is meant for the other source.
     trained, held = choose_splits(folder, files, hub, findings, is_eval)
