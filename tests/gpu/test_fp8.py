@@ -1,14 +1,13 @@
-"""The FP8 backward products at sizes that only a GPU can run. There tests/ops runs the real kernels too."""
+"""The FP8 backward matmuls at sizes that only a GPU can run. There tests/ops runs the real kernels too."""
 
 import pytest
 import torch
 
-from logitless.ops.head import passes as engine
-from logitless.ops.head import routes
+from logitless.ops.head import passes, routes
 from tests.ops import reference
+from tests.ops.head.fp8_calls import check, in_fp8
+from tests.ops.memory import MIB, peak_bytes
 from tests.ops.setups import HOPPER, watched_plans
-from tests.ops.test_fp8 import check, in_fp8
-from tests.ops.test_plan import MIB, peak_bytes
 
 pytestmark = pytest.mark.gpu
 
@@ -31,7 +30,7 @@ def test_a_real_shape_is_right_and_repeatable(spread):
 
 
 def test_several_chunks_keep_to_the_scratch(monkeypatch):
-    monkeypatch.setattr(engine, "IN_FP8", 320 * MIB)
+    monkeypatch.setattr(passes, "FP8_SCRATCH", 320 * MIB)
     tensors = hidden, weight, *_ = HOPPER.inputs(8192, 1024, 65536, ignored=0)
     with watched_plans() as ran:
         check(tensors)

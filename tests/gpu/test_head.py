@@ -7,13 +7,13 @@ import logitless
 from logitless.kernels import hardware
 from logitless.ops.head.routes import choose_route
 from tests.ops import reference
+from tests.ops.head.divergences import check as check_divergence
+from tests.ops.head.divergences import inputs as divergence_inputs
+from tests.ops.head.scores import DIFFERENTIABLE
+from tests.ops.head.scores import check as check_scores
+from tests.ops.head.scores import plain as plain_scores
+from tests.ops.memory import MIB, peak_bytes
 from tests.ops.setups import DEVICE, GENERAL, HOPPER, TORCH, watched_plans
-from tests.ops.test_divergence import check as check_divergence
-from tests.ops.test_divergence import inputs as divergence_inputs
-from tests.ops.test_log_probs import DIFFERENTIABLE
-from tests.ops.test_log_probs import check as check_scores
-from tests.ops.test_log_probs import plain as plain_scores
-from tests.ops.test_plan import MIB, peak_bytes
 
 pytestmark = pytest.mark.gpu
 
@@ -53,7 +53,7 @@ def test_a_real_shape_is_right_and_repeatable(setup, options):
         assert all(map(torch.equal, first, run(tensors, upstream, **options)))
 
 
-@pytest.mark.parametrize("options", [{}, {"softcap": 30.0, "temperature": 0.7}], ids=["bare", "tail"])
+@pytest.mark.parametrize("options", [{}, {"softcap": 30.0, "temperature": 0.7}], ids=["bare", "epilogue"])
 def test_scores_at_a_real_shape(setup, options):
     tensors = setup.inputs(1500, 768, 50257, spread=6.0 if setup.dtype != torch.float16 else 2.0)
     ids = torch.randint(50257, (1500, 16), device=DEVICE)
@@ -67,7 +67,7 @@ def test_scores_at_a_real_shape(setup, options):
 @pytest.mark.parametrize("setup", GENERAL, ids=str, indirect=True)
 @pytest.mark.parametrize("kind", ["forward_kl", "reverse_kl", "jsd"])
 def test_a_divergence_at_a_real_shape(setup, kind):
-    tensors, mask = divergence_inputs(setup, 1500, 50257, depth=512)
+    tensors, mask = divergence_inputs(setup, 1500, 50257, hidden_size=512)
     first = check_divergence(setup, tensors, torch.tensor(1000.0), kind=kind, mask=mask)
     assert all(map(torch.equal, first, check_divergence(setup, tensors, torch.tensor(1000.0), kind=kind, mask=mask)))
 
@@ -80,10 +80,10 @@ def test_a_block_in_the_gradients_own_memory(setup):
 
 @pytest.mark.parametrize("chunks", [1, 8, 16, 256])
 def test_rounding_does_not_build_up_over_chunks(setup, chunks, monkeypatch):
-    monkeypatch.setattr("logitless.ops.head.plan._Planner.fits", lambda _, sweep: sweep.rows <= 4096 // chunks)
+    monkeypatch.setattr("logitless.ops.head.plan._Planner.fits", lambda _, tiling: tiling.rows <= 4096 // chunks)
     with watched_plans() as ran:
         setup.check(setup.inputs(4096, 1024, 16384, ignored=0), torch.tensor(300.0))
-    assert [4096 // sweep.rows for _, sweep in ran] == [chunks]
+    assert [4096 // tiling.rows for _, tiling in ran] == [chunks]
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -108,15 +108,15 @@ def assert_last_rows_match(whole, part, dtype):
 
 
 @pytest.mark.parametrize("setup", [HOPPER, GENERAL[2]], ids=str, indirect=True)
-@pytest.mark.parametrize("tokens, depth, vocab", [(17000, 64, 131072), (270000, 8192, 64), (64, 8192, 270000)])
-def test_offsets_past_2_to_the_31(setup, tokens, depth, vocab):
+@pytest.mark.parametrize("tokens, hidden_size, vocab", [(17000, 64, 131072), (270000, 8192, 64), (64, 8192, 270000)])
+def test_offsets_past_2_to_the_31(setup, tokens, hidden_size, vocab):
     options = {"device": DEVICE, "dtype": setup.dtype}
-    hidden = torch.randn(tokens, depth, **options).requires_grad_()
-    weight = torch.randn(vocab, depth, **options).mul_(2 / depth**0.5)
+    hidden = torch.randn(tokens, hidden_size, **options).requires_grad_()
+    weight = torch.randn(vocab, hidden_size, **options).mul_(2 / hidden_size**0.5)
     target = vocab - 1 - torch.randint(64, (tokens,), device=DEVICE)
     with watched_plans() as ran:
         whole = run([hidden, weight, target], reduction="none", scratch_bytes=2**35)
-    assert [sweep.rows for _, sweep in ran] == [tokens]
+    assert [tiling.rows for _, tiling in ran] == [tokens]
     last = [hidden[-64:].float(), weight.float(), target[-64:]]
     assert_last_rows_match(
         whole, reference.evaluate(reference.linear_cross_entropy, last, reduction="none"), setup.dtype

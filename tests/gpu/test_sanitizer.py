@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from logitless.ops.head import routes
-from tests.kernels.test_compile import launched_kernels
-from tests.ops import test_divergence, test_fp8, test_layers, test_log_probs, test_mlp
+from tests.kernels.launched import launched_kernels
+from tests.ops import test_layers, test_mlp
+from tests.ops.head import divergences, fp8_calls, scores
 from tests.ops.setups import DEVICE, GENERAL, HOPPER
 
 pytestmark = pytest.mark.gpu
@@ -24,25 +25,25 @@ def token_losses(setup):
     setup.check(setup.inputs(5, 8, 129, spread=60.0 if setup is HOPPER else 3.0), reduction="none")
 
 
-def scores(setup):
+def token_scores(setup):
     ids = torch.tensor([[149, -1]] * 5, device=DEVICE)
-    test_log_probs.check(setup, setup.inputs(5, 8, 150), score_ids=ids, outputs=("entropy", "predicted"))
+    scores.check(setup, setup.inputs(5, 8, 150), score_ids=ids, outputs=("entropy", "predicted"))
 
 
 def fp8(setup, *shape):
     routes.FP8_LEAST = 0, 0, 0
-    test_fp8.check(setup.inputs(*shape))
+    fp8_calls.check(setup.inputs(*shape))
 
 
 def divergence(setup):
-    test_divergence.check(setup, test_divergence.inputs(setup, 5, 4099)[0], kind="jsd")
+    divergences.check(setup, divergences.inputs(setup, 5, 4099)[0], kind="jsd")
 
 
 PARTS = {
     **{
         f"{run.__name__}-{name}": (setup, run)
         for name, setup in {"hopper": HOPPER, "bf16": BF16, "fp16": FP16}.items()
-        for run in (mean_loss, token_losses, scores)
+        for run in (mean_loss, token_losses, token_scores)
     },
     "fp8": (HOPPER, lambda setup: fp8(setup, 37, 1040, 2100)),
     "large_fp8": (HOPPER, lambda setup: fp8(setup, 131, 1040, 4099)),
@@ -54,7 +55,7 @@ PARTS = {
     "low_rank": (BF16, lambda setup: test_layers.test_low_rank(setup, 40)),
     "mlp": (BF16, lambda setup: test_mlp.test_mlp(setup, (3, 16, 40))),
 }
-# Racecheck has to follow cuBLAS's products too, which is slow for large ones.
+# Racecheck has to follow cuBLAS's matmuls too, which is slow for large ones.
 RUNS = [("memcheck", part) for part in PARTS] + [("racecheck", part) for part in PARTS if part != "large_fp8"]
 
 

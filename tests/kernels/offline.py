@@ -16,7 +16,6 @@ from triton.runtime.jit import JITFunction
 
 import logitless
 from logitless.kernels import hardware
-from logitless.kernels.tiles import WIDEST_NORM
 from logitless.ops.backend import force_route
 from logitless.ops.head import routes
 from logitless.ops.head.checks import NAMED_OUTPUTS
@@ -24,9 +23,7 @@ from logitless.ops.head.dispatch import project
 from logitless.ops.head.labels import Targets
 from logitless.ops.head.objective import LossOptions
 from logitless.ops.head.types import Head
-from logitless.ops.layers.lora import add_low_rank
-from logitless.ops.layers.mlp import mlp
-from logitless.ops.layers.projection import Linear
+from tests.kernels.layer_calls import call_layers
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -76,7 +73,7 @@ def resources(kernel):
     }
 
 
-def call_engine(route, dtype, tokens, rich):
+def call_head(route, dtype, tokens, rich):
     """A forward and a recomputing backward pass, bare or with every option. The results are garbage."""
     vocab = 8200 if rich else 8192
     hidden, weight, bias = (
@@ -111,50 +108,24 @@ def call_divergence():
     with force_route("general"):
         for kind in ("forward_kl", "reverse_kl"):
             logitless.linear_divergence(hidden, weight, hidden, weight, kind=kind)
-        tails = {"softcap": 30.0, "teacher_softcap": 30.0, "temperature": 2.0}
+        epilogues = {"softcap": 30.0, "teacher_softcap": 30.0, "temperature": 2.0}
         logitless.linear_divergence(
-            hidden, weight, hidden, weight, kind="jsd", reduction="none", **tails
+            hidden, weight, hidden, weight, kind="jsd", reduction="none", **epilogues
         ).sum().backward()
-
-
-def call_layers():
-    """At a 7B model's sizes, and with the options that need the most registers."""
-
-    def leaves(*shapes, dtype=torch.bfloat16):
-        return [torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in shapes]
-
-    wide, weight = leaves((2, WIDEST_NORM), WIDEST_NORM, dtype=torch.float32)
-    with force_route("general"):
-        results = [
-            logitless.rms_norm(*leaves((2, 3584), 3584)),
-            logitless.rms_norm(*leaves((2, 128), 128)),
-            logitless.rms_norm(*leaves((2, 896), 896)),
-            *logitless.rms_norm(wide, weight, residual=wide),
-            logitless.swiglu(*leaves((2, 32))),
-            logitless.geglu(*leaves((2, 32))),
-            *logitless.rope(*leaves((1, 28, 2, 128), (1, 4, 2, 128)), *torch.zeros(2, 1, 2, 128)),
-            *logitless.rope(*leaves((1, 8, 2, 80), (1, 8, 2, 80)), *torch.zeros(2, 1, 2, 32), interleaved=True),
-        ]
-        for dtype in (torch.bfloat16, torch.float32):
-            results.append(add_low_rank(lambda: leaves((2, 32))[0], *leaves((2, 16), (16, 32), dtype=dtype)))
-            x, *tensors = leaves((2, 32), (32, 32), 32, (16, 32), (32, 16), dtype=dtype)
-            for linear in (Linear(*tensors, 2.0), Linear(*tensors[:2])):
-                results.append(mlp(x, [linear, linear], linear, "silu"))
-        sum(each.sum() for each in results).backward()
 
 
 def main(name):
     kernels = record_launches(name)
     call_layers()
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
-        call_engine("general", dtype, 16, rich=False)
-    call_engine("general", torch.bfloat16, 16, rich=True)
+        call_head("general", dtype, 16, rich=False)
+    call_head("general", torch.bfloat16, 16, rich=True)
     call_divergence()
     # Only sm_90 is given the Hopper route. Its small tile shows that the code is portable; the large one is not.
-    call_engine("hopper", torch.bfloat16, 16, rich=False)
-    call_engine("hopper", torch.bfloat16, 256 if name == "sm_90" else 16, rich=True)
+    call_head("hopper", torch.bfloat16, 16, rich=False)
+    call_head("hopper", torch.bfloat16, 256 if name == "sm_90" else 16, rich=True)
     if name == "sm_90":
-        call_engine("hopper", torch.bfloat16, 256, rich=False)
+        call_head("hopper", torch.bfloat16, 256, rich=False)
         call_fp8()
     json.dump([resources(kernel) for kernel in kernels.values()], sys.stdout)
 

@@ -2,31 +2,24 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-import logitless.kernels
+from tests.kernels.launched import launched_kernels
 
 pytest.importorskip("triton")
 
 SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "sm_100": 227 * 1024, "gfx942": 64 * 1024}
 
 
-def launched_kernels(hopper=True):
-    paths = Path(logitless.kernels.__file__).parent.rglob("*.py")
-    sources = "".join(path.read_text() for path in paths if hopper or path.stem not in ("fp8", "sparse"))
-    return set(re.findall(r"\b_\w+(?=\[\()|(?<=launch\()_\w+", re.sub(r"\(\s+", "(", sources)))
-
-
 @pytest.mark.parametrize("target", SHARED_BYTES)
 def test_within_limits(target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    program = [sys.executable, str(Path(__file__).with_name("offline.py")), target]
-    done = subprocess.run(program, env=environment, capture_output=True, text=True)
+    program = [sys.executable, "-m", "tests.kernels.offline", target]
+    done = subprocess.run(program, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = json.loads(done.stdout)
     assert {kernel["name"] for kernel in kernels} == launched_kernels(hopper=target == "sm_90")
@@ -35,4 +28,4 @@ def test_within_limits(target):
         assert kernel["registers"] * kernel["threads"] <= (131072 if target == "gfx942" else 65536), kernel
         # Well under the limit, ptxas may itself park a value or two on the stack to fit one more block on a core.
         assert kernel["spilled"] <= (8 if kernel["registers"] < 128 and target != "gfx942" else 0), kernel
-        assert kernel["wgmma"] == (target == "sm_90" and kernel["name"] == "_exp_product"), kernel
+        assert kernel["wgmma"] == (target == "sm_90" and kernel["name"] == "_exp_matmul"), kernel

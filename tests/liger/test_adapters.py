@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from logitless import liger
-from logitless.ops.head import dispatch as projection
+from logitless.ops.head import dispatch
 from tests.liger import cases, formulas
 
 
@@ -60,13 +60,13 @@ def test_a_loss_may_be_made_inside_a_compiled_function():
 
 
 def test_accum_dtype_widens_the_gradient_and_not_the_products(monkeypatch):
-    seen, apply = [], projection.Projection.apply
+    seen, apply = [], dispatch.FusedHead.apply
 
     def record(job, *rest):
         seen.append((job.dtype, rest[-4].dtype))
         return apply(job, *rest)
 
-    monkeypatch.setattr(projection.Projection, "apply", record)
+    monkeypatch.setattr(dispatch.FusedHead, "apply", record)
     x = cases.inputs(torch.bfloat16)
     cases.linear_ce(liger, x, accum_dtype=torch.float32).backward()
     assert seen == [(torch.bfloat16, torch.float32)] and x.weight.grad.dtype == torch.bfloat16

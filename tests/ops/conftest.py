@@ -6,7 +6,7 @@ from tests.ops import setups
 
 @pytest.fixture(autouse=True)
 def labels_have_arrived(monkeypatch):
-    """On a GPU, timing decides whether a call starts on a guess. The tests of the guess decide for themselves."""
+    """On a GPU, timing decides whether a call speculates. The tests of speculation decide for themselves."""
     monkeypatch.setattr(Targets, "is_under_way", lambda self: False)
 
 

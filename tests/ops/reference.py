@@ -8,29 +8,31 @@ GRADIENT_ERROR = {torch.float64: 1e-11, torch.float32: 1e-5, torch.float16: 2e-3
 LOSS_ERROR = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-5}
 
 
-def apply_tail(logits, logit_scale=1.0, softcap=None, temperature=1.0):
+def apply_epilogue(logits, logit_scale=1.0, softcap=None, temperature=1.0):
     logits = logits * logit_scale
     return (logits if softcap is None else softcap * torch.tanh(logits / softcap)) / temperature
 
 
 def cross_entropy(
     logits, target, *, class_weight=None, token_weight=None, ignore_index=-100, reduction="mean",
-    label_smoothing=0.0, z_loss=0.0, **tail,
+    label_smoothing=0.0, z_loss=0.0, **epilogue,
 ):  # fmt: skip
-    z = apply_tail(logits.to(torch.promote_types(logits.dtype, torch.float32)), **tail).reshape(-1, logits.shape[-1])
+    z = apply_epilogue(logits.to(torch.promote_types(logits.dtype, torch.float32)), **epilogue).reshape(
+        -1, logits.shape[-1]
+    )
     labels = target.reshape(-1).long()
-    kept = labels != ignore_index
+    valid = labels != ignore_index
     class_weight = None if class_weight is None else class_weight.to(z.dtype)
     losses = F.cross_entropy(
         z, labels, class_weight, ignore_index=ignore_index, reduction="none", label_smoothing=label_smoothing
     )
     if z_loss:
-        losses = losses + z_loss * z.logsumexp(-1).square() * kept
+        losses = losses + z_loss * z.logsumexp(-1).square() * valid
     if token_weight is not None:
         losses = losses * token_weight.reshape(-1)
     if reduction == "none":
         return losses.view(target.shape)
-    divisor = kept.sum() if class_weight is None else class_weight[labels[kept]].sum()
+    divisor = valid.sum() if class_weight is None else class_weight[labels[valid]].sum()
     return losses.sum() / divisor if reduction == "mean" and divisor else losses.sum()
 
 
@@ -77,7 +79,7 @@ def error(got, want):
 
 
 def assert_matches(got, want, dtype):
-    """Compares two results of `evaluate`, computed with products in `dtype` and in fp64."""
+    """Compares two results of `evaluate`, computed with matmuls in `dtype` and in fp64."""
     errors = [error(a, b) for a, b in zip(got, want, strict=True)]
     assert errors[0] <= LOSS_ERROR[dtype], errors
     assert all(value <= GRADIENT_ERROR[dtype] for value in errors[1:]), errors

@@ -9,7 +9,7 @@ import torch
 import logitless
 from logitless.kernels import hardware
 from logitless.ops.backend import force_route
-from logitless.ops.head import chunks as sweep
+from logitless.ops.head import chunks
 from tests import interpreter
 from tests.ops import reference
 
@@ -35,12 +35,12 @@ class Setup:
         with force_route(self.route):
             yield self
 
-    def inputs(self, tokens=12, depth=32, vocab=150, *, bias=False, ignored=0.25, spread=3.0, seed=0):
+    def inputs(self, tokens=12, hidden_size=32, vocab=150, *, bias=False, ignored=0.25, spread=3.0, seed=0):
         """`hidden, weight, target, bias`, with logits of deviation `spread`."""
         random = torch.Generator().manual_seed(seed)
         shape = (tokens,) if isinstance(tokens, int) else tokens
-        hidden = torch.randn(*shape, depth, generator=random)
-        weight = torch.randn(vocab, depth, generator=random) * spread / depth**0.5
+        hidden = torch.randn(*shape, hidden_size, generator=random)
+        weight = torch.randn(vocab, hidden_size, generator=random) * spread / hidden_size**0.5
         target = torch.randint(vocab, shape, generator=random)
         target.view(-1)[torch.randperm(target.numel(), generator=random)[: int(ignored * target.numel())]] = -100
         bias = self.leaf(torch.randn(vocab, generator=random)) if bias else None
@@ -68,7 +68,7 @@ ONE_EACH = [HOPPER, GENERAL[0], TORCH[1]]
 @contextlib.contextmanager
 def watched_plans(replace=None):
     """Records the sweeps that run. `replace` maps a planned schedule to the one to run instead. No cache."""
-    ran, plan = [], sweep.plan
+    ran, plan = [], chunks.plan
 
     def watch(size, *args, **kwargs):
         schedule = plan.__wrapped__(size, *args, **kwargs)
@@ -76,8 +76,8 @@ def watched_plans(replace=None):
         ran.extend((size, step) for step in schedule)
         return schedule
 
-    sweep.plan = watch
+    chunks.plan = watch
     try:
         yield ran
     finally:
-        sweep.plan = plan
+        chunks.plan = plan

@@ -1,1 +1,1 @@
-"""Triton device code and its launchers. `hardware`, `rows` and `tiles` import without Triton; the rest need it."""
+"""Triton device code and its launchers. `hardware`, `tiles` and both `types` import without Triton."""

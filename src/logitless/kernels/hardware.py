@@ -16,7 +16,7 @@ _STAY = nullcontext()
 
 
 def triton_unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why Triton kernels cannot run on these tensors, or None if they can."""
+    """Say why Triton kernels cannot run on such tensors, or return None if they can."""
     if device.type != "cuda":
         return f"the tensors are on {device.type}"
     if dtype == torch.float64:
@@ -47,8 +47,8 @@ def multiprocessors(device: torch.device) -> int:
 
 
 @functools.cache
-def has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the BLAS library adds a product of 16-bit operands to an fp32 result. It depends on the build."""
+def has_fp32_output(device: torch.device, dtype: torch.dtype) -> bool:
+    """Say whether the BLAS library multiplies 16-bit operands into an fp32 result. It depends on the build."""
     if device.type != "cuda":
         return False
     operand, result = torch.zeros(8, 8, dtype=dtype, device=device), torch.zeros(8, 8, device=device)

@@ -17,7 +17,7 @@ _runners: dict[tuple[Any, ...], Any] = {}
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, warps: int = 4, fuse: bool = True) -> None:
-    """All of the kernel's arguments, by position, and a tensor first. `fuse` allows fused multiply-adds.
+    """Launch `kernel` with all its arguments, by position and a tensor first. `fuse` allows fused multiply-adds.
 
     1 and 1.0 count as the same value, so a number must always come as the same type.
     """

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from logitless.kernels import hardware
 
 
-class ProductTile(NamedTuple):
+class MatmulTile(NamedTuple):
     rows: int
     columns: int
-    depth: int
+    inner: int
     group: int  # row tiles that run together, so that they share the weight's tiles in L2
     warps: int
     stages: int
@@ -26,12 +26,12 @@ class RowTile(NamedTuple):
     warps: int
 
 
-LARGE = ProductTile(128, 256, 64, 16, 8, 4, 1, 2)
-SMALL = ProductTile(64, 64, 32, 8, 4, 4, 4, 1)
+LARGE = MatmulTile(128, 256, 64, 16, 8, 4, 1, 2)
+SMALL = MatmulTile(64, 64, 32, 8, 4, 4, 4, 1)
 
 
-def product_tile(rows: int, stats: int) -> ProductTile:
-    """With more than four statistics to measure, half the accumulator at a time would spill registers."""
+def matmul_tile(rows: int, stats: int) -> MatmulTile:
+    """With more than four statistics to compute, half the accumulator at a time would spill registers."""
     if rows <= SMALL.rows:
         return SMALL
     return LARGE if stats <= 4 else LARGE._replace(pieces=4)
@@ -45,7 +45,7 @@ def row_tile(columns: int) -> RowTile:
 
 
 def pair_tile(columns: int) -> RowTile:
-    """For two rows at once. Few fit in memory together, so each gets more threads."""
+    """Choose a tile for a student's row and a teacher's. Few fit in memory together, so each gets more threads."""
     tile = row_tile(columns)
     return RowTile(tile.columns, 2 * tile.warps)
 
@@ -59,8 +59,8 @@ class MatrixTile(NamedTuple):
         return -(-height // self.rows) * -(-width // self.columns)
 
 
-GATED, LOW_RANK = MatrixTile(1, 1024, 4), MatrixTile(32, 128, 4)
-GATED_LOW_RANK, GATED_LOW_RANK_BACKWARD = MatrixTile(32, 64, 4), MatrixTile(16, 128, 4)
+GLU, LORA = MatrixTile(1, 1024, 4), MatrixTile(32, 128, 4)
+GLU_LORA, GLU_LORA_BACKWARD = MatrixTile(32, 64, 4), MatrixTile(16, 128, 4)
 
 
 class NormTile(NamedTuple):
@@ -90,7 +90,7 @@ def norm_tile(width: int) -> NormTile:
 
 
 @functools.cache
-def rope_tile(heads: int, width: int, turned: int) -> tuple[int, int, int]:
-    """How many pairs of channels, unturned channels and heads to take at once."""
+def rope_tile(heads: int, width: int, rotated: int) -> tuple[int, int, int]:
+    """Choose how many pairs of channels, unrotated channels and heads to take at once."""
     group = min(_power_of_two(heads), max(2048 // _power_of_two(width), 1))
-    return _power_of_two(turned // 2), _power_of_two(width - turned), group
+    return _power_of_two(rotated // 2), _power_of_two(width - rotated), group

@@ -61,8 +61,8 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
     ) -> Tensor | CrossEntropyOutput:
         checks.check_direct_call(_input, lin_weight, target)
         context: Any = contextlib.nullcontext()
-        if self.accum_dtype is not None and _gets_narrow_gradient(lin_weight):
-            # The engine adds a gradient up in its tensor's dtype at least. Autocast keeps the products narrow.
+        if self.accum_dtype is not None and _gets_16bit_gradient(lin_weight):
+            # An fp32 weight gets its gradient accumulated in fp32. Autocast keeps the matmuls in 16 bits.
             if autocast_dtype(_input.device) is None:
                 context = torch.autocast(_input.device.type, lin_weight.dtype, cache_enabled=False)
             lin_weight = lin_weight.float()
@@ -72,7 +72,7 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
 
 
 class LigerFusedLinearCrossEntropyFunction:
-    """Only `apply` is offered: the autograd node is the engine's."""
+    """Only `apply` is offered: the autograd node is the fused head's."""
 
     @staticmethod
     def apply(
@@ -178,7 +178,7 @@ def _z_loss_by_count(options: LossOptions, head: Head, targets: Targets) -> Loss
     if options.class_weight is None or not options.z_loss or options.reduction != "mean":
         return options
     checks.check_options(head, options, (), None)
-    weights = options.class_weight[targets.keep(head.vocab, options.class_weight.device).labels]
+    weights = options.class_weight[targets.valid_tokens(head.vocab, options.class_weight.device).labels]
     mean = weights.double().sum().item() / max(len(weights), 1)
     return dataclasses.replace(options, z_loss=options.z_loss * mean)
 
@@ -203,5 +203,5 @@ def _plain_if_alone(found: CrossEntropyOutput) -> Tensor | CrossEntropyOutput:
     return found.loss if alone else found
 
 
-def _gets_narrow_gradient(weight: Tensor) -> bool:
+def _gets_16bit_gradient(weight: Tensor) -> bool:
     return weight.dtype in (torch.bfloat16, torch.float16) and weight.requires_grad and torch.is_grad_enabled()

@@ -58,7 +58,7 @@ class LigerFusedLinearJSDLoss(Loss):
 
 
 def _kind(beta: float) -> dict[str, Any]:
-    """At either end the JSD is 0, and Liger puts a KL divergence in its place."""
+    """Choose the divergence for `beta`. At either end the JSD is 0, and Liger puts a KL divergence in its place."""
     if beta in (0, 1):
         return {"kind": "reverse_kl" if beta else "forward_kl"}
     return {"kind": "jsd", "beta": beta}

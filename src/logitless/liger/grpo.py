@@ -168,7 +168,7 @@ def _sampler_ratio(ratio: Tensor | None, mask: Tensor) -> Tensor | None:
 
 
 def _tokens_of_a_rank(mask: Tensor, count: Tensor | float | None) -> Tensor:
-    """All ranks' tokens over the number of ranks, whose gradients will be averaged."""
+    """Divide all ranks' token count by the number of ranks, whose gradients will be averaged."""
     ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
     total = torch.as_tensor(mask.sum() if count is None else count, device=mask.device).float()
     if count is None and ranks > 1:

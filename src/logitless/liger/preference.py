@@ -181,9 +181,9 @@ class LigerFusedLinearORPOLoss(Loss):
         else:
             chosen, labels = pairs(_input)[0], pairs(nll_target)[0]
             nll = linear_cross_entropy(chosen, lin_weight, labels, bias, ignore_index=self.ignore_index)
-        liking = F.logsigmoid(margin).mean()
-        others = nll, *pairs(self.beta * rows.scores), liking, margin.mean()
-        return nll - self.beta * liking, _paired_metrics(rows, _input, lin_weight, bias, *others)
+        log_preference = F.logsigmoid(margin).mean()
+        others = nll, *pairs(self.beta * rows.scores), log_preference, margin.mean()
+        return nll - self.beta * log_preference, _paired_metrics(rows, _input, lin_weight, bias, *others)
 
 
 @dataclass(eq=False)
@@ -229,7 +229,7 @@ def _reference(
     weight: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    """The reference's shares; zeros without one."""
+    """Return the reference's `_Rows.shares` [rows, tokens], or zeros without a reference."""
     if not loss.use_ref_model:
         require_unused("use_ref_model is False", ref_input=hidden, ref_weight=weight, ref_bias=bias)
         return torch.zeros_like(rows.shares)

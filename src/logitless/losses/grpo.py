@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from logitless.losses.checks import check_choice, check_number, check_shape, check_tokens
-from logitless.losses.sequences import kept, row_means, token_mean
+from logitless.losses.sequences import masked, row_means, token_mean
 
 
 def grpo(
@@ -35,10 +35,10 @@ def grpo(
     check_tokens(log_probs, mask)
     check_shape("advantages", advantages, log_probs.shape[:1], log_probs.shape)
     _check_options(variant, level, divisor, beta, clip_low, clip_high)
-    log_probs = kept(log_probs, mask)
+    log_probs = masked(log_probs, mask)
     log_ratio = log_probs - other_policy("old_log_probs", old_log_probs, log_probs, mask)
     ratio = importance_ratio(log_ratio, mask, level)
-    advantages = kept(advantages.detach().reshape(len(mask), -1), mask)
+    advantages = masked(advantages.detach().reshape(len(mask), -1), mask)
     losses = -torch.minimum(ratio * advantages, ratio.clamp(1 - clip_low, 1 + clip_high) * advantages)
     if beta:
         if ref_log_probs is None:
@@ -62,20 +62,20 @@ def group_advantages(rewards: Tensor, *, normalize: bool = True) -> Tensor:
 
 
 def other_policy(name: str, given: Tensor | None, log_probs: Tensor, mask: Tensor) -> Tensor:
-    """Another policy's log-probs as a constant. They default to the policy's own."""
+    """Check and detach another policy's log-probs [rows, tokens]. They default to the policy's own."""
     if given is None:
         return log_probs.detach()
     check_shape(name, given, mask.shape)
-    return kept(given.detach(), mask)
+    return masked(given.detach(), mask)
 
 
 def importance_ratio(log_ratio: Tensor, mask: Tensor, level: str) -> Tensor:
-    """Each token's, or at the sequence level the geometric mean of each row's, as `[rows, 1]`."""
+    """Return each token's ratio, or at the sequence level the geometric mean of each row's, as `[rows, 1]`."""
     return (log_ratio if level == "token" else row_means(log_ratio, mask)[:, None]).exp()
 
 
 def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor) -> Tensor:
-    """Each sampled token's estimate of the KL from the reference: unbiased, and never negative."""
+    """Estimate the KL from the reference at each sampled token: unbiased, and never negative."""
     gap = ref_log_probs - log_probs
     return gap.expm1() - gap
 

@@ -9,11 +9,11 @@ from logitless.losses.checks import check_number, check_shape, check_tokens
 def sequence_log_probs(log_probs: Tensor, mask: Tensor, *, average: bool = False) -> Tensor:
     """Each row's log-prob: the sum over its tokens, or with `average` their mean. 0 for a row without any."""
     check_tokens(log_probs, mask)
-    return row_means(log_probs, mask) if average else kept(log_probs, mask).sum(-1)
+    return row_means(log_probs, mask) if average else masked(log_probs, mask).sum(-1)
 
 
-def kept(values: Tensor, mask: Tensor) -> Tensor:
-    """`values` in at least fp32, and 0 where masked. A product with the mask would let a NaN in the padding through."""
+def masked(values: Tensor, mask: Tensor) -> Tensor:
+    """Return `values` in at least fp32, and 0 where masked. Multiplying would let a NaN in the padding through."""
     return torch.where(mask.bool(), values, 0).to(torch.promote_types(values.dtype, torch.float32))
 
 
@@ -22,7 +22,7 @@ def lengths(mask: Tensor) -> Tensor:
 
 
 def row_means(values: Tensor, mask: Tensor) -> Tensor:
-    return kept(values, mask).sum(-1) / lengths(mask)
+    return masked(values, mask).sum(-1) / lengths(mask)
 
 
 def token_mean(values: Tensor, mask: Tensor, divisor: Tensor | float | None = None) -> Tensor:
@@ -34,21 +34,21 @@ def token_mean(values: Tensor, mask: Tensor, divisor: Tensor | float | None = No
         divisor = torch.where(divisor == 0, 1, divisor)  # A count of no tokens, whose sum is 0.
     else:
         check_number("divisor", divisor, positive=True)
-    return kept(values, mask).sum() / divisor
+    return masked(values, mask).sum() / divisor
 
 
 def log_ratios(log_probs: Tensor, ref_log_probs: Tensor, mask: Tensor) -> Tensor:
-    """Each row's log-prob less the reference's, which may be given for each token or already summed."""
+    """Return each row's log-prob less the reference's, which may be given for each token or already summed."""
     check_tokens(log_probs, mask)
     check_shape("ref_log_probs", ref_log_probs, log_probs.shape, log_probs.shape[:1])
     if ref_log_probs.ndim == 1:
-        return kept(log_probs, mask).sum(-1) - ref_log_probs.detach()
+        return masked(log_probs, mask).sum(-1) - ref_log_probs.detach()
     # Subtracting first keeps the digits that two long sums would cancel.
-    return (kept(log_probs, mask) - kept(ref_log_probs.detach(), mask)).sum(-1)
+    return (masked(log_probs, mask) - masked(ref_log_probs.detach(), mask)).sum(-1)
 
 
 def pairs(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The chosen half and the rejected half."""
+    """Split `rows` into the chosen half and the rejected half."""
     if rows.shape[0] % 2:
         raise ValueError(f"the rows must be the chosen completions and then as many rejected, not {rows.shape[0]} rows")
     chosen, rejected = rows.chunk(2)

@@ -52,12 +52,12 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 
 def is_traced() -> bool:
-    """torch.compile fuses a plain formula with its neighbours, and torch.func can transform nothing else."""
+    """Say whether to use plain formulas: torch.compile fuses them, and torch.func can transform nothing else."""
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
 def has_kernels(x: Tensor, *others: Tensor | None) -> bool:
-    """Asked inside a Function. Gradients are on there only in a backward pass that will itself be differentiated."""
+    """Say whether a Function may launch Triton on these tensors. Grad mode is on there only for a second derivative."""
     if torch.is_grad_enabled() or not uses_triton(x.device, x.dtype) or not x.numel():
         return False
     for each in (x, *others):
@@ -67,12 +67,12 @@ def has_kernels(x: Tensor, *others: Tensor | None) -> bool:
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """A gradient can arrive as a subclass without memory of its own, such as the result of a pending collective."""
+    """Say whether a kernel can read `tensor`. A gradient may lack storage, as a pending collective's result does."""
     return type(tensor) in _PLAIN and torch._C._has_storage(tensor)
 
 
 def without_autocast(backward: Callable[..., Any]) -> Any:
-    """A backward pass may be started under another autocast than the forward's, and kernels need the saved dtypes."""
+    """Run `backward` with autocast off: it may start under another autocast than the forward, whose dtypes it needs."""
 
     @functools.wraps(backward)
     def run(ctx: Any, *gradients: Tensor) -> Any:

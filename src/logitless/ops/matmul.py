@@ -1,4 +1,4 @@
-"""Matrix products that accumulate in at least fp32 and write into a given tensor, on any device."""
+"""Matmuls that accumulate in at least fp32 and write into a given tensor, on any device."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -11,7 +11,7 @@ from logitless.kernels import hardware
 SLAB = 512
 
 
-def widened(dtype: torch.dtype) -> torch.dtype:
+def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -25,12 +25,12 @@ def spans(size: int, step: int, first: int = 0) -> list[slice]:
 
 def is_native(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the BLAS library takes operands of this dtype as they are."""
-    return dtype == widened(dtype) or hardware.has_wide_products(device, dtype)
+    return dtype == at_least_fp32(dtype) or hardware.has_fp32_output(device, dtype)
 
 
 def multiply(out: Tensor, left: Tensor, right: Tensor, *, add: bool = False, alpha: float = 1.0) -> None:
     """`out = alpha * left @ right`, plus `out` if `add`. `out` has the operands' dtype or fp32."""
-    if out.dtype == left.dtype and (out.is_cuda or out.dtype == widened(out.dtype)):
+    if out.dtype == left.dtype and (out.is_cuda or out.dtype == at_least_fp32(out.dtype)):
         torch.addmm(out, left, right, beta=int(add), alpha=alpha, out=out)
     elif is_native(out.device, left.dtype):
         torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), alpha=alpha, out=out)
@@ -39,7 +39,7 @@ def multiply(out: Tensor, left: Tensor, right: Tensor, *, add: bool = False, alp
 
 
 class Block(Protocol):
-    """A tile of the logits' gradient, as the two products that it takes part in."""
+    """A tile of dlogits [tokens, columns], as the two matmuls that it takes part in."""
 
     def times(self, w: Tensor, out: Tensor, *, add: bool) -> None: ...
 
@@ -47,7 +47,7 @@ class Block(Protocol):
         """Only as many of the block's columns count as `out` has rows."""
 
 
-class Dense(NamedTuple):
+class DenseBlock(NamedTuple):
     values: Tensor
 
     def times(self, w: Tensor, out: Tensor, *, add: bool) -> None:
@@ -68,12 +68,12 @@ def _multiply_in_slabs(out: Tensor, left: Tensor, right: Tensor, add: bool, alph
         for columns in spans(out.shape[1], SLAB):
             slab = out[rows, columns]
             total = slab.float() if add else slab.new_zeros(slab.shape, dtype=torch.float32)
-            for depth in spans(left.shape[1], SLAB):
-                total.addmm_(left[rows, depth].float(), right[depth, columns].float(), alpha=alpha)
+            for inner in spans(left.shape[1], SLAB):
+                total.addmm_(left[rows, inner].float(), right[inner, columns].float(), alpha=alpha)
             slab.copy_(total)
 
 
 def slab_bytes(*sizes: int) -> int:
-    """What `multiply` allocates when it is not native, for a product with these three sizes in any order."""
+    """What `multiply` allocates when it is not native, for a matmul with these three sizes in any order."""
     a, b, c = (min(size, SLAB) for size in sizes)
     return 4 * (a * b + b * c + c * a + max(a * b, b * c, c * a))

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from logitless.kernels.head.logits import LOWEST, UNFUSED, load_logits, tail_arguments, times_slope
+from logitless.kernels.head.logits import LOWEST, UNFUSED, epilogue_arguments, load_logits, times_slope
 from logitless.kernels.head.types import Epilogue, PairStats
 from logitless.kernels.math import exp
 from logitless.kernels.tiles import pair_tile
@@ -42,13 +42,13 @@ def _softmax(row_ptr, bias_ptr, columns, inside, shift, log_total, scale, cap):
 
 @triton.jit
 def _weighted(p, value):
-    """0 where `p` is, even against an infinity."""
+    """Return `p * value`, and 0 where `p` is, even against an infinity."""
     return tl.where(p == 0, 0.0, p * value)
 
 
 @triton.jit
 def _log_mixture(p, log_p, q, log_q, beta, KIND: tl.constexpr):
-    """What both are compared with."""
+    """Return log m, which both distributions are compared with."""
     if KIND == "forward":
         log_m = log_p
     elif KIND == "reverse":
@@ -64,12 +64,12 @@ def _divergence_rows(
     student_ptr, teacher_ptr, out_ptr, weight_ptr, bias_ptr, teacher_bias_ptr,
     shift_ptr, log_total_ptr, teacher_shift_ptr, teacher_log_total_ptr, student_kl_ptr, teacher_kl_ptr, entropy_ptr,
     stride, out_stride, width, beta, share, scale, cap, teacher_scale, teacher_cap,
-    KIND: tl.constexpr, MEASURE: tl.constexpr, BLOCK: tl.constexpr,
+    KIND: tl.constexpr, COMPUTE_STATS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     student_ptr += row * stride
     teacher_ptr += row * stride
-    if MEASURE:
+    if COMPUTE_STATS:
         shift, log_total = _normaliser(student_ptr, bias_ptr, width, scale, cap, BLOCK)
         their_shift, their_total = _normaliser(teacher_ptr, teacher_bias_ptr, width, teacher_scale, teacher_cap, BLOCK)
         ours, theirs = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
@@ -120,20 +120,23 @@ def _divergence_rows(
 
 def divergence_rows(
     logits: tuple[Tensor, Tensor],
-    tails: tuple[Epilogue, Epilogue],
+    epilogues: tuple[Epilogue, Epilogue],
     beta: float,
     stats: PairStats,
     *,
-    measure: bool,
+    compute_stats: bool,
     weight: Tensor | None = None,
     out: Tensor | None = None,
 ) -> None:
-    """The pairs are the student's, then the teacher's, with equal strides. `out` gets the gradient times `weight`."""
-    (height, width), (ours, theirs) = logits[0].shape, tails
+    """Fill `stats` if `compute_stats`, else read them, and write the gradient times `weight` [rows] to `out`.
+
+    The pairs are the student's, then the teacher's. Both logits are [rows, vocabulary], with equal strides.
+    """
+    (height, width), (ours, theirs) = logits[0].shape, epilogues
     tile, kind = pair_tile(width), {0: "forward", 1: "reverse"}.get(beta, "mixture")  # type: ignore[call-overload]
     _divergence_rows[(height,)](
         *logits, out, weight, ours.bias, theirs.bias, *stats, logits[0].stride(0), 0 if out is None else out.stride(0),
         width, beta, 1.0 if beta == 1 else 1 - beta,
-        *tail_arguments(ours.scale, ours.cap), *tail_arguments(theirs.scale, theirs.cap),
-        KIND=kind, MEASURE=measure, BLOCK=tile.columns, num_warps=tile.warps, **UNFUSED,
+        *epilogue_arguments(ours.scale, ours.cap), *epilogue_arguments(theirs.scale, theirs.cap),
+        KIND=kind, COMPUTE_STATS=compute_stats, BLOCK=tile.columns, num_warps=tile.warps, **UNFUSED,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Device functions that the kernels share: the tail, its slope, and a row's gradient coefficients. All in fp32."""
+"""Device functions that the head's kernels share: the epilogue, its derivative, and a row's scales. All in fp32."""
 
 import triton
 import triton.language as tl
@@ -8,14 +8,14 @@ from logitless.kernels.math import exp, tanh
 # Stands for the maximum of nothing. With -inf, a leading block of masked logits would give inf - inf.
 LOWEST = tl.constexpr(-3.4028234e38)
 # Where the largest logit is subtracted, it must cancel exactly. A fused multiply-add would leave the rounding
-# error of `scale * product` in the exponent, which overflows for very large logits.
+# error of `scale * acc` in the exponent, which overflows for very large logits.
 UNFUSED = {"enable_fp_fusion": False}
 
 
 @triton.jit
-def apply_tail(product, scale, cap):
-    """`scale` is None for 1 and `cap` for no cap."""
-    z = product
+def apply_epilogue(acc, scale, cap):
+    """Turn the matmul's accumulator into logits. `scale` is None for 1, and `cap` for no cap."""
+    z = acc
     if scale is not None:
         z = z * scale
     if cap is not None:
@@ -25,15 +25,15 @@ def apply_tail(product, scale, cap):
 
 @triton.jit
 def load_logits(row_ptr, bias_ptr, columns, mask, scale, cap):
-    product = tl.load(row_ptr + columns, mask, 0.0).to(tl.float32)
+    acc = tl.load(row_ptr + columns, mask, 0.0).to(tl.float32)
     if bias_ptr is not None:
-        product += tl.load(bias_ptr + columns, mask, 0.0)
-    return apply_tail(product, scale, cap)
+        acc += tl.load(bias_ptr + columns, mask, 0.0)
+    return apply_epilogue(acc, scale, cap)
 
 
 @triton.jit
 def times_slope(dz, z, scale, cap):
-    """From the gradient of the logits to that of the product."""
+    """Backpropagate `dz` through the scale and the soft-cap."""
     if cap is not None:
         ratio = z * (1.0 / cap)
         dz = dz * (1.0 - ratio * ratio)
@@ -44,7 +44,7 @@ def times_slope(dz, z, scale, cap):
 
 @triton.jit
 def load_or(pointer, index, mask, absent: tl.constexpr):
-    """An optional vector's entries."""
+    """Load an optional vector's entries, or `absent` where there is no vector."""
     value = tl.full(index.shape, absent, tl.float32)
     if pointer is not None:
         value = tl.load(pointer + index, mask, absent)
@@ -52,18 +52,18 @@ def load_or(pointer, index, mask, absent: tl.constexpr):
 
 
 @triton.jit
-def row_terms(shift, target_logit, rest, hard, soft, growth, tilt):
-    """`dz` is `e * (weight + lean * (z - shift))` off the target and `entry` on it, before label smoothing."""
+def row_scales(shift, target_logit, rest, hard, soft, z_loss, entropy):
+    """Return weight, log_p_weight, target_grad. Off the target, `dz = e * (weight + log_p_weight * (z - shift))`."""
     gap = target_logit - shift
-    own = exp(gap)
-    total = rest + own
+    target_e = exp(gap)
+    total = rest + target_e
     log_total = tl.log(total)
-    soft = soft + growth * (shift + log_total)
-    own_log_p = tl.where(own > 0, gap - log_total, 0.0)
-    entry = own / total * (soft + tilt * own_log_p) - hard * (rest / total)
-    return (hard + soft - tilt * log_total) / total, tilt / total, entry
+    soft = soft + z_loss * (shift + log_total)
+    target_log_p = tl.where(target_e > 0, gap - log_total, 0.0)
+    target_grad = target_e / total * (soft + entropy * target_log_p) - hard * (rest / total)
+    return (hard + soft - entropy * log_total) / total, entropy / total, target_grad
 
 
-def tail_arguments(scale: float, cap: float | None) -> tuple[float | None, float | None]:
-    """None compiles the step away."""
+def epilogue_arguments(scale: float, cap: float | None) -> tuple[float | None, float | None]:
+    """Replace a scale of 1 by None, which compiles the step away."""
     return None if scale == 1 else scale, cap

@@ -12,13 +12,13 @@ from torch import Tensor
 from logitless.kernels.head.logits import (
     LOWEST,
     UNFUSED,
+    epilogue_arguments,
     load_logits,
     load_or,
-    row_terms,
-    tail_arguments,
+    row_scales,
     times_slope,
 )
-from logitless.kernels.head.types import Epilogue, Pull, Stats
+from logitless.kernels.head.types import Epilogue, GradCoefficients, Stats
 from logitless.kernels.math import exp
 from logitless.kernels.tiles import row_tile
 
@@ -27,8 +27,8 @@ from logitless.kernels.tiles import row_tile
 def _softmax_rows(
     logits_ptr, out_ptr, index_ptr, target_ptr, bias_ptr, class_weight_ptr,
     shift_ptr, target_logit_ptr, rest_ptr, moment_ptr, square_ptr, logit_sum_ptr, top_ptr, top_id_ptr,
-    hard_ptr, soft_ptr, growth_ptr, tilt_ptr, flat_ptr,
-    logits_stride, out_stride, width, scale, cap, MEASURE: tl.constexpr, BLOCK: tl.constexpr,
+    hard_ptr, soft_ptr, z_loss_ptr, entropy_ptr, flat_ptr,
+    logits_stride, out_stride, width, scale, cap, COMPUTE_STATS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     place = row
@@ -38,7 +38,7 @@ def _softmax_rows(
     target = tl.load(target_ptr + row).to(tl.int32)
     blocks = tl.cdiv(width, BLOCK)
 
-    if MEASURE:
+    if COMPUTE_STATS:
         is_here = (target >= 0) & (target < width)
         target_logit = tl.where(is_here, load_logits(row_ptr, bias_ptr, target, is_here, scale, cap), float("-inf"))
         shift = tl.full((), LOWEST, tl.float32)
@@ -55,14 +55,14 @@ def _softmax_rows(
             peak = tl.maximum(tl.max(z), shift)
             if top_id_ptr is not None:
                 top_id = tl.where(peak > shift, tl.min(tl.where(z == peak, columns, width)), top_id)
-            fade = exp(shift - peak)
+            decay = exp(shift - peak)
             e = tl.where(columns == target, 0.0, exp(z - peak))
             if moment_ptr is not None:
-                moment = tl.where(fade > 0, fade * (moment + (shift - peak) * rest), 0.0)
+                moment = tl.where(decay > 0, decay * (moment + (shift - peak) * rest), 0.0)
                 moment += tl.sum(tl.where(e > 0, e * (z - peak), 0.0))
             if square_ptr is not None:
-                square = fade * fade * square + tl.sum(e * e)
-            rest = fade * rest + tl.sum(e)
+                square = decay * decay * square + tl.sum(e * e)
+            rest = decay * rest + tl.sum(e)
             shift = peak
         tl.store(shift_ptr + row, shift)
         tl.store(target_logit_ptr + row, target_logit)
@@ -80,9 +80,11 @@ def _softmax_rows(
         shift, target_logit, rest = tl.load(shift_ptr + row), tl.load(target_logit_ptr + row), tl.load(rest_ptr + row)
 
     if out_ptr is not None:
-        soft, growth = load_or(soft_ptr, row, True, 0.0), load_or(growth_ptr, row, True, 0.0)
-        tilt, flat = load_or(tilt_ptr, row, True, 0.0), load_or(flat_ptr, row, True, 0.0)
-        weight, lean, entry = row_terms(shift, target_logit, rest, tl.load(hard_ptr + row), soft, growth, tilt)
+        soft, z_loss = load_or(soft_ptr, row, True, 0.0), load_or(z_loss_ptr, row, True, 0.0)
+        entropy, flat = load_or(entropy_ptr, row, True, 0.0), load_or(flat_ptr, row, True, 0.0)
+        weight, log_p_weight, target_grad = row_scales(
+            shift, target_logit, rest, tl.load(hard_ptr + row), soft, z_loss, entropy
+        )
         # Every thread has read the target's logit before any thread overwrites it.
         tl.debug_barrier()
         for block in range(blocks):
@@ -91,9 +93,9 @@ def _softmax_rows(
             z = load_logits(row_ptr, bias_ptr, columns, inside, scale, cap)
             e = exp(z - shift)
             dz = e * weight
-            if tilt_ptr is not None:
-                dz += tl.where(e > 0, e * lean * (z - shift), 0.0)
-            dz = tl.where(columns == target, entry, dz)
+            if entropy_ptr is not None:
+                dz += tl.where(e > 0, e * log_p_weight * (z - shift), 0.0)
+            dz = tl.where(columns == target, target_grad, dz)
             if flat_ptr is not None:
                 dz -= flat * load_or(class_weight_ptr, columns, inside, 1.0)
             tl.store(out_ptr + place * out_stride + columns, times_slope(dz, z, scale, cap), inside)
@@ -102,22 +104,23 @@ def _softmax_rows(
 def softmax_rows(
     logits: Tensor,
     target: Tensor,
-    tail: Epilogue,
+    epilogue: Epilogue,
     stats: Stats,
     *,
-    measure: bool,
-    pull: Pull | None = None,
+    compute_stats: bool,
+    coeffs: GradCoefficients | None = None,
     out: Tensor | None = None,
     index: Tensor | None = None,
 ) -> None:
-    """Fill `stats` if `measure`, else read them. Given `pull`, write the gradient to `out`, which may be `logits`.
+    """Fill `stats` if `compute_stats`, else read them. Given `coeffs`, write dlogits to `out`, which may be `logits`.
 
     `index` lists the rows of `logits` and `out` that the per-row vectors describe.
     """
     width = logits.shape[1]
     tile = row_tile(width)
     _softmax_rows[(len(target),)](
-        logits, out, index, target, tail.bias, tail.class_weight, *stats, *(pull or (None,) * len(Pull._fields)),
-        logits.stride(0), 0 if out is None else out.stride(0), width, *tail_arguments(tail.scale, tail.cap),
-        MEASURE=measure, BLOCK=tile.columns, num_warps=tile.warps, **UNFUSED,
+        logits, out, index, target, epilogue.bias, epilogue.class_weight, *stats,
+        *(coeffs or (None,) * len(GradCoefficients._fields)),
+        logits.stride(0), 0 if out is None else out.stride(0), width, *epilogue_arguments(epilogue.scale, epilogue.cap),
+        COMPUTE_STATS=compute_stats, BLOCK=tile.columns, num_warps=tile.warps, **UNFUSED,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""What the routes exchange with the engine: a few numbers for each row of logits."""
+"""What the routes exchange with the chunk loop: a few numbers for each row of logits."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -8,9 +8,9 @@ from torch import Tensor
 
 
 class Epilogue(NamedTuple):
-    """From a product to logits: `z = cap * tanh(scale * (product + bias) / cap)`.
+    """Turns a matmul's result into logits: `z = cap * tanh(scale * (acc + bias) / cap)`.
 
-    The class weights ride along because they too have one entry for each column.
+    The class weights are here because they too have one entry for each column.
     """
 
     scale: float
@@ -66,26 +66,26 @@ class PairStats(NamedTuple):
         return PairStats._make(_sliced(self, part))
 
 
-class Pull(NamedTuple):
-    """The gradient of a row's logits, as coefficients. An absent one is 0.
+class GradCoefficients(NamedTuple):
+    """The gradient of each row's logits, as [rows] coefficients. An absent one is 0.
 
-    `dz = hard * (p - onehot) + p * (soft + growth * logsumexp + tilt * log p) - flat * class_weight`
+    `dz = hard * (p - onehot) + p * (soft + z_loss * logsumexp + entropy * log p) - flat * class_weight`
 
-    Cross-entropy is `hard`, z-loss `growth`, label smoothing `soft` and `flat`, entropy `soft` and `tilt`.
+    Cross-entropy gives `hard`, label smoothing `soft` and `flat`, and the entropy's gradient `soft` and `entropy`.
     """
 
     hard: Tensor
     soft: Tensor | None = None
-    growth: Tensor | None = None
-    tilt: Tensor | None = None
+    z_loss: Tensor | None = None
+    entropy: Tensor | None = None
     flat: Tensor | None = None
 
-    def rows(self, part: slice) -> "Pull":
-        return Pull._make(_sliced(self, part))
+    def rows(self, part: slice) -> "GradCoefficients":
+        return GradCoefficients._make(_sliced(self, part))
 
 
 def count_sums(stats: Stats | PairStats) -> int:
-    """The fields that take a pass over the row: all that are allocated, less the first two."""
+    """Count the fields that take a pass over the row: all that are allocated, less the first two."""
     return sum(field is not None for field in stats[2:])
 
 

@@ -1,7 +1,7 @@
 """`activation(gate) * up`, in fp32. The activation is rounded to the inputs' dtype, as in eager torch.
 
-The forward reads gate and up and writes the product. The backward reads those two and the product's gradient, and
-writes two gradients and, if asked, the product again. Each input can come with a low-rank update, which is added as it
+The forward reads gate and up and writes the output. The backward reads those two and the output's gradient, and
+writes two gradients and, if asked, the output again. Each input can come with a LoRA update, which is added as it
 is read. A tensor is contiguous, or a matrix whose rows are, so the halves of a packed one need no copy.
 """
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from logitless.kernels import tiles
 from logitless.kernels.launch import launch
-from logitless.kernels.layers.lora import fetch, place, product, updated
+from logitless.kernels.layers.lora import lora_matmul, prefetch, tile_indices, with_lora
 from logitless.kernels.layers.types import LoraOutput
 from logitless.kernels.math import exp
 
@@ -46,28 +46,28 @@ def _share_and_slope(gate, ACTIVATION: tl.constexpr, STORED: tl.constexpr):
 
 
 @triton.jit
-def _sum(base, first, down_ptr, up_ptr, scale, where, RANK: tl.constexpr, BY_RANK: tl.constexpr):
-    """In fp32: the backward has no bits of eager torch's to match."""
+def _with_lora_fp32(base, prefetched, xa_ptr, b_ptr, scale, where, RANK: tl.constexpr, BY_RANK: tl.constexpr):
+    """Add the update in fp32: the backward has no bits of eager torch's to match."""
     total = base.to(tl.float32)
     if RANK > 0:
-        total += scale * product(first, down_ptr, up_ptr, where, RANK, BY_RANK)
+        total += scale * lora_matmul(prefetched, xa_ptr, b_ptr, where, RANK, BY_RANK)
     return total
 
 
 @triton.jit(do_not_specialize=["height"])
-def _gated(
-    gate_ptr, gate_down_ptr, gate_up_ptr, gate_scale, GATE_RANK: tl.constexpr,
-    up_ptr, up_down_ptr, up_up_ptr, up_scale, UP_RANK: tl.constexpr,
+def _glu(
+    gate_ptr, gate_xa_ptr, gate_b_ptr, gate_scale, GATE_RANK: tl.constexpr,
+    up_ptr, up_xa_ptr, up_b_ptr, up_scale, UP_RANK: tl.constexpr,
     out_ptr, gate_stride, up_stride, height, width, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    rows, columns, inside = place(height, width, ROWS, COLUMNS)
+    rows, columns, inside = tile_indices(height, width, ROWS, COLUMNS)
     gate = tl.load(gate_ptr + rows * gate_stride + columns, inside)
     up = tl.load(up_ptr + rows * up_stride + columns, inside)
     where = rows, columns, height, width
-    gate_first = fetch(gate_down_ptr, gate_up_ptr, where, GATE_RANK, False)
-    up_first = fetch(up_down_ptr, up_up_ptr, where, UP_RANK, False)
-    gate = updated(gate, gate_first, gate_down_ptr, gate_up_ptr, gate_scale, where, GATE_RANK, False)
-    up = updated(up, up_first, up_down_ptr, up_up_ptr, up_scale, where, UP_RANK, False)
+    gate_pre = prefetch(gate_xa_ptr, gate_b_ptr, where, GATE_RANK, False)
+    up_pre = prefetch(up_xa_ptr, up_b_ptr, where, UP_RANK, False)
+    gate = with_lora(gate, gate_pre, gate_xa_ptr, gate_b_ptr, gate_scale, where, GATE_RANK, False)
+    up = with_lora(up, up_pre, up_xa_ptr, up_b_ptr, up_scale, where, UP_RANK, False)
     gate, up = gate.to(tl.float32), up.to(tl.float32)
     share, _ = _share_and_slope(gate, ACTIVATION, gate_ptr.dtype.element_ty)
     activated = (gate * share).to(out_ptr.dtype.element_ty).to(tl.float32)
@@ -75,24 +75,24 @@ def _gated(
 
 
 @triton.jit(do_not_specialize=["height"])
-def _gated_backward(
-    gate_ptr, gate_down_ptr, gate_up_ptr, gate_scale, GATE_RANK: tl.constexpr,
-    up_ptr, up_down_ptr, up_up_ptr, up_scale, UP_RANK: tl.constexpr,
-    dout_ptr, dout_down_ptr, dout_up_ptr, dout_scale, DOUT_RANK: tl.constexpr,
+def _glu_backward(
+    gate_ptr, gate_xa_ptr, gate_b_ptr, gate_scale, GATE_RANK: tl.constexpr,
+    up_ptr, up_xa_ptr, up_b_ptr, up_scale, UP_RANK: tl.constexpr,
+    dout_ptr, dout_xa_ptr, dout_b_ptr, dout_scale, DOUT_RANK: tl.constexpr,
     dgate_ptr, dup_ptr, out_ptr, gate_stride, up_stride, d_stride, height, width,
     ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    rows, columns, inside = place(height, width, ROWS, COLUMNS)
+    rows, columns, inside = tile_indices(height, width, ROWS, COLUMNS)
     gate = tl.load(gate_ptr + rows * gate_stride + columns, inside)
     up = tl.load(up_ptr + rows * up_stride + columns, inside)
     dout = tl.load(dout_ptr + rows * width + columns, inside)
     where = rows, columns, height, width
-    gate_first = fetch(gate_down_ptr, gate_up_ptr, where, GATE_RANK, False)
-    up_first = fetch(up_down_ptr, up_up_ptr, where, UP_RANK, False)
-    dout_first = fetch(dout_down_ptr, dout_up_ptr, where, DOUT_RANK, True)
-    gate = _sum(gate, gate_first, gate_down_ptr, gate_up_ptr, gate_scale, where, GATE_RANK, False)
-    up = _sum(up, up_first, up_down_ptr, up_up_ptr, up_scale, where, UP_RANK, False)
-    dout = _sum(dout, dout_first, dout_down_ptr, dout_up_ptr, dout_scale, where, DOUT_RANK, True)
+    gate_pre = prefetch(gate_xa_ptr, gate_b_ptr, where, GATE_RANK, False)
+    up_pre = prefetch(up_xa_ptr, up_b_ptr, where, UP_RANK, False)
+    dout_pre = prefetch(dout_xa_ptr, dout_b_ptr, where, DOUT_RANK, True)
+    gate = _with_lora_fp32(gate, gate_pre, gate_xa_ptr, gate_b_ptr, gate_scale, where, GATE_RANK, False)
+    up = _with_lora_fp32(up, up_pre, up_xa_ptr, up_b_ptr, up_scale, where, UP_RANK, False)
+    dout = _with_lora_fp32(dout, dout_pre, dout_xa_ptr, dout_b_ptr, dout_scale, where, DOUT_RANK, True)
     share, slope = _share_and_slope(gate, ACTIVATION, gate_ptr.dtype.element_ty)
     tl.debug_barrier()  # A result may take the place of an input that it does not depend on.
     tl.store(dgate_ptr + rows * d_stride + columns, dout * up * (share + gate * slope), inside)
@@ -102,10 +102,10 @@ def _gated_backward(
 
 
 def _arguments(each: LoraOutput, by_rank: bool = False) -> tuple[Any, ...]:
-    base, down, up, scale = each
-    if down is None or up is None:
+    base, xa, lora_b, scale = each
+    if xa is None or lora_b is None:
         return base, None, None, None, 0
-    return base, down.contiguous(), (up.T if by_rank else up).contiguous(), float(scale), up.shape[1]
+    return base, xa.contiguous(), (lora_b.T if by_rank else lora_b).contiguous(), float(scale), lora_b.shape[1]
 
 
 def _row_stride(x: Tensor) -> int:
@@ -113,7 +113,7 @@ def _row_stride(x: Tensor) -> int:
 
 
 def _extent(like: Tensor, activation: str, tile: tiles.MatrixTile) -> tuple[int, tuple[Any, ...]]:
-    """The number of programs, and the kernels' last arguments."""
+    """Return the number of programs, and the kernels' last arguments."""
     width = like.shape[-1]
     height = like.numel() // width
     return tile.programs(height, width), (height, width, activation, tile.rows, tile.columns)
@@ -122,24 +122,18 @@ def _extent(like: Tensor, activation: str, tile: tiles.MatrixTile) -> tuple[int,
 def forward(gate: LoraOutput, up: LoraOutput, out: Tensor, activation: str) -> None:
     """Fills `out`, which is contiguous."""
     is_plain = gate.lora_b is None and up.lora_b is None
-    tile = tiles.GATED if is_plain else tiles.GATED_LOW_RANK
+    tile = tiles.GLU if is_plain else tiles.GLU_LORA
     (programs, extent), strides = _extent(out, activation, tile), (_row_stride(gate.base), _row_stride(up.base))
-    launch(
-        _gated, programs, *_arguments(gate), *_arguments(up), out, *strides, *extent, warps=tile.warps, fuse=is_plain
-    )
+    launch(_glu, programs, *_arguments(gate), *_arguments(up), out, *strides, *extent, warps=tile.warps, fuse=is_plain)
 
 
 def backward(
     gate: LoraOutput, up: LoraOutput, dout: LoraOutput, dgate: Tensor, dup: Tensor, out: Tensor | None, activation: str
 ) -> None:
     """Fills `dgate` and `dup`, which have the same strides. `dout` and `out` are contiguous. Any may be an input."""
-    tile = (
-        tiles.GATED
-        if gate.lora_b is None and up.lora_b is None and dout.lora_b is None
-        else tiles.GATED_LOW_RANK_BACKWARD
-    )
-    # What widens a gradient is LoRA's first factor, which is stored by rank.
-    sums = *_arguments(gate), *_arguments(up), *_arguments(dout, by_rank=True)
+    tile = tiles.GLU if gate.lora_b is None and up.lora_b is None and dout.lora_b is None else tiles.GLU_LORA_BACKWARD
+    # In dout the next layer's lora_a plays lora_b's part, and it is stored as [rank, width].
+    inputs = *_arguments(gate), *_arguments(up), *_arguments(dout, by_rank=True)
     strides = _row_stride(gate.base), _row_stride(up.base), _row_stride(dgate)
     programs, extent = _extent(dgate, activation, tile)
-    launch(_gated_backward, programs, *sums, dgate, dup, out, *strides, *extent, warps=tile.warps)
+    launch(_glu_backward, programs, *inputs, dgate, dup, out, *strides, *extent, warps=tile.warps)

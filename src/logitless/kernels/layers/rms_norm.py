@@ -2,8 +2,8 @@
 
 `STEPWISE` also rounds to x's dtype before the weight, as Llama's norm does.
 
-The forward reads x and writes y. The backward reads x and dy and writes dx: it measures each row again, which moves no
-bytes. Each of its programs adds up its own share of dweight, so the result does not depend on timing.
+The forward reads x and writes y. The backward reads x and dy and writes dx: it recomputes each RMS, which moves no
+bytes. Each of its programs keeps its own partial sum of dweight, so the result does not depend on timing.
 
 All tensors but the weight have one layout, in which the rows follow each other in memory.
 """
@@ -16,7 +16,7 @@ from torch import Tensor
 from logitless.kernels import hardware, tiles
 from logitless.kernels.launch import launch
 
-SHARE_ROWS, SHARE_COLUMNS = tl.constexpr(512), tl.constexpr(16)
+SUM_ROWS, SUM_COLUMNS = tl.constexpr(512), tl.constexpr(16)
 
 
 @triton.jit
@@ -35,19 +35,9 @@ def _inverse_rms(x, eps, WIDTH: tl.constexpr):
 
 @triton.jit(do_not_specialize=["height"])
 def _rms_norm(
-    x_ptr,
-    weight_ptr,
-    residual_ptr,
-    y_ptr,
-    total_ptr,
-    height,
-    eps,
-    offset,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STEPWISE: tl.constexpr,
-):
+    x_ptr, weight_ptr, residual_ptr, y_ptr, total_ptr, height, eps, offset,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPWISE: tl.constexpr,
+):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
     at, inside = rows * WIDTH + columns, (rows < height) & (columns < WIDTH)
@@ -57,58 +47,49 @@ def _rms_norm(
         total = (x + tl.load(residual_ptr + at, inside, 0.0).to(tl.float32)).to(total_ptr.dtype.element_ty)
         tl.store(total_ptr + at, total, inside)
         x = total.to(tl.float32)
-    unit = x * _inverse_rms(x, eps, WIDTH)
+    normed = x * _inverse_rms(x, eps, WIDTH)
     if STEPWISE:
-        unit = unit.to(x_ptr.dtype.element_ty).to(tl.float32)
-    tl.store(y_ptr + at, unit * _scale(weight_ptr, offset, columns, WIDTH), inside)
+        normed = normed.to(x_ptr.dtype.element_ty).to(tl.float32)
+    tl.store(y_ptr + at, normed * _scale(weight_ptr, offset, columns, WIDTH), inside)
 
 
 @triton.jit(do_not_specialize=["height"])
 def _rms_norm_backward(
-    x_ptr,
-    weight_ptr,
-    dy_ptr,
-    dtotal_ptr,
-    dx_ptr,
-    shares_ptr,
-    height,
-    eps,
-    offset,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-):
+    x_ptr, weight_ptr, dy_ptr, dtotal_ptr, dx_ptr, partials_ptr, height, eps, offset,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
     columns = tl.arange(0, COLUMNS)[None, :]
     scale = _scale(weight_ptr, offset, columns, WIDTH)
-    share = tl.zeros((ROWS, COLUMNS), tl.float32)
+    partial = tl.zeros((ROWS, COLUMNS), tl.float32)
     for tile in tl.range(tl.program_id(0), tl.cdiv(height, ROWS), tl.num_programs(0), num_stages=STAGES):
         rows = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
         at, inside = rows * WIDTH + columns, (rows < height) & (columns < WIDTH)
         x = tl.load(x_ptr + at, inside, 0.0).to(tl.float32)
         dy = tl.load(dy_ptr + at, inside, 0.0).to(tl.float32)
-        # With eps = 0 a row past the end would put 0 * inf into the share.
+        # With eps = 0 a row past the end would put 0 * inf into the partial sum.
         inverse = tl.where(rows < height, _inverse_rms(x, eps, WIDTH), 0.0)
-        unit = x * inverse
-        along = dy * unit
-        dx = (dy * scale - unit * (tl.sum(along * scale, 1, keep_dims=True) / WIDTH)) * inverse
+        normed = x * inverse
+        along = dy * normed
+        dx = (dy * scale - normed * (tl.sum(along * scale, 1, keep_dims=True) / WIDTH)) * inverse
         if dtotal_ptr is not None:
             dx += tl.load(dtotal_ptr + at, inside, 0.0).to(tl.float32)
         tl.store(dx_ptr + at, dx, inside)
-        if shares_ptr is not None:
-            share += along
-    if shares_ptr is not None:
+        if partials_ptr is not None:
+            partial += along
+    if partials_ptr is not None:
         at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-        tl.store(shares_ptr + at, tl.sum(share, 0, keep_dims=True), columns < WIDTH)
+        tl.store(partials_ptr + at, tl.sum(partial, 0, keep_dims=True), columns < WIDTH)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _add_shares(shares_ptr, dweight_ptr, count, WIDTH: tl.constexpr):
-    columns = tl.program_id(0) * SHARE_COLUMNS + tl.arange(0, SHARE_COLUMNS)
-    total = tl.zeros((SHARE_ROWS, SHARE_COLUMNS), tl.float32)
-    for start in range(0, count, SHARE_ROWS):
-        rows = start + tl.arange(0, SHARE_ROWS)[:, None]
-        total += tl.load(shares_ptr + rows * WIDTH + columns[None, :], (rows < count) & (columns < WIDTH)[None, :], 0.0)
+def _sum_dweight(partials_ptr, dweight_ptr, count, WIDTH: tl.constexpr):
+    columns = tl.program_id(0) * SUM_COLUMNS + tl.arange(0, SUM_COLUMNS)
+    total = tl.zeros((SUM_ROWS, SUM_COLUMNS), tl.float32)
+    for start in range(0, count, SUM_ROWS):
+        rows = start + tl.arange(0, SUM_ROWS)[:, None]
+        total += tl.load(
+            partials_ptr + rows * WIDTH + columns[None, :], (rows < count) & (columns < WIDTH)[None, :], 0.0
+        )
     tl.store(dweight_ptr + columns, tl.sum(total, 0), columns < WIDTH)
 
 
@@ -121,7 +102,7 @@ def forward(
     dtype: torch.dtype,
     stepwise: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """`y`, and `x + residual` if there is a residual."""
+    """Return `y`, and `x + residual` if there is a residual. `x` is [..., width] and `weight` [width]."""
     width = x.shape[-1]
     height, tile = x.numel() // width, tiles.norm_tile(width)
     y, total = torch.empty_like(x, dtype=dtype), None if residual is None else torch.empty_like(x)
@@ -133,15 +114,15 @@ def forward(
 def backward(
     x: Tensor, weight: Tensor | None, dy: Tensor, dtotal: Tensor | None, eps: float, offset: float, trains: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """`dx`, and `dweight` if the weight `trains`."""
+    """Return `dx`, and `dweight` if the weight `trains`."""
     width = x.shape[-1]
     height, tile = x.numel() // width, tiles.norm_tile(width)
     programs = min(-(-height // tile.rows), tile.per_multiprocessor * hardware.multiprocessors(x.device))
-    dx, shares = torch.empty_like(x), x.new_empty((programs, width), dtype=torch.float32) if trains else None
+    dx, partials = torch.empty_like(x), x.new_empty((programs, width), dtype=torch.float32) if trains else None
     numbers = height, eps, offset, width, tile.rows, tile.columns, tile.stages
-    launch(_rms_norm_backward, programs, x, weight, dy, dtotal, dx, shares, *numbers, warps=tile.warps)
-    if shares is None or weight is None:
+    launch(_rms_norm_backward, programs, x, weight, dy, dtotal, dx, partials, *numbers, warps=tile.warps)
+    if partials is None or weight is None:
         return dx, None
     dweight = torch.empty_like(weight)
-    launch(_add_shares, -(-width // SHARE_COLUMNS.value), shares, dweight, programs, width)
+    launch(_sum_dweight, -(-width // SUM_COLUMNS.value), partials, dweight, programs, width)
     return dx, dweight

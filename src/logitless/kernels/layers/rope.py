@@ -23,70 +23,41 @@ def _sum(first, second, y_ptr, STEPWISE: tl.constexpr):
 
 
 @triton.jit
-def _turn_heads(
-    x_ptr,
-    y_ptr,
-    head_stride,
-    tables,
-    first,
-    second,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    TURNED: tl.constexpr,
-    GROUP: tl.constexpr,
-    REST: tl.constexpr,
+def _rotate_heads(
+    x_ptr, y_ptr, head_stride, tables, first, second,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTATED: tl.constexpr, GROUP: tl.constexpr, REST: tl.constexpr,
     STEPWISE: tl.constexpr,
-):
+):  # fmt: skip
     cos1, cos2, sin1, sin2 = tables
     for start in range(0, HEADS, GROUP):
         heads = start + tl.arange(0, GROUP)[:, None]
         source, target = x_ptr + heads.to(tl.int64) * head_stride, y_ptr + heads * WIDTH
-        inside = (heads < HEADS) & (tl.arange(0, first.shape[1])[None, :] < TURNED // 2)
+        inside = (heads < HEADS) & (tl.arange(0, first.shape[1])[None, :] < ROTATED // 2)
         x1 = tl.load(source + first, inside).to(tl.float32)
         x2 = tl.load(source + second, inside).to(tl.float32)
         tl.store(target + first, _sum(x1 * cos1, -x2 * sin1, y_ptr, STEPWISE), inside)
         tl.store(target + second, _sum(x2 * cos2, x1 * sin2, y_ptr, STEPWISE), inside)
-        if TURNED < WIDTH:
-            rest = TURNED + tl.arange(0, REST)[None, :]
+        if ROTATED < WIDTH:
+            rest = ROTATED + tl.arange(0, REST)[None, :]
             kept = (heads < HEADS) & (rest < WIDTH)
             tl.store(target + rest, tl.load(source + rest, kept).to(tl.float32), kept)
 
 
 @triton.jit(do_not_specialize=["length"])
 def _rope(
-    q_ptr,
-    k_ptr,
-    cos_ptr,
-    sin_ptr,
-    q_out_ptr,
-    k_out_ptr,
-    q_batch_stride,
-    q_head_stride,
-    q_token_stride,
-    k_batch_stride,
-    k_head_stride,
-    k_token_stride,
-    table_batch_stride,
-    length,
-    Q_HEADS: tl.constexpr,
-    K_HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    TURNED: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    STEPWISE: tl.constexpr,
-    BACKWARD: tl.constexpr,
-    PAIRS: tl.constexpr,
-    REST: tl.constexpr,
-    GROUP: tl.constexpr,
-):
+    q_ptr, k_ptr, cos_ptr, sin_ptr, q_out_ptr, k_out_ptr, q_batch_stride, q_head_stride, q_token_stride, k_batch_stride,
+    k_head_stride, k_token_stride, table_batch_stride, length,
+    Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTATED: tl.constexpr, INTERLEAVED: tl.constexpr,
+    STEPWISE: tl.constexpr, BACKWARD: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     batch, position = (tl.program_id(0) // length).to(tl.int64), (tl.program_id(0) % length).to(tl.int64)
     pairs = tl.arange(0, PAIRS)[None, :]
     if INTERLEAVED:
         first, second = 2 * pairs, 2 * pairs + 1
     else:
-        first, second = pairs, pairs + TURNED // 2
-    row, inside = batch * table_batch_stride + position * TURNED, pairs < TURNED // 2
+        first, second = pairs, pairs + ROTATED // 2
+    row, inside = batch * table_batch_stride + position * ROTATED, pairs < ROTATED // 2
     cos1 = tl.load(cos_ptr + row + first, inside).to(tl.float32)
     cos2 = tl.load(cos_ptr + row + second, inside).to(tl.float32)
     sin1 = tl.load(sin_ptr + row + first, inside).to(tl.float32)
@@ -96,12 +67,12 @@ def _rope(
     tables = cos1, cos2, sin1, sin2
     q, q_out = q_ptr + batch * q_batch_stride + position * q_token_stride, q_out_ptr + token * (Q_HEADS * WIDTH)
     k, k_out = k_ptr + batch * k_batch_stride + position * k_token_stride, k_out_ptr + token * (K_HEADS * WIDTH)
-    _turn_heads(q, q_out, q_head_stride, tables, first, second, Q_HEADS, WIDTH, TURNED, GROUP, REST, STEPWISE)
-    _turn_heads(k, k_out, k_head_stride, tables, first, second, K_HEADS, WIDTH, TURNED, GROUP, REST, STEPWISE)
+    _rotate_heads(q, q_out, q_head_stride, tables, first, second, Q_HEADS, WIDTH, ROTATED, GROUP, REST, STEPWISE)
+    _rotate_heads(k, k_out, k_head_stride, tables, first, second, K_HEADS, WIDTH, ROTATED, GROUP, REST, STEPWISE)
 
 
 def _by_token(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The layout that the projections give and the attention kernels take: a token's heads are adjacent."""
+    """Allocate in the layout that projections give and attention kernels take: a token's heads are adjacent."""
     _, heads, length, width = x.shape
     return x.new_empty_strided(x.shape, (length * heads * width, width, heads * width, 1), dtype=dtype)
 
@@ -116,13 +87,13 @@ def turn(
     stepwise: bool,
     backward: bool,
 ) -> tuple[Tensor, Tensor]:
-    """`q` and `k` are `[batch, heads, length, width]`. `cos` and `sin` are `[batch or 1, length, turned]`."""
+    """Rotate `q` and `k` [batch, heads, length, width] by `cos` and `sin` [batch or 1, length, rotated]."""
     q, k = q if q.stride(3) == 1 else q.contiguous(), k if k.stride(3) == 1 else k.contiguous()
-    (batch, heads, length, width), turned = q.shape, cos.shape[-1]
+    (batch, heads, length, width), rotated = q.shape, cos.shape[-1]
     q_out, k_out = _by_token(q, dtypes[0]), _by_token(k, dtypes[1])
     strides = *q.stride()[:3], *k.stride()[:3]
-    shape = heads, k.shape[1], width, turned, interleaved, stepwise, backward, *tiles.rope_tile(heads, width, turned)
-    table_stride = length * turned if cos.shape[0] > 1 else 0
+    shape = heads, k.shape[1], width, rotated, interleaved, stepwise, backward, *tiles.rope_tile(heads, width, rotated)
+    table_stride = length * rotated if cos.shape[0] > 1 else 0
     tensors = q, k, cos.contiguous(), sin.contiguous(), q_out, k_out
     launch(_rope, batch * length, *tensors, *strides, table_stride, length, *shape, fuse=False)
     return q_out, k_out

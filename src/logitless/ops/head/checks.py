@@ -9,7 +9,7 @@ from logitless.ops.checks import check_channels, check_companion, check_device, 
 from logitless.ops.head.objective import OUTPUTS, LossOptions
 from logitless.ops.head.types import Head, Teacher
 
-NAMED_OUTPUTS = tuple(name for name in OUTPUTS if name != "picked")
+NAMED_OUTPUTS = tuple(name for name in OUTPUTS if name != "selected")
 
 
 def check_head(head: Head, labels: Tensor) -> None:
@@ -41,9 +41,9 @@ def _check_projection(head: Head, weight: Tensor) -> None:
     if head.bias is not None:
         check_companion("bias", head.bias, (len(weight),), hidden)
     if head.lora is not None:
-        down, up = head.lora
-        check_companion("the low-rank input", down, (*hidden.shape[:-1], down.shape[-1]), hidden)
-        check_companion("the low-rank weight", up, (len(weight), down.shape[-1]), hidden)
+        xa, lora_b = head.lora
+        check_companion("LoRA's xa", xa, (*hidden.shape[:-1], xa.shape[-1]), hidden)
+        check_companion("lora_b", lora_b, (len(weight), xa.shape[-1]), hidden)
     rows = len(weight) if head.shard is None else head.shard.vocab
     if head.width is not None and not 0 < head.width <= rows:
         raise ValueError(f"width must be in [1, {rows}], got {head.width}")
@@ -76,7 +76,7 @@ def check_outputs(outputs: Sequence[str], known: Sequence[str]) -> None:
 
 
 def check_direct_call(hidden: Tensor, weight: Tensor, per_token: Tensor | None) -> None:
-    """The engine accepts a missing weight and follows labels to the head's device. From a user, both are mistakes."""
+    """Refuse a missing weight, and labels on another device. `project` takes both; from a user they are mistakes."""
     if weight is None:
         raise TypeError("weight must be a tensor, got None; for existing logits use logitless.cross_entropy")
     check_beside(hidden, per_token)
@@ -116,14 +116,14 @@ def check_teacher(
     if not 0 <= teacher.beta <= 1:
         raise ValueError(f"beta must be in [0, 1], got {teacher.beta}")
     if student.shard or teacher.head.shard or teacher.head.lora:
-        raise ValueError("a divergence supports neither a head split by vocabulary nor a low-rank term in the teacher")
+        raise ValueError("a divergence supports neither a head split by vocabulary nor LoRA on the teacher")
     if options.label_smoothing or options.z_loss or options.class_weight is not None:
         raise ValueError("a divergence takes no label_smoothing, z_loss or class_weight")
     check_outputs(outputs, ("entropy",))
 
 
 def checked_ids(name: str, ids: Tensor, head: Head) -> Tensor:
-    """On the head's device."""
+    """Check `ids` [..., K], and return them as int64 on the head's device."""
     check_tensor(name, ids)
     if ids.is_floating_point() or ids.dtype == torch.bool:
         raise TypeError(f"{name} must hold integer token ids, got {ids.dtype}")

@@ -1,6 +1,6 @@
-"""The engine as two opaque operators, for torch.compile.
+"""The head's passes as two opaque operators, for torch.compile.
 
-The labels decide how many tokens are kept, so that choice and the chunk loop stay inside the operators, whose
+The labels decide how many tokens are valid, so that choice and the chunk loop stay inside the operators, whose
 results have fixed shapes. Eager calls do not come here: an operator's dispatch costs five times a `Function`'s.
 """
 
@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from logitless.ops.head.autograd import is_differentiable
-from logitless.ops.head.divergence_passes import engine_for
 from logitless.ops.head.labels import Targets
 from logitless.ops.head.objective import OUTPUTS
-from logitless.ops.head.passes import Engine, running_on
+from logitless.ops.head.passes import HeadPasses, passes_for, running_on
 from logitless.ops.head.types import Constants, Job, Needs, Operands
-from logitless.ops.matmul import widened
+from logitless.ops.matmul import at_least_fp32
 
 # Both read the labels on the host, which a CUDA graph cannot record.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -58,29 +57,29 @@ class _Call:
         self.job = Job(**dict(zip(_JOB_FIELDS, fields, strict=True)), outputs=tuple(outputs.split()))
         self.is_early = _is_early(self.job, self.operands)
 
-    def engine(self) -> Engine:
-        kept = Targets(self.labels, self.ignore_index).keep(self.job.vocab, self.operands.hidden.device)
-        return engine_for(self.job)(self.job, self.operands, kept, self.constants)
+    def passes(self) -> HeadPasses:
+        valid = Targets(self.labels, self.ignore_index).valid_tokens(self.job.vocab, self.operands.hidden.device)
+        return passes_for(self.job)(self.job, self.operands, valid, self.constants)
 
     def wanted(self) -> dict[str, Tensor]:
         return {name: getattr(self.operands, name) for name in Needs._fields if getattr(self.needs, name)}
 
     def new_stats(self) -> Any:
-        return engine_for(self.job).new_stats(self.job, self.labels.numel(), self.operands.hidden.device)
+        return passes_for(self.job).new_stats(self.job, self.labels.numel(), self.operands.hidden.device)
 
 
 def _scale_shape(name: str, operand: Tensor) -> tuple[int, ...]:
-    """One scale for each token, or for each of a weight's columns."""
-    return (*operand.shape[:-1], 1) if name in ("hidden", "down") else tuple(operand.shape[1:])
+    """Give the shape of a gradient's scales: one for each token, or for each of a weight's columns."""
+    return (*operand.shape[:-1], 1) if name in ("hidden", "xa") else tuple(operand.shape[1:])
 
 
 @torch.library.custom_op("logitless::project", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]", tags=_TAGS)
 def _project(*arguments: Any) -> list[Tensor]:
-    """The value, the outputs, then each early gradient and its scale, or else the statistics."""
+    """Return the loss, the outputs, then each early gradient and its scale, or else the statistics."""
     call = _Call(*arguments)
     with running_on(call.operands.hidden.device):
-        engine = call.engine()
-        result = engine.forward(call.needs if call.is_early else Needs(), later=Needs())
+        passes = call.passes()
+        result = passes.forward(call.needs if call.is_early else Needs(), later=Needs())
     saved = []
     if call.is_early:
         for name, operand in call.wanted().items():
@@ -89,17 +88,17 @@ def _project(*arguments: Any) -> list[Tensor]:
             shape = _scale_shape(name, operand)
             saved += [values.view(operand.shape), scale.view(shape) if scale.dim() else scale.expand(shape).clone()]
     else:
-        saved = [engine.kept.spread(vector).view(-1).clone() for vector in result.stats if vector is not None]
+        saved = [passes.valid.spread(vector).view(-1).clone() for vector in result.stats if vector is not None]
     return [result.value, *result.outputs, *saved]
 
 
 @_project.register_fake
 def _(*arguments: Any) -> list[Tensor]:
     call = _Call(*arguments)
-    hidden, dtype, tokens = call.operands.hidden, widened(call.job.dtype), call.labels.shape
+    hidden, dtype, tokens = call.operands.hidden, at_least_fp32(call.job.dtype), call.labels.shape
     results = [hidden.new_empty(tokens if call.job.reduction == "none" else (), dtype=dtype)]
     for name in call.job.outputs:
-        shape = tokens if name != "picked" or call.constants.ids is None else call.constants.ids.shape
+        shape = tokens if name != "selected" or call.constants.ids is None else call.constants.ids.shape
         results.append(hidden.new_empty(shape, dtype=OUTPUTS[name].dtype or dtype))
     if not call.is_early:
         return results + [vector for vector in call.new_stats() if vector is not None]
@@ -117,12 +116,12 @@ def _(*arguments: Any) -> list[Tensor]:
 def _recompute(upstreams: list[Tensor], saved: list[Tensor], *arguments: Any) -> list[Tensor]:
     call = _Call(*arguments)
     with running_on(call.operands.hidden.device):
-        engine, vectors, blank = call.engine(), iter(saved), call.new_stats()
+        passes, vectors, blank = call.passes(), iter(saved), call.new_stats()
         stats = blank._make(
-            None if field is None else engine.kept.take(next(vectors).view(call.labels.shape)) for field in blank
+            None if field is None else passes.valid.take(next(vectors).view(call.labels.shape)) for field in blank
         )
         names = [name for name in call.job.outputs if is_differentiable(call.job, name)]
-        found = engine.recompute(stats, upstreams[0], dict(zip(names, upstreams[1:], strict=True)), call.needs)
+        found = passes.recompute(stats, upstreams[0], dict(zip(names, upstreams[1:], strict=True)), call.needs)
     return [found[name].view(operand.shape) for name, operand in call.wanted().items()]
 
 
@@ -132,7 +131,7 @@ def _(upstreams: list[Tensor], saved: list[Tensor], *arguments: Any) -> list[Ten
 
 
 def _unpack(tensors: Sequence[Any]) -> tuple[list[Any], Tensor, list[Any]]:
-    """The operands, the labels and the constants."""
+    """Split `tensors` into the operands, the labels and the constants."""
     return list(tensors[:_OPERANDS]), tensors[_OPERANDS], list(tensors[_OPERANDS + 1 : _TENSORS])
 
 
@@ -163,10 +162,10 @@ class _Traced(torch.autograd.Function):
 def project_traced(
     job: Job, targets: Targets, constants: Constants, needs: Needs, placeholder: Tensor | None, operands: Operands
 ) -> tuple[Any, ...]:
-    """What `FusedHead.apply` returns."""
+    """Return what `FusedHead.apply` does, through operators that torch.compile can trace."""
     if isinstance(constants.divisor, (int, float)):
         constants = constants._replace(
-            divisor=operands.hidden.new_full((), constants.divisor, dtype=widened(job.dtype))
+            divisor=operands.hidden.new_full((), constants.divisor, dtype=at_least_fp32(job.dtype))
         )
     tensors = [x.detach() if isinstance(x, Tensor) else x for x in constants]
     plain = (targets.ignore_index, list(needs), " ".join(job.outputs), *[getattr(job, name) for name in _JOB_FIELDS])

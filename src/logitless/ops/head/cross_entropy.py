@@ -36,7 +36,7 @@ def linear_cross_entropy(
     `hidden` is `[..., H]`, `weight` `[V, H]` and `target` `[...]`. Options shared with torch's `cross_entropy`
     mean the same; `class_weight` is its `weight`. `z_loss` adds `z_loss * logsumexp**2` to each token's loss, and
     `token_weight` multiplies that loss without changing the mean's divisor. `scratch_bytes` caps the working memory.
-    `precision="fp8"` runs most of the two backward products in FP8, and warns where the card or the shape rules it out.
+    `precision="fp8"` runs most of the two backward matmuls in FP8, and warns where the card or the shape rules it out.
 
     The loss is fp32, or fp64 for fp64 inputs. With no target at all it is 0, as is every gradient; torch gives NaN.
     """

@@ -1,4 +1,4 @@
-"""The engine's entry. Every loss, and the patched head, is a thin layer over `project`."""
+"""The one entry to the fused head. Every loss, and the patched model, is a thin layer over `project`."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,11 +11,11 @@ from logitless.ops.backend import autocast_dtype
 from logitless.ops.head import checks
 from logitless.ops.head.autograd import FusedHead
 from logitless.ops.head.compiled import project_traced
-from logitless.ops.head.labels import Targets, WrongGuess
+from logitless.ops.head.labels import SpeculationFailed, Targets
 from logitless.ops.head.objective import LossOptions
 from logitless.ops.head.routes import Choice, choose_fp8, choose_route, option_against_fp8
 from logitless.ops.head.types import Constants, Head, Job, Needs, Operands, Teacher
-from logitless.ops.matmul import widened
+from logitless.ops.matmul import at_least_fp32
 
 
 class Result(NamedTuple):
@@ -39,21 +39,21 @@ def project(
     scratch_bytes: int | None = None,
     fp8: bool = False,
 ) -> Result:
-    """The cross-entropy of `head`'s logits, and per-token `outputs` (see `objective.OUTPUTS`), 0 where ignored.
+    """Compute the cross-entropy of `head`'s logits, and per-token `outputs` (see `objective.OUTPUTS`), 0 where ignored.
 
-    `divisor` replaces the mean's. `ids`, which the caller has checked, adds the output "picked", their logits.
+    `divisor` replaces the mean's. `ids` [..., K], which the caller has checked, adds their logits as "selected".
     With a `teacher` the value is a divergence, and `targets` only say which tokens count.
-    `fp8` asks for `ops.fp8`, and the result's `route` says whether it could be used.
+    `fp8` asks for FP8 in the backward matmuls, and the result's `route` says whether it could be used.
 
-    `placeholder` comes back as a copy from the loss's own autograd node: a sharding
-    engine that hooks the copy has gathered the weight by the time that node's backward pass runs.
+    `placeholder` comes back as a copy from the loss's own autograd node, so that FSDP's and ZeRO's backward hooks on
+    that copy have gathered the weight by the time the node's backward pass runs.
     """
     checks.check_head(head, targets.labels)
     checks.check_options(head, options, outputs, scratch_bytes)
     other = head if teacher is None else teacher.head
     if teacher is not None:
         checks.check_teacher(teacher, head, targets.labels, options, outputs)
-    dtype = _product_dtype(head)
+    dtype = _matmul_dtype(head)
     route = choose_route(
         head.hidden.device,
         dtype,
@@ -62,7 +62,7 @@ def project(
         capped_smoothing=head.softcap is not None and options.label_smoothing > 0,
         divergence=teacher is not None,
     )
-    operands = Operands(head.hidden, head.weight, _wide_bias(head, dtype), *(head.lora or (None, None)))
+    operands = Operands(head.hidden, head.weight, _fp32_bias(head, dtype), *(head.lora or (None, None)))
     needs = Needs(*(x is not None and x.requires_grad and torch.is_grad_enabled() for x in operands))
     if fp8 and any(needs):
         # FP8 is for gradients that the forward pass computes. See `_early_needs` in autograd.py, and compiled.py.
@@ -78,14 +78,14 @@ def project(
         float(options.z_loss),
         scratch_bytes,
         None if teacher is None else float(teacher.beta),
-        _product_dtype(other),
+        _matmul_dtype(other),
         *_scale_and_cap(other),
-        outputs=(*dict.fromkeys(outputs), *(() if ids is None else ("picked",))),
+        outputs=(*dict.fromkeys(outputs), *(() if ids is None else ("selected",))),
         fp8=route.fp8,
         uniform=uniform_upstream,
         shard=head.shard,
     )
-    theirs = () if teacher is None else (other.hidden.detach(), other.weight, _wide_bias(other, dtype))
+    theirs = () if teacher is None else (other.hidden.detach(), other.weight, _fp32_bias(other, dtype))
     constants = Constants(options.class_weight, options.token_weight, divisor, ids, *theirs)
     run = _project_eagerly
     if torch.compiler.is_compiling():
@@ -99,14 +99,14 @@ def _project_eagerly(
     job: Job, targets: Targets, constants: Constants, needs: Needs, placeholder: Tensor | None, operands: Operands
 ) -> tuple[Any, ...]:
     device = operands.hidden.device
-    if _can_guess(job, constants) and targets.labels.numel() and targets.is_under_way():
-        with suppress(WrongGuess):
-            return FusedHead.apply(job, targets.guess(job.vocab, device), constants, needs, placeholder, *operands)
-    return FusedHead.apply(job, targets.keep(job.vocab, device), constants, needs, placeholder, *operands)
+    if _can_speculate(job, constants) and targets.labels.numel() and targets.is_under_way():
+        with suppress(SpeculationFailed):
+            return FusedHead.apply(job, targets.speculate(job.vocab, device), constants, needs, placeholder, *operands)
+    return FusedHead.apply(job, targets.valid_tokens(job.vocab, device), constants, needs, placeholder, *operands)
 
 
-def _can_guess(job: Job, constants: Constants) -> bool:
-    """Nothing before the first product may index by a label, talk to other ranks, or fail for too many tokens."""
+def _can_speculate(job: Job, constants: Constants) -> bool:
+    """Nothing before the first matmul may index by a label, talk to other ranks, or fail for too many tokens."""
     return job.route == "hopper" and constants.class_weight is None and job.shard is None and job.scratch_bytes is None
 
 
@@ -114,12 +114,12 @@ def _scale_and_cap(head: Head) -> tuple[float, float | None]:
     return head.scale / head.temperature, None if head.softcap is None else head.softcap / head.temperature
 
 
-def _wide_bias(head: Head, dtype: torch.dtype) -> Tensor | None:
-    """Widened outside the node, the bias's gradient is rounded once, after the upstream gradient is applied."""
-    return None if head.bias is None else head.bias.to(widened(dtype)).contiguous()
+def _fp32_bias(head: Head, dtype: torch.dtype) -> Tensor | None:
+    """Upcast the bias outside the node, so that its gradient is rounded once, after the upstream one is applied."""
+    return None if head.bias is None else head.bias.to(at_least_fp32(dtype)).contiguous()
 
 
-def _product_dtype(head: Head) -> torch.dtype:
+def _matmul_dtype(head: Head) -> torch.dtype:
     hidden, weight, autocast = head.hidden, head.weight, autocast_dtype(head.hidden.device)
     if weight is None:
         return hidden.dtype

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from logitless.kernels.head.types import Pull
-from logitless.ops.matmul import Block, multiply, spans, widened
+from logitless.kernels.head.types import GradCoefficients
+from logitless.ops.matmul import Block, at_least_fp32, multiply, spans
 
 FULL_RANGE = 2.0**14
 
@@ -25,24 +25,25 @@ class Pending(NamedTuple):
     scale: Tensor | None
 
 
-def row_bound(pull: Pull, class_weight: Tensor | None, logsumexp: Tensor | None) -> Tensor:
-    bound = pull.hard.abs()
-    for term in (pull.soft, pull.tilt):
+def row_bound(coeffs: GradCoefficients, class_weight: Tensor | None, logsumexp: Tensor | None) -> Tensor:
+    """Return an upper bound on abs(dlogits) in each row, as [tokens]."""
+    bound = coeffs.hard.abs()
+    for term in (coeffs.soft, coeffs.entropy):
         bound = bound if term is None else bound + term.abs()
-    if pull.flat is not None:
-        bound = bound + pull.flat.abs() * (1 if class_weight is None else class_weight.abs().max())
-    if pull.growth is not None and logsumexp is not None:
-        bound = bound + (pull.growth * logsumexp).abs()
+    if coeffs.flat is not None:
+        bound = bound + coeffs.flat.abs() * (1 if class_weight is None else class_weight.abs().max())
+    if coeffs.z_loss is not None and logsumexp is not None:
+        bound = bound + (coeffs.z_loss * logsumexp).abs()
     return bound
 
 
-def normalise(pull: Pull, bound: Tensor) -> Pull:
-    """Given what no entry of each row's gradient exceeds, a pull whose gradient fills `FULL_RANGE`."""
-    return Pull._make(None if term is None else term / bound * FULL_RANGE for term in pull)
+def normalise(coeffs: GradCoefficients, bound: Tensor) -> GradCoefficients:
+    """Rescale each row's coefficients so that abs(dlogits) <= 2**14, to avoid fp16 underflow. `bound` is [tokens]."""
+    return GradCoefficients._make(None if term is None else term / bound * FULL_RANGE for term in coeffs)
 
 
 class InputGradient:
-    """`block @ w`, with a row for each token. Ignored tokens get 0."""
+    """Accumulates `dlogits @ w`, with a row for each token. Ignored tokens get 0."""
 
     def __init__(self, x: Tensor, index: Tensor | None, bound: Tensor | None) -> None:
         self.index, self.bound = index, bound
@@ -53,7 +54,7 @@ class InputGradient:
     def add(self, rows: slice, block: Block, w: Tensor) -> None:
         started = rows.start in self.totals
         if not started:
-            self.totals[rows.start] = w.new_empty((rows.stop - rows.start, w.shape[1]), dtype=widened(w.dtype))
+            self.totals[rows.start] = w.new_empty((rows.stop - rows.start, w.shape[1]), dtype=at_least_fp32(w.dtype))
         block.times(w, self.totals[rows.start], add=started)
 
     def finish(self, rows: slice, factor: Tensor | None) -> None:
@@ -75,7 +76,7 @@ class InputGradient:
 
 
 class WeightGradient:
-    """`block.T @ x`, with a row for each vocabulary entry. Rows from `width` on get 0."""
+    """Accumulates `dlogits.T @ x`, with a row for each vocabulary entry. Rows from `width` on get 0."""
 
     def __init__(self, w: Tensor, width: int, bound: Tensor | None, inputs: Iterable[tuple[slice, Tensor]]) -> None:
         """`inputs` yields `x` in chunks. It is read only with a `bound`, for fp16."""
@@ -86,14 +87,14 @@ class WeightGradient:
 
     @cached_property
     def scale(self) -> Tensor | None:
-        """Found on first use, when the device already has a product to work on."""
+        """Computed on first use, when the device already has a matmul to work on."""
         return None if self.bound is None else _column_scales(self.bound, self.inputs, self.values.shape[1])
 
-    def begin(self, columns: slice, dtype: torch.dtype, wide: bool) -> None:
-        """Start on the gradient's rows `columns`, for products in `dtype`."""
+    def begin(self, columns: slice, dtype: torch.dtype, fp32: bool) -> None:
+        """Start on the gradient's rows `columns`, for matmuls in `dtype`, and accumulate in fp32 if `fp32`."""
         self.block = self.total = self.values[columns]
-        if self.block.dtype != widened(dtype) and wide:
-            self.total = torch.empty_like(self.block, dtype=widened(dtype))
+        if self.block.dtype != at_least_fp32(dtype) and fp32:
+            self.total = torch.empty_like(self.block, dtype=at_least_fp32(dtype))
 
     def add(self, rows: slice, block: Block, x: Tensor, factor: Tensor | None) -> None:
         if not len(self.total):
@@ -113,9 +114,9 @@ class WeightGradient:
         return Pending(self.values, self.scale)
 
 
-def _column_scales(bound: Tensor, inputs: Iterable[tuple[slice, Tensor]], depth: int) -> Tensor:
+def _column_scales(bound: Tensor, inputs: Iterable[tuple[slice, Tensor]], hidden_size: int) -> Tensor:
     """No entry of the gradient exceeds `bound @ |x|`. Each column has its own scale, as some channels are huge."""
-    top, sums = bound.max(), bound.new_zeros(1, depth)
+    top, sums = bound.max(), bound.new_zeros(1, hidden_size)
     shares = (bound / top).clamp_(min=1 / FULL_RANGE)
     for rows, x in inputs:
         multiply(sums, shares[None, rows].to(x.dtype), x.abs(), add=True)
@@ -123,14 +124,14 @@ def _column_scales(bound: Tensor, inputs: Iterable[tuple[slice, Tensor]], depth:
 
 
 def _scaled(x: Tensor, factor: Tensor, scale: Tensor) -> Tensor:
-    """`x * factor / scale` with one rounding. Half the rows at a time, so that the fp32 factors take no more than x."""
+    """Return `x * factor / scale`, rounded once. Half the rows at a time, so the fp32 factors take no more than x."""
     out = torch.empty_like(x)
     for rows in spans(len(x), -(-len(x) // 2)):
         torch.mul(x[rows], factor[rows, None] / scale, out=out[rows])
     return out
 
 
-def settle(pending: Pending, upstream: Tensor | None, use_triton: bool) -> Tensor:
+def finalize(pending: Pending, upstream: Tensor | None, use_triton: bool) -> Tensor:
     """Apply the scales in place. `upstream` is one number, one for each row as a column, or None for 1."""
     values, factor = pending
     if upstream is not None:
@@ -144,7 +145,7 @@ def settle(pending: Pending, upstream: Tensor | None, use_triton: bool) -> Tenso
         return values
     # A factor without dimensions would be rounded to the values' dtype first.
     factor = factor.expand(values.shape)
-    # A CPU widens the whole operand of a product of mixed dtypes, so it takes a few rows at a time.
+    # A CPU upcasts the whole operand of a product of mixed dtypes, so it takes a few rows at a time.
     for rows in spans(len(values), max(1, len(values) if values.is_cuda else 2**16 // values.shape[1])):
         values[rows].mul_(factor[rows])
     return values

@@ -1,6 +1,6 @@
 """The labels, and the one read from the device that a step needs.
 
-Dropping ignored tokens makes the products' sizes depend on the labels, so the host must learn their count.
+Dropping ignored tokens makes the matmuls' sizes depend on the labels, so the host must learn their count.
 The same read brings the labels' range, which turns a bad label into an exception and not a device-side assert.
 """
 
@@ -14,44 +14,44 @@ from torch import Tensor
 from logitless.ops.checks import IGNORE_INDEX
 
 
-class WrongGuess(Exception):
+class SpeculationFailed(Exception):
     """Some token is ignored after all."""
 
 
-class Guess(NamedTuple):
-    """That no token is ignored, as in pre-training.
+class Speculation(NamedTuple):
+    """The assumption that no token is ignored, as in pre-training.
 
-    Waiting for the labels leaves the device idle until the host has launched its first product, about a
+    Waiting for the labels leaves the device idle until the host has launched its first matmul, about a
     millisecond. A kernel that can read `holds` on the device is launched before the wait instead.
     """
 
     holds: Tensor
-    confirm: Callable[[], None]  # waits for the labels, and raises `WrongGuess` or a bad label's error
+    confirm: Callable[[], None]  # waits for the labels, and raises `SpeculationFailed` or a bad label's error
 
 
 @dataclass(frozen=True)
-class Kept:
+class ValidTokens:
     """The tokens that are not ignored."""
 
     labels: Tensor
     index: Tensor | None  # their flat positions; None if that is all of them
     shape: torch.Size
-    guess: Guess | None = None
+    speculation: Speculation | None = None
 
     def take(self, values: Tensor) -> Tensor:
-        """From a value or a row of values for each token to the same for each kept token."""
+        """Select the valid tokens' entries: from [*shape, ...] to [valid, ...]."""
         values = values.reshape(self.shape.numel(), *values.shape[len(self.shape) :])
         return values if self.index is None else values[self.index]
 
     def spread(self, values: Tensor) -> Tensor:
-        """The way back, with 0 for ignored tokens."""
+        """Undo `take`, with 0 for ignored tokens."""
         if self.index is not None:
             values = values.new_zeros((self.shape.numel(), *values.shape[1:])).index_copy_(0, self.index, values)
         return values.view((*self.shape, *values.shape[1:]))
 
 
 class Targets:
-    """Making one starts the read without waiting for it. Made early, it has arrived by the time the head runs."""
+    """Starts copying the labels' count and range to the host. Made early, they have arrived when the head runs."""
 
     def __init__(self, labels: Tensor, ignore_index: int = IGNORE_INDEX) -> None:
         if not isinstance(labels, Tensor):
@@ -77,25 +77,28 @@ class Targets:
     def is_under_way(self) -> bool:
         return self._arrival is not None and not self._arrival.query()
 
-    def guess(self, vocab: int, device: torch.device) -> Kept:
-        """Every token, without waiting to see whether that is right."""
+    def speculate(self, vocab: int, device: torch.device) -> ValidTokens:
+        """Take every token as valid, without waiting to see whether that is right."""
 
         def confirm() -> None:
             if self._count(vocab) < len(self._flat):
-                raise WrongGuess
+                raise SpeculationFailed
 
-        return Kept(
-            self._flat.to(device), None, self.labels.shape, Guess(self._mask.all().to(device, torch.int32), confirm)
+        return ValidTokens(
+            self._flat.to(device),
+            None,
+            self.labels.shape,
+            Speculation(self._mask.all().to(device, torch.int32), confirm),
         )
 
-    def keep(self, vocab: int, device: torch.device) -> Kept:
+    def valid_tokens(self, vocab: int, device: torch.device) -> ValidTokens:
         if not hasattr(self, "_summary"):  # made inside a compiled region and used outside it
             self._start()
         count, labels = self._count(vocab), self._flat.to(device)
         if count == len(labels):
-            return Kept(labels, None, self.labels.shape)
+            return ValidTokens(labels, None, self.labels.shape)
         index = _positions(self._mask.to(device), count)
-        return Kept(labels[index], index, self.labels.shape)
+        return ValidTokens(labels[index], index, self.labels.shape)
 
     def _count(self, vocab: int) -> int:
         if self._arrival is not None:

@@ -55,8 +55,8 @@ def linear_log_probs(
     `score_ids` and `support_ids` are `[..., K]`, padded with -1. The first asks for those ids' log-probabilities too.
     The second normalises all log-probabilities over those ids and the target, as a top-k or top-p sampler does.
 
-    `uniform_upstream` says that every kept token will get the same upstream gradient, as under a sum or a mean.
-    A trainable head then costs three products and not four. If it turns out untrue, the gradients are still right.
+    `uniform_upstream` says that every valid token will get the same upstream gradient, as under a sum or a mean.
+    A trainable head then costs three matmuls and not four. If it turns out untrue, the gradients are still right.
     """
     checks.check_direct_call(hidden, weight, target)
     head = Head(hidden, weight, bias, scale=logit_scale, softcap=softcap, temperature=temperature)
@@ -83,7 +83,7 @@ def score(
     scratch_bytes: int | None = None,
     fp8: bool = False,
 ) -> tuple[Scores, Tensor | None, Choice]:
-    """`linear_log_probs` for a `Head`, with `project`'s placeholder and route."""
+    """Compute `linear_log_probs` for a `Head`. Also return `project`'s placeholder and route."""
     checks.check_head(head, targets.labels)
     checks.check_outputs(outputs, ("log_probs", *checks.NAMED_OUTPUTS))
     labels = targets.labels.to(head.hidden.device, torch.int64)[..., None]
@@ -106,20 +106,20 @@ def score(
     fields = {name: result.outputs[name] for name in outputs if name != "log_probs"} | {"log_probs": 0 - result.value}
     if chosen:
         sizes = [ids.shape[-1] for ids in chosen.values()]
-        logits = dict(zip(chosen, result.outputs["picked"].split(sizes, -1), strict=True))
-        fields |= _from_picks(chosen, logits, result.outputs.get("logsumexp"), labels != targets.ignore_index)
+        logits = dict(zip(chosen, result.outputs["selected"].split(sizes, -1), strict=True))
+        fields |= _from_selected(chosen, logits, result.outputs.get("logsumexp"), labels != targets.ignore_index)
     return Scores(**fields), result.placeholder, result.route
 
 
 def _others(support: Tensor, labels: Tensor) -> Tensor:
-    """The support as a set, without the target."""
+    """Replace the repeats and the target in `support` [..., K] by -1."""
     ordered = support.sort(-1).values
     repeated = ordered == F.pad(ordered, (1, 0), value=-1)[..., :-1]
     return ordered.masked_fill(repeated | (ordered == labels), -1)
 
 
-def _from_picks(
-    ids: dict[str, Tensor], logits: dict[str, Tensor], logsumexp: Tensor | None, kept: Tensor
+def _from_selected(
+    ids: dict[str, Tensor], logits: dict[str, Tensor], logsumexp: Tensor | None, valid: Tensor
 ) -> dict[str, Tensor]:
     fields = {}
     if "target" in logits:
@@ -128,9 +128,9 @@ def _from_picks(
         lowest = torch.finfo(own.dtype).min
         rest = others.masked_fill(ids["support_ids"] < 0, lowest).clamp(min=lowest).logsumexp(-1, keepdim=True)
         log_probs = F.logsigmoid(own - rest)
-        fields["log_probs"] = torch.where(kept, log_probs, 0)[..., 0]
+        fields["log_probs"] = torch.where(valid, log_probs, 0)[..., 0]
         logsumexp = (own - log_probs)[..., 0]
     if "score_ids" in logits and logsumexp is not None:
-        wanted = kept & (ids["score_ids"] >= 0)
+        wanted = valid & (ids["score_ids"] >= 0)
         fields["score_log_probs"] = torch.where(wanted, logits["score_ids"] - logsumexp[..., None], 0)
     return fields

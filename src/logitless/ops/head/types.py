@@ -18,10 +18,10 @@ class Shard:
 
 @dataclass(frozen=True)
 class Head:
-    """Logits, unevaluated: `softcap * tanh(scale * (hidden @ weight.T + down @ up.T + bias) / softcap) / temperature`.
+    """Unevaluated logits: `softcap * tanh(scale * (hidden @ weight.T + xa @ lora_b.T + bias) / softcap) / temperature`.
 
-    `lora` is `(down, up)`. Only the vocabulary's first `width` entries take part. Without a `weight`,
-    `hidden` holds products that the caller has computed.
+    `lora` is `(xa, lora_b)`, of shapes [..., rank] and [vocabulary, rank]. Only the vocabulary's first `width` entries
+    take part. Without a `weight`, `hidden` is the matmul's result, which the caller has computed.
     """
 
     hidden: Tensor
@@ -57,8 +57,8 @@ class Operands(NamedTuple):
     hidden: Tensor
     weight: Tensor | None
     bias: Tensor | None
-    down: Tensor | None
-    up: Tensor | None
+    xa: Tensor | None
+    lora_b: Tensor | None
 
 
 class Needs(NamedTuple):
@@ -67,28 +67,28 @@ class Needs(NamedTuple):
     hidden: bool = False
     weight: bool = False
     bias: bool = False
-    down: bool = False
-    up: bool = False
+    xa: bool = False
+    lora_b: bool = False
 
     @property
     def inputs(self) -> bool:
-        return self.hidden or self.down
+        return self.hidden or self.xa
 
     @property
     def weights(self) -> bool:
-        return self.weight or self.bias or self.up
+        return self.weight or self.bias or self.lora_b
 
     def only_inputs(self) -> "Needs":
-        return Needs(hidden=self.hidden, down=self.down)
+        return Needs(hidden=self.hidden, xa=self.xa)
 
 
 class Constants(NamedTuple):
-    """The tensors that have none."""
+    """The tensors that get no gradient."""
 
     class_weight: Tensor | None
     token_weight: Tensor | None
     divisor: Tensor | float | None
-    ids: Tensor | None  # whose logits the output "picked" holds
+    ids: Tensor | None  # whose logits the output "selected" holds
     teacher_hidden: Tensor | None = None
     teacher_weight: Tensor | None = None
     teacher_bias: Tensor | None = None
@@ -97,7 +97,7 @@ class Constants(NamedTuple):
 @dataclass(frozen=True)
 class Job:
     route: str
-    dtype: torch.dtype  # of the products
+    dtype: torch.dtype  # of the matmuls
     vocab: int
     scale: float  # the temperature is folded into this and the cap
     cap: float | None
@@ -110,6 +110,6 @@ class Job:
     teacher_scale: float
     teacher_cap: float | None
     outputs: tuple[str, ...]
-    fp8: bool = False  # whether the forward pass's gradients may come from `ops.fp8`
-    uniform: bool = False  # every kept token's upstream gradient is expected to be the same
+    fp8: bool = False  # whether the forward pass's gradients may come from FP8 matmuls
+    uniform: bool = False  # every valid token's upstream gradient is expected to be the same
     shard: Shard | None = None

@@ -1,4 +1,4 @@
-"""Joining the statistics of ranks that each hold part of the vocabulary."""
+"""Merging the statistics of ranks that each hold part of the vocabulary."""
 
 from typing import Any, cast
 
@@ -11,7 +11,7 @@ from logitless.ops.head.types import Shard
 
 
 def merge(stats: Stats, shard: Shard) -> Stats:
-    """One collective, whatever the labels hold. Every rank gets the same bits."""
+    """Merge all ranks' statistics in one collective, whatever the labels hold. Every rank gets the same bits."""
     if stats.top_id is not None:
         stats = stats._replace(top_id=stats.top_id + shard.start)
     names = [name for name in Stats._fields if getattr(stats, name) is not None]
@@ -28,12 +28,12 @@ def merge(stats: Stats, shard: Shard) -> Stats:
 def _join(ranks: dict[str, Tensor]) -> dict[str, Tensor]:
     shift = ranks["shift"].amax(0)
     step = (ranks["shift"] - shift).clamp(min=-1000)
-    fade = step.exp()
-    joined = {"shift": shift, "target_logit": ranks["target_logit"].amax(0), "rest": (fade * ranks["rest"]).sum(0)}
+    decay = step.exp()
+    joined = {"shift": shift, "target_logit": ranks["target_logit"].amax(0), "rest": (decay * ranks["rest"]).sum(0)}
     if "moment" in ranks:
-        joined["moment"] = (fade * (ranks["moment"] + step * ranks["rest"])).sum(0)
+        joined["moment"] = (decay * (ranks["moment"] + step * ranks["rest"])).sum(0)
     if "square" in ranks:
-        joined["square"] = (fade.square() * ranks["square"]).sum(0)
+        joined["square"] = (decay.square() * ranks["square"]).sum(0)
     if "logit_sum" in ranks:
         joined["logit_sum"] = ranks["logit_sum"].sum(0)
     if "top" in ranks:
@@ -43,7 +43,7 @@ def _join(ranks: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def fill_as_empty(stats: Any) -> None:
-    """The statistics of a rank that holds no column."""
+    """Fill in the statistics of a rank that holds no column."""
     for name, vector in stats._asdict().items():
         if vector is not None:
             vector.fill_(-torch.inf if name in ("shift", "target_logit", "top") else 0)

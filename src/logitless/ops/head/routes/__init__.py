@@ -13,7 +13,7 @@ from logitless.ops.head.routes.route import Route, RowFunction
 from logitless.ops.head.routes.rowwise import RowwiseRoute
 from logitless.ops.head.types import Head
 
-# The least positions, hidden size and multiply-adds a product at which FP8 was seen to gain.
+# The least positions, hidden size and multiply-adds a matmul at which FP8 was seen to gain.
 FP8_LEAST = 2048, 896, 10**12
 
 
@@ -32,7 +32,7 @@ def choose_route(
     capped_smoothing: bool = False,
     divergence: bool = False,
 ) -> Choice:
-    """The fastest route for products in `dtype`. `hidden_size` is None for logits that already exist."""
+    """Choose the fastest route for matmuls in `dtype`. `hidden_size` is None for logits that already exist."""
     device = torch.device(device)
     if reason := triton_unsupported_reason(device, dtype):
         return Choice("torch", reason)
@@ -44,44 +44,46 @@ def choose_route(
     if forced == "general" or (forced is None and not hardware.is_hopper(device)):
         return Choice("general", "it was forced" if forced else "the GPU is not a Hopper")
     if dtype != torch.bfloat16:
-        return Choice("general", f"the products are {dtype}, and the Hopper route needs bfloat16")
+        return Choice("general", f"the matmuls are {dtype}, and the Hopper route needs bfloat16")
     if hidden_size % 8:
         return Choice("general", f"the hidden size {hidden_size} is not a multiple of 8")
     if lora:
-        return Choice("general", "the head has a low-rank term")
+        return Choice("general", "the head has LoRA")
     if capped_smoothing:
         return Choice("general", "label smoothing is combined with a soft-cap")
-    return Choice("hopper", "bfloat16 products on a Hopper GPU")
+    return Choice("hopper", "bfloat16 matmuls on a Hopper GPU")
 
 
 def option_against_fp8(
     head: Head, options: LossOptions, scratch_bytes: int | None, uniform: bool = False
 ) -> str | None:
-    """`uniform` says that per-token results will all get the same upstream gradient."""
-    obstacles = {
+    """Name an option that rules FP8 out, if any. `uniform` says that all tokens will get the same upstream gradient."""
+    reasons = {
         "the results are per token, as with reduction='none'": options.reduction == "none" and not uniform,
         "label smoothing would be rounded alike in every entry": options.label_smoothing > 0,
         "the bias is trained": head.bias is not None and head.bias.requires_grad,
         "scratch_bytes is set, and FP8 needs up to 2 GiB": scratch_bytes is not None,
     }
-    return _first(obstacles)
+    return _first(reasons)
 
 
 def choose_fp8(exact: Choice, head: Head, option: str | None) -> Choice:
-    """The `exact` route with its backward products in FP8, or else as it is, with the reason."""
-    operands, depth = [x for x in (head.hidden, head.weight) if x is not None], head.hidden.shape[-1]
-    positions = head.hidden.numel() // depth
-    is_small = positions < FP8_LEAST[0] or depth < FP8_LEAST[1] or positions * depth * head.vocab < FP8_LEAST[2]
-    obstacles = {
+    """Return the `exact` route with its backward matmuls in FP8, or else as it is, with the reason."""
+    operands, hidden_size = [x for x in (head.hidden, head.weight) if x is not None], head.hidden.shape[-1]
+    positions = head.hidden.numel() // hidden_size
+    is_small = (
+        positions < FP8_LEAST[0] or hidden_size < FP8_LEAST[1] or positions * hidden_size * head.vocab < FP8_LEAST[2]
+    )
+    reasons = {
         f"the route is {exact.name} ({exact.reason})": exact.name != "hopper",
-        "the hidden size is not a multiple of 16": depth % 16,
+        "the hidden size is not a multiple of 16": hidden_size % 16,
         "an operand is float16": any(x.dtype == torch.float16 for x in operands),
-        "the head is too large for 2 GiB of scratch": head.vocab * depth > 2**30 or depth > 8192,
+        "the head is too large for 2 GiB of scratch": head.vocab * hidden_size > 2**30 or hidden_size > 8192,
         "the head is split over ranks": head.shard is not None,
         "the head or the batch is too small to gain from it": is_small,
     }
-    if obstacle := option or _first(obstacles):
-        return exact._replace(fp8_unsupported_reason=obstacle)
+    if reason := option or _first(reasons):
+        return exact._replace(fp8_unsupported_reason=reason)
     return exact._replace(fp8=True)
 
 
@@ -89,10 +91,10 @@ def why_exact(choice: Choice) -> str:
     return f"precision='fp8' gives way to the exact route, as {choice.fp8_unsupported_reason}"
 
 
-def _first(obstacles: Mapping[str, object]) -> str | None:
-    for obstacle, applies in obstacles.items():
+def _first(reasons: Mapping[str, object]) -> str | None:
+    for reason, applies in reasons.items():
         if applies:
-            return obstacle
+            return reason
     return None
 
 

@@ -1,4 +1,4 @@
-"""The route for a student and a teacher: both products in fp32, a few rows at a time, then a function of the rows."""
+"""The route for a student and a teacher: both heads' logits in fp32, a few rows at a time, then a row-wise function."""
 
 import math
 from dataclasses import dataclass
@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from logitless.kernels.head.types import Epilogue, PairStats, Pull
+from logitless.kernels.head.types import Epilogue, GradCoefficients, PairStats
 from logitless.ops.head.routes import torch_rows
 from logitless.ops.head.routes.route import Tile, padded, padded_rows
-from logitless.ops.matmul import multiply_terms, spans, widened
+from logitless.ops.matmul import at_least_fp32, multiply_terms, spans
 
 
 @dataclass(frozen=True)
@@ -20,24 +20,24 @@ class DivergenceRoute:
     beta: float
     in_torch: bool
 
-    def run(self, tile: Tile, *, measure: bool, pull: Pull | None, block: Tensor | None) -> None:
+    def run(self, tile: Tile, *, compute_stats: bool, coeffs: GradCoefficients | None, block: Tensor | None) -> None:
         rows_function = divergence_rows
         if not self.in_torch:
             from logitless.kernels.head.divergence import divergence_rows as rows_function
         rows, columns = len(tile.target), len(tile.terms[0][1])
         height = self._buffer_rows(rows, block is not None)
-        buffers = [padded_rows(tile.target, height, columns, widened(self.dtype)) for _ in range(2)]
+        buffers = [padded_rows(tile.target, height, columns, at_least_fp32(self.dtype)) for _ in range(2)]
         for part in spans(rows, height):
             student, teacher = (buffer[: part.stop - part.start] for buffer in buffers)
             multiply_terms(student, tile.terms[:-1], part)
             multiply_terms(teacher, tile.terms[-1:], part)
             rows_function(
                 (student, teacher),
-                (tile.tails[0], tile.tails[1]),
+                (tile.epilogues[0], tile.epilogues[1]),
                 self.beta,
                 tile.stats.rows(part),
-                measure=measure,
-                weight=None if pull is None else pull.hard[part],
+                compute_stats=compute_stats,
+                weight=None if coeffs is None else coeffs.hard[part],
                 out=None if block is None else block[part],
             )
 
@@ -47,27 +47,29 @@ class DivergenceRoute:
     def scratch_bytes(self, rows: int, columns: int, *, stats: int, block: bool) -> int:
         height = self._buffer_rows(rows, block)
         temporaries = 2 * torch_rows.scratch_bytes(height, columns, self.dtype) if self.in_torch else 0
-        return 2 * height * padded(columns) * widened(self.dtype).itemsize + temporaries
+        return 2 * height * padded(columns) * at_least_fp32(self.dtype).itemsize + temporaries
 
 
 def divergence_rows(
     logits: tuple[Tensor, Tensor],
-    tails: tuple[Epilogue, Epilogue],
+    epilogues: tuple[Epilogue, Epilogue],
     beta: float,
     stats: PairStats,
     *,
-    measure: bool,
+    compute_stats: bool,
     weight: Tensor | None = None,
     out: Tensor | None = None,
 ) -> None:
-    """`kernels.divergence_rows` in plain torch. It overwrites the logits."""
+    """Compute `kernels.head.divergence.divergence_rows` in plain torch. It overwrites the logits."""
     for part in torch_rows.parts(*logits[0].shape):
-        z, their_z = (torch_rows.apply_tail(rows[part], tail) for rows, tail in zip(logits, tails, strict=True))
+        z, their_z = (
+            torch_rows.apply_epilogue(rows[part], epilogue) for rows, epilogue in zip(logits, epilogues, strict=True)
+        )
         known = stats.rows(part)
-        log_p = _log_softmax(z, known.shift, known.log_total, measure)
-        log_q = _log_softmax(their_z, known.teacher_shift, known.teacher_log_total, measure)
+        log_p = _log_softmax(z, known.shift, known.log_total, compute_stats)
+        log_q = _log_softmax(their_z, known.teacher_shift, known.teacher_log_total, compute_stats)
         log_m = _log_mixture(log_p, log_q, beta)
-        if measure:
+        if compute_stats:
             known.student_kl.copy_(_weighted(log_p, log_p - log_m).sum(1))
             known.teacher_kl.copy_(_weighted(log_q, log_q - log_m).sum(1))
             if known.entropy is not None:
@@ -77,11 +79,11 @@ def divergence_rows(
                 dz = log_p.exp() - log_q.exp()
             else:
                 dz = _weighted(log_p, log_p - log_m - known.student_kl[:, None]) * (1 if beta == 1 else 1 - beta)
-            out[part] = torch_rows.times_slope(dz.mul_(weight[part, None]), z, tails[0])
+            out[part] = torch_rows.times_slope(dz.mul_(weight[part, None]), z, epilogues[0])
 
 
-def _log_softmax(z: Tensor, shift: Tensor, log_total: Tensor, measure: bool) -> Tensor:
-    if measure:
+def _log_softmax(z: Tensor, shift: Tensor, log_total: Tensor, compute_stats: bool) -> Tensor:
+    if compute_stats:
         shift.copy_(z.amax(1))
         log_total.copy_((z - shift[:, None]).exp_().sum(1).log())
     return (z - shift[:, None]).sub_(log_total[:, None])

@@ -1,11 +1,11 @@
-"""The general and the torch route: the library's product, then a function of its rows."""
+"""The general and the torch route: the library's matmul, then a row-wise softmax."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from logitless.kernels.head.types import Pull
+from logitless.kernels.head.types import GradCoefficients
 from logitless.ops.head.routes import torch_rows
 from logitless.ops.head.routes.route import RowFunction, Tile, padded, padded_rows
 from logitless.ops.matmul import multiply_terms, spans
@@ -22,7 +22,7 @@ class RowwiseRoute:
         # Logits rounded to bf16 would cost 1e-2 in the gradients. fp16 has three more bits, which is enough.
         return torch.float32 if self.dtype == torch.bfloat16 else self.dtype
 
-    def run(self, tile: Tile, *, measure: bool, pull: Pull | None, block: Tensor | None) -> None:
+    def run(self, tile: Tile, *, compute_stats: bool, coeffs: GradCoefficients | None, block: Tensor | None) -> None:
         rows, columns = len(tile.target), len(tile.terms[0][1])
         if block is not None and self.logits_dtype == self.dtype:
             buffer = block
@@ -35,15 +35,15 @@ class RowwiseRoute:
             self.softmax_rows(
                 logits,
                 tile.target[part],
-                tile.tail,
+                tile.epilogue,
                 tile.stats.rows(part),
-                measure=measure,
-                pull=None if pull is None else pull.rows(part),
+                compute_stats=compute_stats,
+                coeffs=None if coeffs is None else coeffs.rows(part),
                 out=None if block is None else block[part],
             )
 
     def _buffer_rows(self, rows: int, block: bool) -> int:
-        """Beside a block, wider logits come a quarter at a time, so that most of the scratch goes to the block."""
+        """Beside a block, fp32 logits come a quarter at a time, so that most of the scratch goes to the block."""
         if not block:
             return rows
         return 0 if self.logits_dtype == self.dtype else max(-(-rows // 4), min(rows, 256))

@@ -1,10 +1,10 @@
-"""`kernels.softmax_rows` in plain torch, a few rows at a time so that the temporaries stay small."""
+"""`kernels.head.softmax` in plain torch, a few rows at a time so that the temporaries stay small."""
 
 import torch
 from torch import Tensor
 
-from logitless.kernels.head.types import Epilogue, Pull, Stats
-from logitless.ops.matmul import spans, widened
+from logitless.kernels.head.types import Epilogue, GradCoefficients, Stats
+from logitless.ops.matmul import at_least_fp32, spans
 
 TEMPORARIES = 5
 
@@ -12,26 +12,26 @@ TEMPORARIES = 5
 def softmax_rows(
     logits: Tensor,
     target: Tensor,
-    tail: Epilogue,
+    epilogue: Epilogue,
     stats: Stats,
     *,
-    measure: bool,
-    pull: Pull | None = None,
+    compute_stats: bool,
+    coeffs: GradCoefficients | None = None,
     out: Tensor | None = None,
     index: Tensor | None = None,
 ) -> None:
     for part in parts(len(target), logits.shape[1]):
         place = part if index is None else index[part]
-        z = apply_tail(logits[place].to(stats.shift.dtype, copy=True), tail)
-        own, part_stats = _Own(target[part], z.shape[1]), stats.rows(part)
-        if measure:
-            _find_shift(z, own, tail, part_stats)
+        z = apply_epilogue(logits[place].to(stats.shift.dtype, copy=True), epilogue)
+        at_target, part_stats = _TargetColumn(target[part], z.shape[1]), stats.rows(part)
+        if compute_stats:
+            _find_shift(z, at_target, epilogue, part_stats)
         e = (z - part_stats.shift[:, None]).exp_()
-        own.write(e, 0.0)
-        if measure:
-            _add_up(z, e, part_stats)
-        if pull is not None and out is not None:
-            out[place] = _gradient(z, e, own, tail, part_stats, pull.rows(part)).to(out.dtype)
+        at_target.write(e, 0.0)
+        if compute_stats:
+            _fill_sums(z, e, part_stats)
+        if coeffs is not None and out is not None:
+            out[place] = _gradient(z, e, at_target, epilogue, part_stats, coeffs.rows(part)).to(out.dtype)
 
 
 def parts(rows: int, columns: int) -> list[slice]:
@@ -44,11 +44,11 @@ def _step(rows: int, columns: int) -> int:
 
 
 def scratch_bytes(rows: int, columns: int, dtype: torch.dtype) -> int:
-    return TEMPORARIES * _step(rows, columns) * columns * widened(dtype).itemsize
+    return TEMPORARIES * _step(rows, columns) * columns * at_least_fp32(dtype).itemsize
 
 
-class _Own:
-    """Each row's target entry, where the target is among the columns."""
+class _TargetColumn:
+    """Reads and writes each row's target entry, where the target is among the columns."""
 
     def __init__(self, target: Tensor, width: int) -> None:
         self.is_here = (target >= 0) & (target < width)
@@ -62,57 +62,59 @@ class _Own:
         matrix.scatter_(1, self.column, value[:, None])
 
 
-def apply_tail(z: Tensor, tail: Epilogue) -> Tensor:
-    if tail.bias is not None:
-        z += tail.bias
-    if tail.cap is not None:
-        return z.mul_(tail.scale / tail.cap).tanh_().mul_(tail.cap)
-    return z if tail.scale == 1 else z.mul_(tail.scale)
+def apply_epilogue(z: Tensor, epilogue: Epilogue) -> Tensor:
+    if epilogue.bias is not None:
+        z += epilogue.bias
+    if epilogue.cap is not None:
+        return z.mul_(epilogue.scale / epilogue.cap).tanh_().mul_(epilogue.cap)
+    return z if epilogue.scale == 1 else z.mul_(epilogue.scale)
 
 
-def _find_shift(z: Tensor, own: _Own, tail: Epilogue, stats: Stats) -> None:
+def _find_shift(z: Tensor, at_target: _TargetColumn, epilogue: Epilogue, stats: Stats) -> None:
     stats.shift.copy_(z.amax(1).clamp_(min=torch.finfo(z.dtype).min))
-    stats.target_logit.copy_(own.read(z, -torch.inf))
+    stats.target_logit.copy_(at_target.read(z, -torch.inf))
     if stats.logit_sum is not None:
-        stats.logit_sum.copy_((z if tail.class_weight is None else z * tail.class_weight).sum(1))
+        stats.logit_sum.copy_((z if epilogue.class_weight is None else z * epilogue.class_weight).sum(1))
     if stats.top is not None and stats.top_id is not None:
         stats.top.copy_(stats.shift)
         stats.top_id.copy_(z.argmax(1))
 
 
-def _add_up(z: Tensor, e: Tensor, stats: Stats) -> None:
+def _fill_sums(z: Tensor, e: Tensor, stats: Stats) -> None:
     stats.rest.copy_(e.sum(1))
     if stats.moment is not None:
-        stats.moment.copy_(_lowered(z, stats).mul_(e).sum(1))
+        stats.moment.copy_(_shifted(z, stats).mul_(e).sum(1))
     if stats.square is not None:
         stats.square.copy_(e.square().sum(1))
 
 
-def _lowered(z: Tensor, stats: Stats) -> Tensor:
-    """`z - shift`, with a floor where its exponential is 0 anyway, so that a masked logit gives no 0 * -inf."""
+def _shifted(z: Tensor, stats: Stats) -> Tensor:
+    """Return `z - shift`, with a floor where its exponential is 0 anyway, so a masked logit gives no 0 * -inf."""
     return (z - stats.shift[:, None]).clamp_(min=-1000)
 
 
-def _gradient(z: Tensor, e: Tensor, own: _Own, tail: Epilogue, stats: Stats, pull: Pull) -> Tensor:
-    own_e = (stats.target_logit - stats.shift).exp()
-    total = stats.rest + own_e
-    soft = torch.zeros_like(total) if pull.soft is None else pull.soft
-    if pull.growth is not None:
-        soft = soft + pull.growth * (stats.shift + total.log())
-    weight, own_weight = (pull.hard + soft)[:, None], soft
-    if pull.tilt is not None:
-        tilted = _lowered(z, stats).sub_(total.log()[:, None]).mul_(pull.tilt[:, None])
-        own_weight = soft + own.read(tilted, 0.0)
-        weight = tilted.add_(weight)
+def _gradient(
+    z: Tensor, e: Tensor, at_target: _TargetColumn, epilogue: Epilogue, stats: Stats, coeffs: GradCoefficients
+) -> Tensor:
+    target_e = (stats.target_logit - stats.shift).exp()
+    total = stats.rest + target_e
+    soft = torch.zeros_like(total) if coeffs.soft is None else coeffs.soft
+    if coeffs.z_loss is not None:
+        soft = soft + coeffs.z_loss * (stats.shift + total.log())
+    weight, target_weight = (coeffs.hard + soft)[:, None], soft
+    if coeffs.entropy is not None:
+        entropy_term = _shifted(z, stats).sub_(total.log()[:, None]).mul_(coeffs.entropy[:, None])
+        target_weight = soft + at_target.read(entropy_term, 0.0)
+        weight = entropy_term.add_(weight)
     dz = e.mul_(weight.div_(total[:, None]))
-    own.write(dz, (own_e * own_weight - stats.rest * pull.hard) / total)
-    if pull.flat is not None:
-        dz -= pull.flat[:, None] if tail.class_weight is None else pull.flat[:, None] * tail.class_weight
-    return times_slope(dz, z, tail)
+    at_target.write(dz, (target_e * target_weight - stats.rest * coeffs.hard) / total)
+    if coeffs.flat is not None:
+        dz -= coeffs.flat[:, None] if epilogue.class_weight is None else coeffs.flat[:, None] * epilogue.class_weight
+    return times_slope(dz, z, epilogue)
 
 
-def times_slope(dz: Tensor, z: Tensor, tail: Epilogue) -> Tensor:
-    """From the gradient of the logits to that of the product. It overwrites both."""
-    if tail.cap is not None:
-        dz *= z.div_(tail.cap).square_().neg_().add_(1)
-    return dz if tail.scale == 1 else dz.mul_(tail.scale)
+def times_slope(dz: Tensor, z: Tensor, epilogue: Epilogue) -> Tensor:
+    """Backpropagate `dz` through the scale and the soft-cap. It overwrites `dz` and `z`."""
+    if epilogue.cap is not None:
+        dz *= z.div_(epilogue.cap).square_().neg_().add_(1)
+    return dz if epilogue.scale == 1 else dz.mul_(epilogue.scale)

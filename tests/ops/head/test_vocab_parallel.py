@@ -13,8 +13,8 @@ from logitless.ops.head.log_probs import score
 from logitless.ops.head.objective import LossOptions
 from logitless.ops.head.types import Head, Shard
 from tests.ops import reference
+from tests.ops.head.scores import DIFFERENTIABLE, OUTPUTS, chosen_ids, combined, plain
 from tests.ops.setups import DEVICE, ONE_EACH, TORCH
-from tests.ops.test_log_probs import DIFFERENTIABLE, OUTPUTS, chosen_ids, combined, plain
 
 EDGES = (0, 70, 140, 150)
 

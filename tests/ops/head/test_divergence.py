@@ -5,18 +5,18 @@ import re
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import logitless
 from logitless.ops.head.dispatch import project
 from logitless.ops.head.labels import Targets
 from logitless.ops.head.objective import LossOptions
-from logitless.ops.head.plan import Sweep
+from logitless.ops.head.plan import TilePass
 from logitless.ops.head.types import Head, Teacher
 from tests.ops import reference
+from tests.ops.head.divergences import check, inputs, plain
+from tests.ops.memory import MIB, peak_bytes
 from tests.ops.setups import DEVICE, GENERAL, TORCH, watched_plans
-from tests.ops.test_plan import MIB, peak_bytes
 
 KINDS = pytest.mark.parametrize(
     "kind",
@@ -25,38 +25,6 @@ KINDS = pytest.mark.parametrize(
 )
 EVERY_SETUP = pytest.mark.parametrize("setup", [*GENERAL, *TORCH], ids=str, indirect=True)
 BOTH_ROUTES = pytest.mark.parametrize("setup", [GENERAL[0], TORCH[1]], ids=str, indirect=True)
-
-
-def plain(
-    hidden, weight, teacher_hidden, teacher_weight, bias=None, teacher_bias=None, *, kind="forward_kl", beta=0.5,
-    temperature=1.0, mask=None, token_weight=1.0, reduction="mean", logit_scale=1.0, softcap=None,
-    teacher_logit_scale=1.0, teacher_softcap=None, scratch_bytes=None,
-):  # fmt: skip
-    p = reference.apply_tail(F.linear(hidden, weight, bias), logit_scale, softcap, temperature).softmax(-1)
-    theirs = F.linear(teacher_hidden, teacher_weight, teacher_bias)
-    q = reference.apply_tail(theirs, teacher_logit_scale, teacher_softcap, temperature).softmax(-1)
-
-    def kl(a, b):
-        return (a * (a.clamp(min=1e-300).log() - b.clamp(min=1e-300).log())).sum(-1)
-
-    m = beta * q + (1 - beta) * p
-    losses = {"forward_kl": kl(q, p), "reverse_kl": kl(p, q), "jsd": beta * kl(q, m) + (1 - beta) * kl(p, m)}[kind]
-    mask = torch.ones_like(losses) if mask is None else mask
-    losses = losses * mask * token_weight
-    return losses if reduction == "none" else losses.sum() / (mask.sum().clamp(min=1) if reduction == "mean" else 1)
-
-
-def inputs(setup, tokens=(3, 4), vocab=600, bias=True, depth=32):
-    student = setup.inputs(tokens, depth, vocab, bias=bias)
-    teacher = [None if x is None else x.detach() for x in setup.inputs(tokens, depth + 8, vocab, bias=bias, seed=1)]
-    return [*student[:2], *teacher[:2], student[3], teacher[3]], student[2] != -100
-
-
-def check(setup, tensors, upstream=None, function=logitless.linear_divergence, **options):
-    want = reference.evaluate(plain, [reference.exact(x) for x in tensors], upstream, **options)
-    got = reference.evaluate(function, tensors, upstream, **options)
-    reference.assert_matches(got, want, setup.dtype)
-    return got
 
 
 @EVERY_SETUP
@@ -71,15 +39,21 @@ def test_each_kind(setup, kind):
 def test_options_together(setup, kind, reduction):
     tensors, mask = inputs(setup)
     ramp = torch.linspace(-1, 2, 12, device=DEVICE).view(3, 4)
-    tails = {"temperature": 2.0, "logit_scale": 1.5, "softcap": 8.0, "teacher_logit_scale": 0.7, "teacher_softcap": 5.0}
+    epilogues = {
+        "temperature": 2.0,
+        "logit_scale": 1.5,
+        "softcap": 8.0,
+        "teacher_logit_scale": 0.7,
+        "teacher_softcap": 5.0,
+    }
     upstream = ramp if reduction == "none" else None
-    check(setup, tensors, upstream, mask=mask, token_weight=ramp.flip(0), reduction=reduction, **tails, **kind)
+    check(setup, tensors, upstream, mask=mask, token_weight=ramp.flip(0), reduction=reduction, **epilogues, **kind)
 
 
 @BOTH_ROUTES
 @KINDS
 def test_over_vocabulary_blocks(setup, kind):
-    with watched_plans(lambda *_: [Sweep(5, 600, True, False), Sweep(7, 256, False, True)]):
+    with watched_plans(lambda *_: [TilePass(5, 600, True, False), TilePass(7, 256, False, True)]):
         check(setup, inputs(setup)[0], **kind)
 
 
@@ -142,7 +116,7 @@ def test_compiled(setup, reduction):
 
 @pytest.mark.parametrize("setup", [GENERAL[1] if DEVICE.type == "cuda" else TORCH[1]], ids=str, indirect=True)
 def test_scratch_bytes_caps_the_memory(setup):
-    tensors, _ = inputs(setup, 512, 8000, bias=False, depth=128)
+    tensors, _ = inputs(setup, 512, 8000, bias=False, hidden_size=128)
     check(setup, tensors, kind="jsd", scratch_bytes=4 * MIB)
     peak = peak_bytes(
         lambda: reference.evaluate(logitless.linear_divergence, tensors, kind="jsd", scratch_bytes=4 * MIB)

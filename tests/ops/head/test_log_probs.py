@@ -1,77 +1,27 @@
 """Per-token scores, against fp64."""
 
-import dataclasses
 import math
 import re
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import logitless
 from logitless.ops.head.labels import Targets
 from logitless.ops.head.log_probs import score
-from logitless.ops.head.plan import Sweep
+from logitless.ops.head.plan import TilePass
 from logitless.ops.head.types import Head
 from tests.ops import reference
+from tests.ops.head.scores import DIFFERENTIABLE, OUTPUTS, TRANSFORM, check, chosen_ids, combined, ours, plain
+from tests.ops.memory import MIB, peak_bytes
 from tests.ops.setups import DEVICE, TORCH, watched_plans
-from tests.ops.test_plan import MIB, peak_bytes
-
-DIFFERENTIABLE = ("log_probs", "entropy", "logsumexp", "mean_logits")
-OUTPUTS = (*DIFFERENTIABLE, "log_sum_sq_probs", "predicted", "is_top1")
-TAIL = {"logit_scale": 0.8, "softcap": 6.0, "temperature": 0.7}
 
 
-def ours(*tensors, **options):
-    scores = logitless.linear_log_probs(*tensors, **options)
-    return {field.name: getattr(scores, field.name) for field in dataclasses.fields(scores)}
-
-
-def plain(hidden, weight, target, bias=None, *, score_ids=None, support_ids=None, **options):
-    tail = {name: value for name, value in options.items() if name in TAIL}
-    z = reference.apply_tail(F.linear(hidden, weight, bias), **tail)
-    found, kept, own = reference.scores(z, target), (target != -100)[..., None], target.clamp(min=0)[..., None]
-    normaliser = z.logsumexp(-1, keepdim=True)
-    if support_ids is not None:
-        allowed = (torch.cat([support_ids, own], -1)[..., None] == torch.arange(z.shape[-1], device=z.device)).any(-2)
-        normaliser = z.masked_fill(~allowed, -math.inf).logsumexp(-1, keepdim=True)
-        found["log_probs"] = ((z.gather(-1, own) - normaliser) * kept)[..., 0]
-    if score_ids is not None:
-        found["score_log_probs"] = (z.gather(-1, score_ids.clamp(min=0)) - normaliser) * (kept & (score_ids >= 0))
-    return found
-
-
-def combined(scores, used):
-    """A scalar whose upstream gradients differ from token to token, in size and in sign."""
-    random = torch.Generator().manual_seed(5)
-    return sum((scores[name] * torch.randn(scores[name].shape, generator=random).to(DEVICE)).sum() for name in used)
-
-
-def check(setup, tensors, used=("log_probs",), function=ours, **options):
-    exact = [reference.exact(tensor) for tensor in tensors]
-    got, want = function(*tensors, **options), plain(*exact, **options)
-    for name in {"log_probs", *options.get("outputs", ()), *used}:
-        assert reference.error(got[name], want[name]) <= reference.LOSS_ERROR[setup.dtype], name
-    trained = [at for at, tensor in enumerate(tensors) if tensor is not None and tensor.requires_grad]
-    gradients = torch.autograd.grad(combined(got, used), [tensors[at] for at in trained])
-    expected = torch.autograd.grad(combined(want, used), [exact[at] for at in trained])
-    errors = [reference.error(a, b) for a, b in zip(gradients, expected, strict=True)]
-    assert max(errors) <= reference.GRADIENT_ERROR[setup.dtype], errors
-    return got
-
-
-def chosen_ids(target, count, seed):
-    """With padding, repeats, and the target among them."""
-    ids = torch.randint(150, (*target.shape, count), generator=torch.Generator().manual_seed(seed)).to(DEVICE)
-    ids[..., 0], ids[..., 1], ids[..., -1] = target.clamp(min=0), ids[..., 2], -1
-    return ids
-
-
-@pytest.mark.parametrize("tail", [{}, TAIL], ids=["bare", "tail"])
+@pytest.mark.parametrize("epilogue", [{}, TRANSFORM], ids=["bare", "epilogue"])
 @pytest.mark.parametrize("used", [*((name,) for name in DIFFERENTIABLE), DIFFERENTIABLE], ids="+".join)
-def test_each_score_and_its_gradient(setup, used, tail):
-    check(setup, setup.inputs((3, 4), bias=True), used, outputs=OUTPUTS, **tail)
+def test_each_score_and_its_gradient(setup, used, epilogue):
+    check(setup, setup.inputs((3, 4), bias=True), used, outputs=OUTPUTS, **epilogue)
 
 
 @pytest.mark.parametrize("used", [("log_probs",), ("log_probs", "entropy")], ids="+".join)
@@ -110,11 +60,11 @@ def test_masked_tokens_leave_the_entropy_finite(route):
 
 
 @pytest.mark.parametrize("support", [False, True])
-@pytest.mark.parametrize("tail", [{}, TAIL], ids=["bare", "tail"])
-def test_chosen_ids(setup, support, tail):
+@pytest.mark.parametrize("epilogue", [{}, TRANSFORM], ids=["bare", "epilogue"])
+def test_selected_ids(setup, support, epilogue):
     tensors = setup.inputs((3, 4), bias=True)
     ids = chosen_ids(tensors[2], 40, seed=1)
-    options = {"score_ids": ids[..., [0, 1, 2, 5, -1]], "support_ids": ids if support else None, **tail}
+    options = {"score_ids": ids[..., [0, 1, 2, 5, -1]], "support_ids": ids if support else None, **epilogue}
     check(setup, tensors, ("log_probs", "score_log_probs", "entropy"), outputs=("entropy",), **options)
 
 
@@ -122,7 +72,7 @@ def test_a_support_alone_over_vocabulary_blocks(route):
     tensors = route.inputs()
     support = chosen_ids(tensors[2], 6, seed=2)
     support[:3], support[3:6, 0] = -1, -1  # the target belongs to the support whether listed or not
-    blocks = [Sweep(4, 56, True, True, wide=True)]
+    blocks = [TilePass(4, 56, True, True, fp32=True)]
     with watched_plans(lambda size, schedule: schedule if size.stats else blocks):
         assert not check(route, tensors, support_ids=support)["log_probs"][:3].any()
 
@@ -151,30 +101,30 @@ def test_uniform_upstream_gradients(setup):
 
 
 @pytest.mark.parametrize(
-    "uniform, used, products", [(True, "log_probs", 3), (False, "log_probs", 4), (False, "entropy", 4)]
+    "uniform, used, matmuls", [(True, "log_probs", 3), (False, "log_probs", 4), (False, "entropy", 4)]
 )
-def test_the_number_of_products(uniform, used, products):
+def test_the_number_of_matmuls(uniform, used, matmuls):
     with TORCH[1].active() as setup, FlopCounterMode(display=False) as counter:
         ours(*setup.inputs(16, 32, 100, ignored=0), outputs=("entropy",), uniform_upstream=uniform)[
             used
         ].sum().backward()
-    assert counter.get_total_flops() == products * 2 * 16 * 32 * 100
+    assert counter.get_total_flops() == matmuls * 2 * 16 * 32 * 100
 
 
-def test_a_low_rank_term_and_a_narrowed_vocabulary(setup):
-    def fused(hidden, weight, target, bias, down, up, **options):
-        head = Head(hidden, weight, bias, (down, up), softcap=8.0, width=140)
+def test_lora_and_a_narrowed_vocabulary(setup):
+    def fused(hidden, weight, target, bias, xa, lora_b, **options):
+        head = Head(hidden, weight, bias, (xa, lora_b), softcap=8.0, width=140)
         scores = score(head, Targets(target), ("entropy",), **options)[0]
         return combined(vars(scores), ("log_probs", "entropy", "score_log_probs"))
 
-    def unfused(hidden, weight, target, bias, down, up, **options):
-        wide = torch.cat([hidden, down], -1), torch.cat([weight, up], -1)[:140]
+    def unfused(hidden, weight, target, bias, xa, lora_b, **options):
+        both = torch.cat([hidden, xa], -1), torch.cat([weight, lora_b], -1)[:140]
         return combined(
-            plain(*wide, target, bias[:140], softcap=8.0, **options), ("log_probs", "entropy", "score_log_probs")
+            plain(*both, target, bias[:140], softcap=8.0, **options), ("log_probs", "entropy", "score_log_probs")
         )
 
     hidden, weight, target, bias = setup.inputs(bias=True, spread=2.0)
-    tensors = [hidden, weight, target.clamp(max=139), bias, *setup.inputs(depth=4, spread=1.0, seed=1)[:2]]
+    tensors = [hidden, weight, target.clamp(max=139), bias, *setup.inputs(hidden_size=4, spread=1.0, seed=1)[:2]]
     ids = chosen_ids(target, 4, seed=1).clamp(max=139)
     want = reference.evaluate(unfused, [reference.exact(x) for x in tensors], score_ids=ids)
     reference.assert_matches(reference.evaluate(fused, tensors, score_ids=ids), want, setup.dtype)
@@ -184,7 +134,7 @@ def test_compiled(route):
     torch.compiler.reset()
     tensors = route.inputs((3, 4), bias=True)
     ids, compiled = chosen_ids(tensors[2], 8, seed=1), torch.compile(ours, fullgraph=True, backend="aot_eager")
-    check(route, tensors, DIFFERENTIABLE, compiled, outputs=OUTPUTS, **TAIL)
+    check(route, tensors, DIFFERENTIABLE, compiled, outputs=OUTPUTS, **TRANSFORM)
     check(route, tensors, ("log_probs", "score_log_probs"), compiled, score_ids=ids[..., :3], support_ids=ids)
 
 
@@ -213,7 +163,7 @@ def test_a_narrow_label_is_not_taken_for_the_ignore_index():
         assert torch.equal(ours(hidden, weight, target.to(torch.uint8), support_ids=support)["log_probs"], want)
 
 
-def test_chosen_ids_keep_to_the_cap():
+def test_selected_ids_keep_to_the_cap():
     with TORCH[1].active() as setup, torch.no_grad():
         tensors = setup.inputs(4096, 1024, 150)
         ids = chosen_ids(tensors[2], 4, seed=1)

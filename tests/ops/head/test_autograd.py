@@ -77,7 +77,7 @@ def test_only_some_inputs_trainable(route, trained, reduction):
 
 
 @pytest.mark.parametrize(
-    "hidden_trains, weight_trains, grad_mode, reduction, products",
+    "hidden_trains, weight_trains, grad_mode, reduction, matmuls",
     [
         (True, True, True, "mean", 3),
         (True, False, True, "mean", 2),
@@ -87,7 +87,7 @@ def test_only_some_inputs_trainable(route, trained, reduction):
         (True, True, True, "none", 4),
     ],
 )
-def test_no_work_for_ignored_tokens_or_unwanted_gradients(hidden_trains, weight_trains, grad_mode, reduction, products):
+def test_no_work_for_ignored_tokens_or_unwanted_gradients(hidden_trains, weight_trains, grad_mode, reduction, matmuls):
     with TORCH[1].active() as setup:
         hidden, weight, target, _ = setup.inputs(16, 32, 100, ignored=0.5)
         hidden.requires_grad_(hidden_trains), weight.requires_grad_(weight_trains)
@@ -95,15 +95,15 @@ def test_no_work_for_ignored_tokens_or_unwanted_gradients(hidden_trains, weight_
             loss = logitless.linear_cross_entropy(hidden, weight, target, reduction=reduction).sum()
             if grad_mode:
                 loss.backward()
-    assert counter.get_total_flops() == products * 2 * 8 * 32 * 100
+    assert counter.get_total_flops() == matmuls * 2 * 8 * 32 * 100
 
 
 @REDUCTIONS
 # Triton's interpreter keeps its arguments in reference cycles, so the kernels take this test only on a GPU.
 @pytest.mark.parametrize("setup", ONE_EACH if DEVICE.type == "cuda" else TORCH[1:2], ids=str, indirect=True)
-@pytest.mark.parametrize("guess", [False, True])
-def test_nothing_large_waits_for_the_garbage_collector(setup, reduction, guess, monkeypatch):
-    monkeypatch.setattr("logitless.ops.head.labels.Targets.is_under_way", lambda self: guess)
+@pytest.mark.parametrize("speculation", [False, True])
+def test_nothing_large_waits_for_the_garbage_collector(setup, reduction, speculation, monkeypatch):
+    monkeypatch.setattr("logitless.ops.head.labels.Targets.is_under_way", lambda self: speculation)
     hidden, weight, target, _ = setup.inputs()
 
     def gradient_storages():
@@ -139,7 +139,7 @@ def test_second_derivatives_are_refused():
         torch.autograd.grad(logitless.linear_cross_entropy(hidden, weight, target), hidden, create_graph=True)
 
 
-def test_the_link_shares_the_losss_node_and_the_divisor_replaces_the_count(route):
+def test_the_placeholder_shares_the_losss_node_and_the_divisor_replaces_the_count(route):
     hidden, weight, target, _ = route.inputs()
     placeholder = torch.arange(3.0, device=DEVICE)
     result = project(

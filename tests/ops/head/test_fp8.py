@@ -1,22 +1,20 @@
-"""The backward products in FP8: the exact route's loss, gradients within 6e-3, and a reason wherever it steps aside."""
-
-import warnings
+"""The backward matmuls in FP8: the exact route's loss, gradients within 6e-3, and a reason wherever it steps aside."""
 
 import pytest
 import torch
 
 import logitless
-from logitless.ops.head import passes as engine
-from logitless.ops.head import plan, routes
+from logitless.ops.head import passes, plan, routes
 from logitless.ops.head.labels import Targets
 from logitless.ops.head.types import Head
 from tests.ops import reference
+from tests.ops.head.fp8_calls import GRADIENT_ERROR, ask, check, in_fp8
+from tests.ops.memory import MIB
 from tests.ops.setups import DEVICE, GENERAL, HOPPER, watched_plans
-from tests.ops.test_plan import MIB
 
 fp8 = pytest.importorskip("logitless.ops.head.fp8")
 
-GRADIENT_ERROR, LEAST = 6e-3, routes.FP8_LEAST
+LEAST = routes.FP8_LEAST
 
 
 @pytest.fixture(autouse=True)
@@ -26,44 +24,10 @@ def hopper(monkeypatch):
         yield
 
 
-@pytest.fixture
-def products(monkeypatch):
-    """The shapes of the FP8 products that ran, each held to what the GPU's library asks of its operands."""
-    shapes, multiply = [], torch._scaled_mm
-
-    def watched(left, right, *args, **kwargs):
-        assert left.dtype == right.dtype == torch.float8_e4m3fn and kwargs["out"].is_contiguous()
-        assert left.is_contiguous() and right.T.is_contiguous() and not right.shape[0] % 16 + right.shape[1] % 16
-        shapes.append((*left.shape, right.shape[1]))
-        return multiply(left, right, *args, **kwargs)
-
-    monkeypatch.setattr(torch, "_scaled_mm", watched)
-    return shapes
-
-
-def ask(*tensors, **options):
-    return logitless.linear_cross_entropy(*tensors, **options, precision="fp8")
-
-
-def in_fp8(*tensors, **options):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "logitless: precision")
-        return ask(*tensors, **options)
-
-
-def check(tensors, upstream=None, **options):
-    got = reference.evaluate(in_fp8, tensors, upstream, **options)
-    want = reference.evaluate(reference.linear_cross_entropy, [*map(reference.exact, tensors)], upstream, **options)
-    errors = [*map(reference.error, got[1:], want[1:])]
-    assert errors and max(errors) <= GRADIENT_ERROR, errors
-    assert torch.equal(got[0], logitless.linear_cross_entropy(*tensors, **options))
-    return got
-
-
 OPTIONS = {
     "plain": {},
     "sum": {"reduction": "sum"},
-    "tail": {"logit_scale": 1.7, "softcap": 12.0},
+    "epilogue": {"logit_scale": 1.7, "softcap": 12.0},
     "z_loss": {"z_loss": 1e-2},
     "class_weight": {"class_weight": torch.linspace(0, 2, 700, device=DEVICE)},
     "token_weight": {"token_weight": torch.linspace(-1, 3, 40, device=DEVICE)},
@@ -71,9 +35,9 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
-def test_options(options, products):
+def test_options(options, matmuls):
     check(HOPPER.inputs(40, 48, 700), torch.tensor(0.3), **options)
-    assert products == [(700, 32, 48), (30, 704, 48)]
+    assert matmuls == [(700, 32, 48), (30, 704, 48)]
 
 
 @pytest.mark.parametrize("shape", [(1, 16, 2), (17, 16, 4099), (9, 1040, 33), (130, 16, 33)], ids=str)
@@ -86,14 +50,14 @@ def test_flat_and_peaked_rows(spread):
     check(HOPPER.inputs(24, 32, 500, spread=spread))
 
 
-def test_the_tail_counts(monkeypatch):
-    monkeypatch.setattr(fp8, "_product", lambda out, *_: out.zero_())
+def test_the_dense_part_counts(monkeypatch):
+    monkeypatch.setattr(fp8, "_fp8_matmul", lambda out, *_: out.zero_())
     with pytest.raises(AssertionError):
         check(HOPPER.inputs(24, 32, 500))
 
 
 @pytest.mark.parametrize("likely", [30, 31, 32, 33])
-def test_as_many_heavy_entries_as_a_row_can_have(likely):
+def test_as_many_outliers_as_a_row_can_have(likely):
     """The bias makes that many entries equally likely, and the target is the last column."""
     hidden, weight, target, _ = HOPPER.inputs(8, 32, 200, spread=1e-3, ignored=0)
     bias = torch.where(torch.arange(200, device=DEVICE) < likely, 30.0, 0.0).bfloat16()
@@ -115,26 +79,26 @@ def test_sure_tokens_keep_their_small_gradients(lead):
         assert not any(each.any() for each in reference.evaluate(in_fp8, tensors))
 
 
-def test_a_frozen_head_and_frozen_inputs(products):
+def test_a_frozen_head_and_frozen_inputs(matmuls):
     hidden, weight, target, _ = HOPPER.inputs(20, 32, 300, ignored=0)
     check([hidden, weight.detach(), target])
     check([hidden.detach(), weight, target])
-    assert products == [(20, 304, 32), (300, 32, 32)]
+    assert matmuls == [(20, 304, 32), (300, 32, 32)]
 
 
 @pytest.mark.parametrize("chunks", [2, 8, 16])
-def test_chunks_parts_and_slabs(chunks, products, monkeypatch):
-    monkeypatch.setattr(plan, "NARROW_ENTRIES", 0)
-    monkeypatch.setattr(plan._Planner, "fits", lambda self, sweep: sweep.rows <= 80 // chunks)
+def test_chunks_parts_and_slabs(chunks, matmuls, monkeypatch):
+    monkeypatch.setattr(plan, "SPLIT_K_ENTRIES", 0)
+    monkeypatch.setattr(plan._Planner, "fits", lambda self, tiling: tiling.rows <= 80 // chunks)
     monkeypatch.setattr(fp8, "_part_rows", lambda rows, columns: -(-rows // 2))
     monkeypatch.setattr(fp8, "SLAB_ROWS", 128)
     with watched_plans() as ran:
         check(HOPPER.inputs(80, 32, 200, ignored=0))
-    assert ran[0][1].wide == (chunks > 8) and len(products) == 3 * chunks
+    assert ran[0][1].fp32 == (chunks > 8) and len(matmuls) == 3 * chunks
 
 
 @pytest.mark.parametrize("ignored", [0, 0.5])
-def test_starting_on_a_guess(ignored, monkeypatch):
+def test_speculating_that_no_token_is_ignored(ignored, monkeypatch):
     monkeypatch.setattr(Targets, "is_under_way", lambda self: True)
     check(HOPPER.inputs(ignored=ignored))
 
@@ -151,30 +115,30 @@ def test_a_nan_reaches_both_gradients(spoiled):
     assert all(each.isnan().any() for each in reference.evaluate(in_fp8, tensors))
 
 
-def test_no_target_and_no_gradient_need_no_products(products):
+def test_no_target_and_no_gradient_need_no_matmuls(matmuls):
     hidden, weight, target, _ = HOPPER.inputs()
     assert not any(each.any() for each in reference.evaluate(in_fp8, [hidden, weight, torch.full_like(target, -100)]))
     with torch.no_grad():
         assert in_fp8(hidden, weight, target) == logitless.linear_cross_entropy(hidden, weight, target)
-    assert not products
+    assert not matmuls
 
 
-def test_a_second_backward_pass_is_exact(products):
+def test_a_second_backward_pass_is_exact(matmuls):
     hidden, weight, target, _ = HOPPER.inputs()
     loss = in_fp8(hidden, weight, target)
     loss.backward(retain_graph=True)
     again = torch.autograd.grad(loss, (hidden, weight))
     reference.assert_matches([loss, *again], HOPPER.check([hidden, weight, target]), torch.bfloat16)
-    assert len(products) == 2
+    assert len(matmuls) == 2
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_compiled(products, dynamic):
+def test_compiled(matmuls, dynamic):
     tensors = HOPPER.inputs()
     torch.compiler.reset()
     compiled = torch.compile(ask, fullgraph=True, backend="aot_eager", dynamic=dynamic)
     assert all(map(torch.equal, reference.evaluate(compiled, tensors), check(tensors)))
-    assert len(products) == 4
+    assert len(matmuls) == 4
 
 
 @pytest.mark.parametrize(
@@ -193,31 +157,31 @@ def test_an_option_that_it_cannot_take_is_refused(options, words):
         logitless.linear_cross_entropy(*HOPPER.inputs()[:3], **{"precision": "fp8", **options})
 
 
-OBSTACLES = {"multiple of 16": (HOPPER, 24), "the route is general": (GENERAL[1], 32), "too small": (HOPPER, 32)}
+UNSUPPORTED = {"multiple of 16": (HOPPER, 24), "the route is general": (GENERAL[1], 32), "too small": (HOPPER, 32)}
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("words", OBSTACLES)
-def test_where_it_cannot_run_or_gain_it_is_exact_and_says_why(words, compiled, products, monkeypatch):
+@pytest.mark.parametrize("words", UNSUPPORTED)
+def test_where_it_cannot_run_or_gain_it_is_exact_and_says_why(words, compiled, matmuls, monkeypatch):
     monkeypatch.setattr(routes, "FP8_LEAST", LEAST)
-    setup, depth = OBSTACLES[words]
-    tensors = setup.inputs(depth=depth)
+    setup, hidden_size = UNSUPPORTED[words]
+    tensors = setup.inputs(hidden_size=hidden_size)
     torch.compiler.reset()
     function = torch.compile(ask, fullgraph=True, backend="aot_eager") if compiled else ask
     with setup.active(), pytest.warns(UserWarning, match=words):
         assert all(map(torch.equal, reference.evaluate(function, tensors), setup.check(tensors)))
-    assert not products
+    assert not matmuls
 
 
-def test_fp16_operands_under_autocast_are_exact(products):
+def test_fp16_operands_under_autocast_are_exact(matmuls):
     hidden, weight, target, _ = GENERAL[2].inputs()
     with torch.autocast(DEVICE.type, torch.bfloat16), pytest.warns(UserWarning, match="float16"):
         assert ask(hidden, weight, target) == logitless.linear_cross_entropy(hidden, weight, target)
-    assert not products
+    assert not matmuls
 
 
 @pytest.mark.parametrize(
-    ("tokens", "depth", "vocab", "gains"),
+    ("tokens", "hidden_size", "vocab", "gains"),
     [
         (16384, 4096, 128256, True),
         (8192, 2304, 256000, True),
@@ -230,25 +194,32 @@ def test_fp16_operands_under_autocast_are_exact(products):
         (4096, 2048, 32000, False),
     ],
 )
-def test_which_real_heads_get_it(tokens, depth, vocab, gains, monkeypatch):
+def test_which_real_heads_get_it(tokens, hidden_size, vocab, gains, monkeypatch):
     monkeypatch.setattr(routes, "FP8_LEAST", LEAST)
-    head = Head(*(torch.empty(rows, depth, dtype=torch.bfloat16, device="meta") for rows in (tokens, vocab)))
+    head = Head(*(torch.empty(rows, hidden_size, dtype=torch.bfloat16, device="meta") for rows in (tokens, vocab)))
     assert routes.choose_fp8(routes.Choice("hopper", ""), head, None).fp8 == gains
 
 
 @pytest.mark.parametrize(
-    ("tokens", "depth", "vocab", "chunks"), [(16384, 4096, 128256, 2), (8192, 3584, 152064, 1), (8192, 2304, 256000, 2)]
+    ("tokens", "hidden_size", "vocab", "chunks"),
+    [(16384, 4096, 128256, 2), (8192, 3584, 152064, 1), (8192, 2304, 256000, 2)],
 )
-def test_real_heads_take_few_chunks(tokens, depth, vocab, chunks):
-    size = plan.Size(tokens, vocab, depth, 2, 0, depth, depth, 2 * depth, False, 1, True, block_item=1)
-    budget = plan.Budget(engine.IN_FP8, strict=False)
-    (sweep,) = plan.plan(size, fp8.Fp8Route(depth), budget, inputs=True, weights=True)
-    assert tokens == chunks * sweep.rows and not sweep.wide
+def test_real_heads_take_few_chunks(tokens, hidden_size, vocab, chunks):
+    size = plan.Size(
+        tokens, vocab, hidden_size, 2, 0, hidden_size, hidden_size, 2 * hidden_size, False, 1, True, block_item=1
+    )
+    budget = plan.Budget(passes.FP8_SCRATCH, strict=False)
+    (tiling,) = plan.plan(size, fp8.Fp8Route(hidden_size), budget, inputs=True, weights=True)
+    assert tokens == chunks * tiling.rows and not tiling.fp32
 
 
-@pytest.mark.parametrize(("depth", "vocab"), [(8192, 2**17), (8192, 32000), (4096, 2**18), (896, 2**20)])
+@pytest.mark.parametrize(("hidden_size", "vocab"), [(8192, 2**17), (8192, 32000), (4096, 2**18), (896, 2**20)])
 @pytest.mark.parametrize("tokens", [8192, 2**20])
-def test_the_largest_heads_that_get_it_fit_the_scratch(tokens, depth, vocab):
-    size = plan.Size(tokens, vocab, depth, 2, 4, depth, depth, 2 * depth, False, 3, True, block_item=1)
-    (sweep,) = plan.plan(size, fp8.Fp8Route(depth), plan.Budget(engine.IN_FP8, False), inputs=True, weights=True)
-    assert sweep.columns == vocab and sweep.rows >= 896
+def test_the_largest_heads_that_get_it_fit_the_scratch(tokens, hidden_size, vocab):
+    size = plan.Size(
+        tokens, vocab, hidden_size, 2, 4, hidden_size, hidden_size, 2 * hidden_size, False, 3, True, block_item=1
+    )
+    (tiling,) = plan.plan(
+        size, fp8.Fp8Route(hidden_size), plan.Budget(passes.FP8_SCRATCH, False), inputs=True, weights=True
+    )
+    assert tiling.columns == vocab and tiling.rows >= 896

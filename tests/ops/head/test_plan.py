@@ -1,34 +1,32 @@
 """Schedules: each gives the same result, and the chosen one fits."""
 
-import gc
 import re
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.profiler import ProfilerActivity, profile
 
 import logitless
 from logitless.ops.head import plan
-from logitless.ops.head.plan import Budget, Size, Sweep
+from logitless.ops.head.plan import Budget, Size, TilePass
 from logitless.ops.head.routes import load_route
 from logitless.ops.head.routes.route import padded
 from tests.ops import reference
+from tests.ops.memory import MIB, peak_bytes
 from tests.ops.setups import DEVICE, TORCH, watched_plans
 
-MIB = 2**20
 SCHEDULES = {
-    "token_chunks": [Sweep(5, 150, True, True, wide=False)],
-    "wide_token_chunks": [Sweep(2, 150, True, True, wide=True)],
-    "vocabulary_blocks": [Sweep(5, 150, True, False), Sweep(9, 64, False, True)],
-    "borrowed_block": [Sweep(5, 150, True, True, borrow=64), Sweep(9, 48, False, True, start=64)],
+    "token_chunks": [TilePass(5, 150, True, True, fp32=False)],
+    "wide_token_chunks": [TilePass(2, 150, True, True, fp32=True)],
+    "vocabulary_blocks": [TilePass(5, 150, True, False), TilePass(9, 64, False, True)],
+    "borrowed_block": [TilePass(5, 150, True, True, borrow=64), TilePass(9, 48, False, True, start=64)],
     "stages": [
-        Sweep(9, 150, True, False),
-        Sweep(9, 32, False, True, stop=64, borrow=64),
-        Sweep(5, 24, False, True, start=64),
+        TilePass(9, 150, True, False),
+        TilePass(9, 32, False, True, stop=64, borrow=64),
+        TilePass(5, 24, False, True, start=64),
     ],
-    "ragged_blocks": [Sweep(9, 150, True, False), Sweep(4, 37, False, True, wide=True)],
+    "ragged_blocks": [TilePass(9, 150, True, False), TilePass(4, 37, False, True, fp32=True)],
 }
 
 
@@ -43,7 +41,7 @@ def test_both_gradients_from_vocabulary_blocks(setup):
     want = setup.check([hidden, weight, target, bias], softcap=5.0)
     loss = logitless.linear_cross_entropy(hidden, weight, target, bias, softcap=5.0)
     loss.backward(retain_graph=True)
-    with watched_plans(lambda *_: [Sweep(4, 56, True, True)]) as ran:
+    with watched_plans(lambda *_: [TilePass(4, 56, True, True)]) as ran:
         got = torch.autograd.grad(loss, (hidden, weight, bias))
     assert len(ran) == 1
     reference.assert_matches([loss, *got], want, setup.dtype)
@@ -52,26 +50,11 @@ def test_both_gradients_from_vocabulary_blocks(setup):
 @pytest.mark.parametrize("chunks", [1, 8, 16, 256])
 def test_bf16_rounding_does_not_build_up_over_chunks(chunks, monkeypatch):
     # As for a real head, whose gradient is too large to be added up in fp32 without need.
-    monkeypatch.setattr(plan, "NARROW_ENTRIES", 0)
-    monkeypatch.setattr(plan._Planner, "fits", lambda self, sweep: sweep.rows <= 2048 // chunks)
+    monkeypatch.setattr(plan, "SPLIT_K_ENTRIES", 0)
+    monkeypatch.setattr(plan._Planner, "fits", lambda self, tiling: tiling.rows <= 2048 // chunks)
     with TORCH[2].active() as setup, watched_plans() as ran:
         setup.check(setup.inputs(2048, 32, 64, ignored=0), torch.tensor(0.3))
-    assert [(2048 // sweep.rows, sweep.wide) for _, sweep in ran] == [(chunks, chunks > 8)]
-
-
-def peak_bytes(function):
-    if DEVICE.type == "cuda":
-        function()  # the BLAS library takes its workspace once
-        gc.collect()
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-        function()
-        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        function()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
-    return changes.cumsum(0).max().item()
+    assert [(2048 // tiling.rows, tiling.fp32) for _, tiling in ran] == [(chunks, chunks > 8)]
 
 
 @pytest.mark.parametrize("setup", TORCH[1:], ids=str)
@@ -102,11 +85,11 @@ def llama_plan(tokens, budget):
     size = Size(
         tokens,
         vocab=128256,
-        depth=4096,
+        hidden_size=4096,
         item=2,
         copied=0,
-        narrow=4096,
-        thinnest=4096,
+        columns_16bit=4096,
+        fewest_16bit=4096,
         lendable=8192,
         scaled=False,
         stats=1,
@@ -115,10 +98,10 @@ def llama_plan(tokens, budget):
     return plan.plan(size, load_route("hopper", torch.bfloat16), budget, inputs=True, weights=True)
 
 
-@pytest.mark.parametrize("tokens, wide", [(1024, False), (16384, False), (163840, True)])
-def test_the_default_takes_three_products_and_fp32_only_for_many_chunks(tokens, wide):
-    (sweep,) = llama_plan(tokens, Budget(1024 * MIB, strict=False))
-    assert sweep.wide == wide and sweep.rows * sweep.columns * 2 <= 1024 * MIB
+@pytest.mark.parametrize("tokens, fp32", [(1024, False), (16384, False), (163840, True)])
+def test_the_default_takes_three_matmuls_and_fp32_only_for_many_chunks(tokens, fp32):
+    (tiling,) = llama_plan(tokens, Budget(1024 * MIB, strict=False))
+    assert tiling.fp32 == fp32 and tiling.rows * tiling.columns * 2 <= 1024 * MIB
 
 
 def test_a_cap_without_room_for_fp32_goes_by_vocabulary_blocks():
@@ -142,20 +125,32 @@ def test_a_tight_cap_borrows_the_gradients_memory_and_recomputes_only_that_part(
     st.booleans(),
 )
 def test_any_schedule_writes_each_gradient_once_and_borrows_only_what_is_unwritten(
-    tokens, vocab, eighths, mebibytes, inputs, measure
+    tokens, vocab, eighths, mebibytes, inputs, compute_stats
 ):
-    depth = 8 * eighths
-    size = Size(tokens, vocab, depth, 2, 0, depth, depth, 2 * depth, scaled=False, stats=measure, native=True)
+    hidden_size = 8 * eighths
+    size = Size(
+        tokens,
+        vocab,
+        hidden_size,
+        2,
+        0,
+        hidden_size,
+        hidden_size,
+        2 * hidden_size,
+        scaled=False,
+        stats=compute_stats,
+        native=True,
+    )
     budget = Budget(mebibytes * MIB + 2 * plan.TOKEN_BYTES * tokens + 64 * vocab, strict=True)
     schedule = plan.plan(size, load_route("torch", torch.bfloat16), budget, inputs=inputs, weights=True)
-    assert sum(sweep.inputs for sweep in schedule) == inputs
-    assert not measure or schedule[0].columns == vocab
+    assert sum(tiling.inputs for tiling in schedule) == inputs
+    assert not compute_stats or schedule[0].columns == vocab
     written = 0
-    for sweep in schedule:
-        if sweep.weights:
-            assert sweep.start == written
-            written = (sweep.stop or vocab) if sweep.borrow is None else sweep.borrow
-            assert sweep.wide or written == sweep.start or tokens <= plan.NARROW_CHUNKS * sweep.rows
-        if sweep.borrow is not None:
-            assert sweep.rows * padded(sweep.columns) <= (vocab - sweep.borrow) * depth
+    for tiling in schedule:
+        if tiling.weights:
+            assert tiling.start == written
+            written = (tiling.stop or vocab) if tiling.borrow is None else tiling.borrow
+            assert tiling.fp32 or written == tiling.start or tokens <= plan.MAX_16BIT_CHUNKS * tiling.rows
+        if tiling.borrow is not None:
+            assert tiling.rows * padded(tiling.columns) <= (vocab - tiling.borrow) * hidden_size
     assert written == vocab

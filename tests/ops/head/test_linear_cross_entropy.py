@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import logitless
-from logitless.ops.head import dispatch as projection
+from logitless.ops.head import dispatch
 from logitless.ops.head.labels import Targets
 from tests.ops import reference
 from tests.ops.setups import ALL, DEVICE, HOPPER
@@ -46,8 +46,8 @@ def test_options_together(setup, reduction):
 
 
 def test_the_forced_route_is_the_one_that_runs(setup, monkeypatch):
-    ran, apply = [], projection.Projection.apply
-    monkeypatch.setattr(projection.Projection, "apply", lambda job, *rest: ran.append(job.route) or apply(job, *rest))
+    ran, apply = [], dispatch.FusedHead.apply
+    monkeypatch.setattr(dispatch.FusedHead, "apply", lambda job, *rest: ran.append(job.route) or apply(job, *rest))
     setup.check(setup.inputs())
     assert ran == [setup.route]
 
@@ -64,10 +64,10 @@ def test_per_token_gradients(setup):
 
 
 @pytest.mark.parametrize(
-    "tokens, depth, vocab", [(1, 32, 150), (5, 33, 50), (5, 8, 129), (3, 72, 1025), (130, 16, 257), (2, 8, 8193)]
+    "tokens, hidden_size, vocab", [(1, 32, 150), (5, 33, 50), (5, 8, 129), (3, 72, 1025), (130, 16, 257), (2, 8, 8193)]
 )
-def test_tile_edges(route, tokens, depth, vocab):
-    hidden, weight, target, bias = route.inputs(tokens, depth, vocab, bias=True, ignored=0)
+def test_tile_edges(route, tokens, hidden_size, vocab):
+    hidden, weight, target, bias = route.inputs(tokens, hidden_size, vocab, bias=True, ignored=0)
     target[-1] = vocab - 1
     route.check([hidden, weight, target, bias])
 
@@ -160,9 +160,9 @@ def test_starting_before_the_labels_have_arrived(reduction, monkeypatch):
     with HOPPER.active():
         dense, sparse = HOPPER.inputs(ignored=0), HOPPER.inputs()
         waited = [HOPPER.check(tensors, reduction=reduction) for tensors in (dense, sparse)]
-        waits, keep = [], Targets.keep
+        waits, valid_tokens = [], Targets.valid_tokens
         monkeypatch.setattr(Targets, "is_under_way", lambda self: True)
-        monkeypatch.setattr(Targets, "keep", lambda *arguments: waits.append(1) or keep(*arguments))
+        monkeypatch.setattr(Targets, "valid_tokens", lambda *arguments: waits.append(1) or valid_tokens(*arguments))
         for tensors, want, restarts in zip((dense, sparse), waited, (0, 1), strict=True):
             assert all(map(torch.equal, HOPPER.check(tensors, reduction=reduction), want))
             assert len(waits) == restarts

@@ -1,0 +1,12 @@
+"""The names of the kernels that the source launches."""
+
+import re
+from pathlib import Path
+
+import logitless.kernels
+
+
+def launched_kernels(hopper=True):
+    paths = Path(logitless.kernels.__file__).parent.rglob("*.py")
+    sources = "".join(path.read_text() for path in paths if hopper or path.stem != "fp8")
+    return set(re.findall(r"\b_\w+(?=\[\()|(?<=launch\()_\w+", re.sub(r"\(\s+", "(", sources)))

@@ -1,0 +1,36 @@
+"""Calls that launch every kernel of the layers, for `offline` to compile."""
+
+import torch
+
+import logitless
+from logitless.kernels.tiles import WIDEST_NORM
+from logitless.ops.backend import force_route
+from logitless.ops.layers.lora import add_low_rank
+from logitless.ops.layers.mlp import mlp
+from logitless.ops.layers.projection import Linear
+
+
+def call_layers():
+    """At a 7B model's sizes, and with the options that need the most registers."""
+
+    def leaves(*shapes, dtype=torch.bfloat16):
+        return [torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+    widest, weight = leaves((2, WIDEST_NORM), WIDEST_NORM, dtype=torch.float32)
+    with force_route("general"):
+        results = [
+            logitless.rms_norm(*leaves((2, 3584), 3584)),
+            logitless.rms_norm(*leaves((2, 128), 128)),
+            logitless.rms_norm(*leaves((2, 896), 896)),
+            *logitless.rms_norm(widest, weight, residual=widest),
+            logitless.swiglu(*leaves((2, 32))),
+            logitless.geglu(*leaves((2, 32))),
+            *logitless.rope(*leaves((1, 28, 2, 128), (1, 4, 2, 128)), *torch.zeros(2, 1, 2, 128)),
+            *logitless.rope(*leaves((1, 8, 2, 80), (1, 8, 2, 80)), *torch.zeros(2, 1, 2, 32), interleaved=True),
+        ]
+        for dtype in (torch.bfloat16, torch.float32):
+            results.append(add_low_rank(lambda: leaves((2, 32))[0], *leaves((2, 16), (16, 32), dtype=dtype)))
+            x, *tensors = leaves((2, 32), (32, 32), 32, (16, 32), (32, 16), dtype=dtype)
+            for linear in (Linear(*tensors, 2.0), Linear(*tensors[:2])):
+                results.append(mlp(x, [linear, linear], linear, "silu"))
+        sum(each.sum() for each in results).backward()
