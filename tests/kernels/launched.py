@@ -8,5 +8,7 @@ import logitless.kernels
 
 def launched_kernels(hopper=True):
     paths = Path(logitless.kernels.__file__).parent.rglob("*.py")
-    sources = "".join(path.read_text() for path in paths if hopper or path.stem != "fp8")
+    sources = "".join(
+        path.read_text() for path in paths if hopper or path.stem not in ("exp_matmul", "target_shift", "fp8")
+    )
     return set(re.findall(r"\b_\w+(?=\[\()|(?<=launch\()_\w+", re.sub(r"\(\s+", "(", sources)))

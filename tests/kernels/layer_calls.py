@@ -10,10 +10,10 @@ from logitless.ops.layers.mlp import mlp
 from logitless.ops.layers.projection import Linear
 
 
-def call_layers():
+def call_layers(half):
     """At a 7B model's sizes, and with the options that need the most registers."""
 
-    def leaves(*shapes, dtype=torch.bfloat16):
+    def leaves(*shapes, dtype=half):
         return [torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in shapes]
 
     widest, weight = leaves((2, WIDEST_NORM), WIDEST_NORM, dtype=torch.float32)
@@ -28,7 +28,7 @@ def call_layers():
             *logitless.rope(*leaves((1, 28, 2, 128), (1, 4, 2, 128)), *torch.zeros(2, 1, 2, 128)),
             *logitless.rope(*leaves((1, 8, 2, 80), (1, 8, 2, 80)), *torch.zeros(2, 1, 2, 32), interleaved=True),
         ]
-        for dtype in (torch.bfloat16, torch.float32):
+        for dtype in (half, torch.float32):
             results.append(add_low_rank(lambda: leaves((2, 32))[0], *leaves((2, 16), (16, 32), dtype=dtype)))
             x, *tensors = leaves((2, 32), (32, 32), 32, (16, 32), (32, 16), dtype=dtype)
             for linear in (Linear(*tensors, 2.0), Linear(*tensors[:2])):

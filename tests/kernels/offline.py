@@ -26,7 +26,9 @@ from logitless.ops.head.types import Head
 from tests.kernels.layer_calls import call_layers
 
 TARGETS = {
+    "sm_75": GPUTarget("cuda", 75, 32),
     "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_86": GPUTarget("cuda", 86, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
@@ -45,6 +47,7 @@ def record_launches(name):
     kernels, launch = {}, JITFunction.run
 
     def compile_instead(function, *args, **kwargs):
+        assert "enable_fp_fusion" in kwargs, f"{function.__name__} leaves fusion to Triton's default"
         kernel = launch(function, *args, **{**kwargs, "warmup": True})
         kernels[kernel.hash] = kernel
 
@@ -103,8 +106,8 @@ def call_fp8():
             project(Head(hidden, weight), Targets(torch.zeros(tokens, dtype=torch.long)), LossOptions(), fp8=True)
 
 
-def call_divergence():
-    hidden, weight = (torch.zeros(rows, 64, dtype=torch.bfloat16, requires_grad=True) for rows in (16, 8192))
+def call_divergence(dtype):
+    hidden, weight = (torch.zeros(rows, 64, dtype=dtype, requires_grad=True) for rows in (16, 8192))
     with force_route("general"):
         for kind in ("forward_kl", "reverse_kl"):
             logitless.linear_divergence(hidden, weight, hidden, weight, kind=kind)
@@ -116,16 +119,15 @@ def call_divergence():
 
 def main(name):
     kernels = record_launches(name)
-    call_layers()
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+    half = torch.float16 if name == "sm_75" else torch.bfloat16  # Before sm_80, bf16 takes the torch route.
+    call_layers(half)
+    for dtype in dict.fromkeys((half, torch.float16, torch.float32)):
         call_head("general", dtype, 16, rich=False)
-    call_head("general", torch.bfloat16, 16, rich=True)
-    call_divergence()
-    # Only sm_90 is given the Hopper route. Its small tile shows that the code is portable; the large one is not.
-    call_head("hopper", torch.bfloat16, 16, rich=False)
-    call_head("hopper", torch.bfloat16, 256 if name == "sm_90" else 16, rich=True)
+    call_head("general", half, 16, rich=True)
+    call_divergence(half)
     if name == "sm_90":
-        call_head("hopper", torch.bfloat16, 256, rich=False)
+        for tokens, rich in ((16, False), (256, True), (256, False)):
+            call_head("hopper", torch.bfloat16, tokens, rich)
         call_fp8()
     json.dump([resources(kernel) for kernel in kernels.values()], sys.stdout)
 

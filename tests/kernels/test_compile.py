@@ -12,10 +12,10 @@ from tests.kernels.launched import launched_kernels
 
 pytest.importorskip("triton")
 
-SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "sm_100": 227 * 1024, "gfx942": 64 * 1024}
+SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
 
 
-@pytest.mark.parametrize("target", SHARED_BYTES)
+@pytest.mark.parametrize("target", SHARED_KIB)
 def test_within_limits(target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     program = [sys.executable, "-m", "tests.kernels.offline", target]
@@ -24,7 +24,7 @@ def test_within_limits(target):
     kernels = json.loads(done.stdout)
     assert {kernel["name"] for kernel in kernels} == launched_kernels(hopper=target == "sm_90")
     for kernel in kernels:
-        assert kernel["shared"] <= SHARED_BYTES[target], kernel
+        assert kernel["shared"] <= SHARED_KIB[target] * 1024, kernel
         assert kernel["registers"] * kernel["threads"] <= (131072 if target == "gfx942" else 65536), kernel
         # Well under the limit, ptxas may itself park a value or two on the stack to fit one more block on a core.
         assert kernel["spilled"] <= (8 if kernel["registers"] < 128 and target != "gfx942" else 0), kernel

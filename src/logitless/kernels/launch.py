@@ -6,10 +6,11 @@ values, dtypes and 16-byte alignment, so a launch that repeats all of those can 
 
 from typing import Any
 
-import torch
-
+from logitless.compat import cuda
 from logitless.kernels import hardware
 
+# Every launch says whether it allows fused multiply-adds, since Triton's default differs between its versions.
+FUSED, UNFUSED = {"enable_fp_fusion": True}, {"enable_fp_fusion": False}
 # Each sequence length adds a few entries.
 MOST_KEPT = 4096
 _VALUES = {int, float, bool, str, type(None)}
@@ -24,8 +25,8 @@ def launch(kernel: Any, programs: int, *arguments: Any, warps: int = 4, fuse: bo
     index = arguments[0].get_device()
     forms = [each if type(each) in _VALUES else (each.dtype, each.data_ptr() % 16) for each in arguments]
     key = id(kernel), index, programs, warps, fuse, *forms
-    if (runner := _runners.get(key)) is not None and index == torch._C._cuda_getDevice():
-        runner(*arguments, stream=torch._C._cuda_getCurrentRawStream(index))
+    if (runner := _runners.get(key)) is not None and index == cuda.current_device():
+        runner(*arguments, stream=cuda.raw_stream(index))
         return
     with hardware.launching_on(arguments[0].device):
         compiled = kernel[(programs,)](*arguments, num_warps=warps, enable_fp_fusion=fuse)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from logitless.kernels import hardware
 from logitless.losses.checks import check_choice
 from logitless.ops.backend import autocast_dtype
 from logitless.ops.checks import IGNORE_INDEX
@@ -179,7 +180,7 @@ def _z_loss_by_count(options: LossOptions, head: Head, targets: Targets) -> Loss
         return options
     checks.check_options(head, options, (), None)
     weights = options.class_weight[targets.valid_tokens(head.vocab, options.class_weight.device).labels]
-    mean = weights.double().sum().item() / max(len(weights), 1)
+    mean = weights.to(hardware.widest_float(weights.device)).sum().item() / max(len(weights), 1)
     return dataclasses.replace(options, z_loss=options.z_loss * mean)
 
 

@@ -1,14 +1,14 @@
 """Matmuls that accumulate in at least fp32 and write into a given tensor, on any device."""
 
 from collections.abc import Sequence
+from itertools import combinations
+from math import prod
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from logitless.kernels import hardware
-
-SLAB = 512
 
 
 def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
@@ -63,17 +63,26 @@ def multiply_terms(out: Tensor, terms: Sequence[tuple[Tensor, Tensor]], rows: sl
 
 
 def _multiply_in_slabs(out: Tensor, left: Tensor, right: Tensor, add: bool, alpha: float) -> None:
-    """Widening a whole operand would take twice the weight's memory."""
-    for rows in spans(out.shape[0], SLAB):
-        for columns in spans(out.shape[1], SLAB):
-            slab = out[rows, columns]
-            total = slab.float() if add else slab.new_zeros(slab.shape, dtype=torch.float32)
-            for inner in spans(left.shape[1], SLAB):
+    """Multiply in fp32, a slab at a time: upcasting a whole operand would take twice the weight's memory."""
+    slab = [*out.shape, left.shape[1]]
+    limit = _slab_entries(*slab)
+    while max(map(prod, combinations(slab, 2))) > limit:
+        slab[slab.index(max(slab))] = -(-max(slab) // 2)
+    for rows in spans(out.shape[0], slab[0] or 1):
+        for columns in spans(out.shape[1], slab[1] or 1):
+            part = out[rows, columns]
+            total = part.float() if add else part.new_zeros(part.shape, dtype=torch.float32)
+            for inner in spans(left.shape[1], slab[2] or 1):
                 total.addmm_(left[rows, inner].float(), right[inner, columns].float(), alpha=alpha)
-            slab.copy_(total)
+            part.copy_(total)
+
+
+def _slab_entries(*sizes: int) -> int:
+    """Bound an upcast operand by a quarter of the tile, so that the slabs shrink with the chunks under a tight cap."""
+    return min(max(min(sizes) * max(sizes) // 4, 2**18), 2**24)
 
 
 def slab_bytes(*sizes: int) -> int:
-    """What `multiply` allocates when it is not native, for a matmul with these three sizes in any order."""
-    a, b, c = (min(size, SLAB) for size in sizes)
-    return 4 * (a * b + b * c + c * a + max(a * b, b * c, c * a))
+    """Count what `multiply` allocates when it is not native, for a matmul with these three sizes in any order."""
+    slabs = [min(prod(pair), _slab_entries(*sizes)) for pair in combinations(sizes, 2)]
+    return 4 * (sum(slabs) + max(slabs))

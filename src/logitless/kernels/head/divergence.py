@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from logitless.kernels.head.logits import LOWEST, UNFUSED, epilogue_arguments, load_logits, times_slope
+from logitless.kernels.head.logits import LOWEST, epilogue_arguments, load_logits, times_slope
 from logitless.kernels.head.types import Epilogue, PairStats
+from logitless.kernels.launch import UNFUSED
 from logitless.kernels.math import exp
 from logitless.kernels.tiles import pair_tile
 

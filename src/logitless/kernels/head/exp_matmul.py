@@ -14,8 +14,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from logitless.kernels import hardware
-from logitless.kernels.head.logits import UNFUSED, apply_epilogue, epilogue_arguments, load_or, times_slope
+from logitless.kernels.head.logits import apply_epilogue, epilogue_arguments, load_or, times_slope
 from logitless.kernels.head.types import Epilogue, Stats
+from logitless.kernels.launch import FUSED, UNFUSED
 from logitless.kernels.math import exp
 from logitless.kernels.tiles import MatmulTile
 
@@ -228,7 +229,9 @@ def sum_partials(partials: Partials, stats: Stats, overflow: Tensor, *, retry: b
     assert partials.rest is not None
     pieces, height = partials.rest.shape
     totals = (getattr(stats, name) for name in Partials._fields)
-    _sum_partials[(triton.cdiv(height, SUM_ROWS.value),)](*partials, *totals, overflow, height, pieces, RETRY=retry)
+    _sum_partials[(triton.cdiv(height, SUM_ROWS.value),)](
+        *partials, *totals, overflow, height, pieces, RETRY=retry, **FUSED
+    )
 
 
 @triton.jit(do_not_specialize=["height", "pieces"])
@@ -242,4 +245,4 @@ def _raise_shift(tops_ptr, rest_ptr, shift_ptr, height, pieces):
 def raise_shift(tops: Tensor, stats: Stats) -> None:
     """Give each row whose sum overflowed its true maximum as its shift. Other rows keep their results to the bit."""
     pieces, height = tops.shape
-    _raise_shift[(triton.cdiv(height, SUM_ROWS.value),)](tops, stats.rest, stats.shift, height, pieces)
+    _raise_shift[(triton.cdiv(height, SUM_ROWS.value),)](tops, stats.rest, stats.shift, height, pieces, **FUSED)

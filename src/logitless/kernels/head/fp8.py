@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from logitless.kernels import hardware
+from logitless.kernels.launch import FUSED
 
 FP8 = torch.float8_e4m3fn
 LARGEST, SLOTS = tl.constexpr(448.0), tl.constexpr(32)
@@ -63,7 +64,9 @@ def split(
     `columns` and `values` [rows, SLOTS] list the outliers. An empty slot has the block's width as its column.
     """
     height, width = block.shape
-    _split[(height,)](block, rest, factor, dense, columns, values, new_factor, dense.shape[1], width, max_slope)
+    _split[(height,)](
+        block, rest, factor, dense, columns, values, new_factor, dense.shape[1], width, max_slope, **FUSED
+    )
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -85,7 +88,7 @@ def transposed(matrix: Tensor, amax: Tensor | None = None) -> Tensor:
     out = matrix.new_empty((width, padded(height)), dtype=FP8)
     source, target = (matrix.view(torch.uint8), out.view(torch.uint8)) if amax is None else (matrix, out)
     programs = triton.cdiv(height, TILE.value) * triton.cdiv(width, TILE.value)
-    _transpose[(programs,)](source, amax, target, matrix.stride(0), height, width, out.shape[1], num_warps=8)
+    _transpose[(programs,)](source, amax, target, matrix.stride(0), height, width, out.shape[1], num_warps=8, **FUSED)
     return out
 
 
@@ -113,7 +116,7 @@ def _add_listed(out_ptr, other_ptr, index_ptr, value_ptr, slots, height, width):
 def add_listed(out: Tensor, other: Tensor, index: Tensor, values: Tensor) -> None:
     """Add `sparse @ other` to `out`. `index` and `values` are [rows, slots]; an index of `len(other)` is empty."""
     across = triton.cdiv(other.shape[1], SPARSE_COLUMNS.value)
-    _add_listed[(len(out), across)](out, other, index, values, index.shape[1], *other.shape)
+    _add_listed[(len(out), across)](out, other, index, values, index.shape[1], *other.shape, **FUSED)
 
 
 @triton.jit(do_not_specialize=["first_row", "last_row", "height"])
@@ -133,4 +136,4 @@ def add_sorted(
     """Add `sparse @ other` to `out`, which begins at `first_row`. Row r's entries, sorted, begin at `starts[r]`."""
     programs, across = 4 * hardware.multiprocessors(out.device), triton.cdiv(other.shape[1], SPARSE_COLUMNS.value)
     last_row = first_row + len(out)
-    _add_sorted[(programs, across)](out, other, rows, starts, index, values, first_row, last_row, *other.shape)
+    _add_sorted[(programs, across)](out, other, rows, starts, index, values, first_row, last_row, *other.shape, **FUSED)

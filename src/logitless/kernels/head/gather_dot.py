@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from logitless.kernels.launch import FUSED
+
 BLOCK = tl.constexpr(1024)
 
 
@@ -29,5 +31,7 @@ def _gather_dot(x_ptr, w_ptr, ids_ptr, out_ptr, count, hidden_size):
 def gather_dot(x: Tensor, w: Tensor, ids: Tensor) -> Tensor:
     """Return `(x @ w.T).gather(1, ids)` without the matmul. `ids` is [tokens, K]."""
     out = x.new_empty(ids.shape, dtype=torch.float32)
-    _gather_dot[(ids.numel(),)](x.contiguous(), w.contiguous(), ids.contiguous(), out, ids.shape[1], x.shape[1])
+    _gather_dot[(ids.numel(),)](
+        x.contiguous(), w.contiguous(), ids.contiguous(), out, ids.shape[1], x.shape[1], **FUSED
+    )
     return out

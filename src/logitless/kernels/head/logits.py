@@ -1,4 +1,8 @@
-"""Device functions that the head's kernels share: the epilogue, its derivative, and a row's scales. All in fp32."""
+"""Device functions that the head's kernels share: the epilogue, its derivative, and a row's scales. All in fp32.
+
+Kernels that subtract the largest logit are launched `UNFUSED`, since it must cancel exactly. A fused multiply-add would
+leave the rounding error of `scale * acc` in the exponent, which overflows for very large logits.
+"""
 
 import triton
 import triton.language as tl
@@ -7,9 +11,6 @@ from logitless.kernels.math import exp, tanh
 
 # Stands for the maximum of nothing. With -inf, a leading block of masked logits would give inf - inf.
 LOWEST = tl.constexpr(-3.4028234e38)
-# Where the largest logit is subtracted, it must cancel exactly. A fused multiply-add would leave the rounding
-# error of `scale * acc` in the exponent, which overflows for very large logits.
-UNFUSED = {"enable_fp_fusion": False}
 
 
 @triton.jit

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from logitless.kernels import hardware
+from logitless.kernels.launch import FUSED
 
 
 @triton.jit
@@ -32,8 +33,8 @@ def rescale(tensor: Tensor, factor: Tensor) -> None:
     """`tensor` is contiguous. `factor` is one number, or a row with one for each column of a matrix."""
     if factor.dim() == 0:
         programs = 8 * hardware.multiprocessors(tensor.device)
-        _rescale[(programs,)](tensor, factor, tensor.numel(), BLOCK=4096, num_warps=8)
+        _rescale[(programs,)](tensor, factor, tensor.numel(), BLOCK=4096, num_warps=8, **FUSED)
     elif tensor.numel():
         height, width = tensor.shape
         programs = triton.cdiv(height, 32) * triton.cdiv(width, 128)
-        _rescale_columns[(programs,)](tensor, factor, height, width, ROWS=32, COLUMNS=128)
+        _rescale_columns[(programs,)](tensor, factor, height, width, ROWS=32, COLUMNS=128, **FUSED)

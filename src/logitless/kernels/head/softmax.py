@@ -11,7 +11,6 @@ from torch import Tensor
 
 from logitless.kernels.head.logits import (
     LOWEST,
-    UNFUSED,
     epilogue_arguments,
     load_logits,
     load_or,
@@ -19,6 +18,7 @@ from logitless.kernels.head.logits import (
     times_slope,
 )
 from logitless.kernels.head.types import Epilogue, GradCoefficients, Stats
+from logitless.kernels.launch import UNFUSED
 from logitless.kernels.math import exp
 from logitless.kernels.tiles import row_tile
 

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from logitless.kernels.head.exp_matmul import RowScales
 from logitless.kernels.head.gather_dot import dot
-from logitless.kernels.head.logits import UNFUSED, apply_epilogue, epilogue_arguments, load_or, row_scales, times_slope
+from logitless.kernels.head.logits import apply_epilogue, epilogue_arguments, load_or, row_scales, times_slope
 from logitless.kernels.head.types import Epilogue, GradCoefficients, Stats
+from logitless.kernels.launch import FUSED, UNFUSED
 
 # Shifting a little above the target leaves more of bf16's range for logits that top it: 63 nats in all.
 HEADROOM = tl.constexpr(22.0)
@@ -103,7 +104,7 @@ def _launch_row_scales(
     _row_scales[(triton.cdiv(height, ROWS),)](
         stats.shift, stats.target_logit, stats.rest, coeffs.hard, coeffs.soft, coeffs.z_loss, coeffs.entropy,
         scales.weight, scales.log_p_weight, scales.target_grad, block, target,
-        0 if block is None else block.stride(0), height, *epilogue, ROWS=ROWS,
+        0 if block is None else block.stride(0), height, *epilogue, ROWS=ROWS, **FUSED,
     )  # fmt: skip
 
 
@@ -128,5 +129,5 @@ def smooth(block: Tensor, target: Tensor, epilogue: Epilogue, scales: RowScales)
     height, width = block.shape
     _smooth[(height * triton.cdiv(width, 2048),)](
         block, target, scales.weight, scales.target_grad, scales.flat, epilogue.class_weight, block.stride(0), width,
-        epilogue.scale, BLOCK=2048,
+        epilogue.scale, BLOCK=2048, **FUSED,
     )  # fmt: skip

@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+from logitless.compat.cuda import scaled_mm
 from logitless.kernels.head import fp8
 from logitless.kernels.head.types import GradCoefficients
 from logitless.ops.head.chunks import ChunkLoop, Task
@@ -65,7 +66,7 @@ def _amax(matrix: Tensor) -> Tensor:
 def _fp8_matmul(out: Tensor, dense: Tensor, other: Tensor, amax: Tensor) -> None:
     """`out = dense @ other.T`. Hopper's fast accumulator keeps 14 bits, too few for a sum of many small terms."""
     scales = torch.ones_like(amax), amax / fp8.LARGEST.value
-    torch._scaled_mm(dense, other.T, *scales, out_dtype=out.dtype, use_fast_accum=False, out=out)
+    scaled_mm(dense, other.T, *scales, out_dtype=out.dtype, use_fast_accum=False, out=out)
 
 
 def _part_rows(rows: int, columns: int) -> int:

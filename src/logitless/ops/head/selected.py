@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from logitless.kernels import hardware
 from logitless.kernels.head.types import Epilogue, GradCoefficients
 from logitless.ops.head.objective import Softmax
 from logitless.ops.head.routes.torch_rows import apply_epilogue
@@ -84,5 +85,6 @@ def selected_gradient(
 def _sum_over_equal(ids: Tensor, values: Tensor) -> Tensor:
     """Sum `values` over a row's equal ids, in fp64 so that the order of a GPU's atomic additions does not show."""
     first = torch.searchsorted(ids.sort(1).values, ids)
-    sums = torch.zeros_like(values, dtype=torch.float64).scatter_add_(1, first, values.double())
+    exact = values.to(hardware.widest_float(values.device))
+    sums = torch.zeros_like(exact).scatter_add_(1, first, exact)
     return sums.gather(1, first).to(values.dtype)

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from logitless.kernels import hardware
 from logitless.kernels.head.types import Stats
 from logitless.ops.head.types import Shard
 
@@ -15,8 +16,8 @@ def merge(stats: Stats, shard: Shard) -> Stats:
     if stats.top_id is not None:
         stats = stats._replace(top_id=stats.top_id + shard.start)
     names = [name for name in Stats._fields if getattr(stats, name) is not None]
-    # fp64 carries the token ids exactly, and the tensor is small.
-    local = torch.stack([getattr(stats, name).double() for name in names])
+    # Even fp32 carries token ids exactly, up to 2**24, and the tensor is small.
+    local = torch.stack([getattr(stats, name).to(hardware.widest_float(stats.shift.device)) for name in names])
     parts = [torch.empty_like(local) for _ in range(dist.get_world_size(shard.group))]
     dist.all_gather(parts, local, group=shard.group)
     ranks = dict(zip(names, torch.stack(parts, 1), strict=True))

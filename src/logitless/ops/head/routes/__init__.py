@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from logitless.compat.cuda import has_scaled_mm
 from logitless.kernels import hardware
 from logitless.ops.backend import forced_route, triton_unsupported_reason
 from logitless.ops.head.objective import LossOptions
@@ -12,6 +13,7 @@ from logitless.ops.head.routes import torch_rows
 from logitless.ops.head.routes.route import Route, RowFunction
 from logitless.ops.head.routes.rowwise import RowwiseRoute
 from logitless.ops.head.types import Head
+from logitless.ops.matmul import is_native
 
 # The least positions, hidden size and multiply-adds a matmul at which FP8 was seen to gain.
 FP8_LEAST = 2048, 896, 10**12
@@ -34,6 +36,16 @@ def choose_route(
 ) -> Choice:
     """Choose the fastest route for matmuls in `dtype`. `hidden_size` is None for logits that already exist."""
     device = torch.device(device)
+    choice = _fastest(device, dtype, hidden_size, lora, capped_smoothing, divergence)
+    if hidden_size is None or choice.name == "hopper" or is_native(device, dtype):
+        return choice
+    upcast = f"{dtype} is upcast in slabs, since this device has no such matmul with a float32 result"
+    return choice._replace(reason=f"{choice.reason}; {upcast}")
+
+
+def _fastest(
+    device: torch.device, dtype: torch.dtype, hidden_size: int | None, lora: bool, capped: bool, divergence: bool
+) -> Choice:
     if reason := triton_unsupported_reason(device, dtype):
         return Choice("torch", reason)
     forced = forced_route()
@@ -49,7 +61,7 @@ def choose_route(
         return Choice("general", f"the hidden size {hidden_size} is not a multiple of 8")
     if lora:
         return Choice("general", "the head has LoRA")
-    if capped_smoothing:
+    if capped:
         return Choice("general", "label smoothing is combined with a soft-cap")
     return Choice("hopper", "bfloat16 matmuls on a Hopper GPU")
 
@@ -76,6 +88,7 @@ def choose_fp8(exact: Choice, head: Head, option: str | None) -> Choice:
     )
     reasons = {
         f"the route is {exact.name} ({exact.reason})": exact.name != "hopper",
+        "this torch has no FP8 matmul": not has_scaled_mm(),
         "the hidden size is not a multiple of 16": hidden_size % 16,
         "an operand is float16": any(x.dtype == torch.float16 for x in operands),
         "the head is too large for 2 GiB of scratch": head.vocab * hidden_size > 2**30 or hidden_size > 8192,
