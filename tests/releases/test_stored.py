@@ -162,9 +162,7 @@ def test_an_example_config_means_the_same(name, tmp_path):
     for path in filter(None, (then["data"], then["eval_data"])):
         (folder / path).resolve().mkdir(parents=True)
     config = read_config(Path(shutil.copy(RELEASE / "examples" / name, folder)))
-    now = dataclasses.asdict(config)
-    now["hub"]["eval_split"] = config.hub.eval_split or "test"  # What None means for a hub name.
-    assert_contains(now, then, name)
+    assert_contains(dataclasses.asdict(config), then, name)
 
 
 @pytest.mark.parametrize("name", MANUAL["names"])
