@@ -59,7 +59,7 @@ def spoil_one_gradient(rank):
     load = train.load_model
 
     def load_spoilt(*arguments):
-        model, calls = load(*arguments), []
+        (model, stops), calls = load(*arguments), []
 
         def spoil(module, inputs):
             hidden = inputs[0].clone()
@@ -70,7 +70,7 @@ def spoil_one_gradient(rank):
             return hidden, *inputs[1:]
 
         model.model.layers[0].register_forward_pre_hook(spoil)
-        return model
+        return model, stops
 
     train.load_model = load_spoilt
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
@@ -198,6 +198,10 @@ def test_added_markers_train_and_reload(configure, tmp_path, tokenizer, capsys, 
     assert (markers["end"] - markers["start"]).norm(dim=1).min() > 1e-3
     if lora:  # It holds the new rows, and not the tables.
         assert max(map(len, load_file(tmp_path / "end" / "adapter_model.safetensors").values())) < 500
+        base = AutoModelForCausalLM.from_pretrained(model)
+        base.resize_token_embeddings(max(rows, 503))
+        ids = torch.arange(498, 503)[None]
+        torch.testing.assert_close(PeftModel.from_pretrained(base, tmp_path / "end")(ids).logits, loaded(ids).logits)
     saved = AutoTokenizer.from_pretrained(tmp_path / "end")
     context, middle = saved([f"{PRE}def f0(x):\n    {SUF}{MID}", "return x + 0<end>"]).input_ids
     assert [context[0], *context[-2:]] == [500, 501, 502]

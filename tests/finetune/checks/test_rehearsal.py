@@ -5,10 +5,13 @@ import json
 import os
 
 import pytest
+from transformers import TrainingArguments
 
 from logitless.cli import main
-from tests.finetune.tiny import infill_rows, run_check, run_train, write_rows
+from tests.finetune.tiny import infill_rows, run_check, run_train, succeed, write_rows
 
+HAS_STRATEGY = hasattr(TrainingArguments, "train_sampling_strategy")
+BY_LENGTH = {"train_sampling_strategy": "group_by_length"} if HAS_STRATEGY else {"group_by_length": True}
 BEST = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
 
 
@@ -41,7 +44,30 @@ def test_both_refuse_a_setting_by_name(config, tmp_path, capsys, training, key):
 
 
 @pytest.mark.parametrize(
-    ("training", "package"), [({"optim": "galore_adamw"}, "galore_torch"), ({"report_to": "mlflow"}, "mlflow")]
+    "training",
+    [
+        {"label_smoothing_factor": 0.1, "neftune_noise_alpha": 5, "optim": "adafactor", "gradient_checkpointing": True},
+        BEST | {"lr_scheduler_type": "reduce_lr_on_plateau", "optim": "sgd", "save_total_limit": 1},
+        {
+            "lr_scheduler_type": "cosine_with_min_lr",
+            "lr_scheduler_kwargs": {"min_lr": 1e-5},
+            "dataloader_drop_last": True,
+            **BY_LENGTH,
+        },
+    ],
+)
+def test_both_accept_sound_settings(config, capsys, no_plot, training):
+    assert run_check(config(training), capsys) == (0, [])
+    assert "step 4/4  evaluation loss" in succeed(config(training), capsys)
+
+
+@pytest.mark.parametrize(
+    ("training", "package"),
+    [
+        ({"optim": "galore_adamw"}, "galore_torch"),
+        ({"optim": "adamw_bnb_8bit"}, "bitsandbytes"),
+        ({"report_to": "mlflow"}, "mlflow"),
+    ],
 )
 def test_a_missing_package_is_a_warning(config, capsys, training, package):
     if importlib.util.find_spec(package):

@@ -38,8 +38,10 @@ def rehearse(config: Config, model: Any, tokenizer: Any, data: Data, findings: F
         if not data.totals["train"].rows or (config.eval_data and not data.totals["eval"].rows):
             return  # The findings say why.
         # Trainer would move the model to its device, which takes weights.
+        stub = torch.nn.Linear(1, 1)
+        stub.config = model.config
         alone = dataclasses.replace(config, engine="auto", packing=False)
-        trainer = build_trainer(alone, torch.nn.Linear(1, 1), tokenizer, data, args)
+        trainer = build_trainer(alone, stub, tokenizer, data, args)
         trainer.model, trainer.pretrained = model, without_adapter(model)
         steps = trainer.check_settings()
         with missing_packages(place, findings):

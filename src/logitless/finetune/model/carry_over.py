@@ -35,9 +35,9 @@ def copy_other_files(source: Pretrained, folder: Path) -> list[str]:
     """Copy the licence and the processor's settings. Return a line for the user if that fails."""
     patterns = [*OTHER_FILES, *(["*.py"] if source.trust_remote_code else [])]
     try:
-        origin = Path(
-            source.location if source.is_local else snapshot_download(source.location, allow_patterns=patterns)
-        )
+        # With the config, which is there already, the client does not warn that nothing matched.
+        wanted = ["config.json", *patterns]
+        origin = Path(source.location if source.is_local else snapshot_download(source.location, allow_patterns=wanted))
     except Exception as error:  # The hub's client has many kinds, and none is worth a trained model.
         return [f"Warning: the licence and the processor of {source.location} could not be fetched: {error}"]
     for file in (file for pattern in patterns for file in origin.glob(pattern)):
@@ -64,8 +64,10 @@ def complete_weights(source: Pretrained, folder: Path, unused: Collection[str], 
     if dtypes or extra:
         rewrite(shards, dtypes, extra)
     trained = json.loads((folder / "config.json").read_bytes())
-    # The source's config describes the whole only if the weights were saved under the source's names.
-    is_part = "text_config" in architecture and "text_config" not in trained and saved.keys() <= original.keys()
+    is_part = "text_config" in architecture and "text_config" not in trained
+    if is_part and (renamed := saved.keys() - original.keys()):  # Then the whole model would not find its weights.
+        lines.append(f"Warning: this is saved as a language model alone, since the source has no {min(renamed)}.")
+        is_part = False
     settings = within(architecture, trained) if is_part else trained
     if dtypes or is_part:
         set_dtype(settings, name_of(commonest_dtype(original if dtypes else saved)))

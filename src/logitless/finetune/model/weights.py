@@ -4,6 +4,7 @@ import json
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -30,7 +31,7 @@ def tensor_files(source: Pretrained) -> dict[str, str]:
 
 
 def stored_tensors(source: Pretrained) -> dict[str, torch.Tensor]:
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     try:
         for name in sorted(set(tensor_files(source).values())):
             file = cached_file(source.location, name)
@@ -51,7 +52,7 @@ def fingerprint(source: Pretrained) -> str:
     return f"{checksum:08x}"
 
 
-def read_architecture(source: Pretrained) -> dict:
+def read_architecture(source: Pretrained) -> dict[str, Any]:
     return json.loads(Path(cached_file(source.location, "config.json")).read_bytes())
 
 

@@ -63,7 +63,7 @@ def deepspeed_settings(config: Config) -> dict[str, Any] | None:
     # DeepSpeed reads the older name only if the newer is absent, and Trainer never does.
     if "bfloat16" in given and given.setdefault("bf16", given["bfloat16"]) != given.pop("bfloat16"):
         raise InputError(f"{file or config.file}: bf16 and bfloat16 are one setting, but differ. Remove one.")
-    settings = copy.deepcopy(FROM_TRAINER | given)
+    settings: dict[str, Any] = copy.deepcopy(FROM_TRAINER | given)
     for key in ("bf16", "fp16"):
         if not isinstance(settings[key], dict):
             raise InputError(

@@ -52,7 +52,8 @@ class TargetMeanTrainer(RunTrainer):
         rows, args = self.eval_dataset if eval_dataset is None else eval_dataset, self.args
         if args.world_size > 1 or args.dataloader_drop_last:
             filler = {"input_ids": rows[0]["input_ids"][:2], "labels": [IGNORE] * 2, "lengths": [2]}
-            rows = ConcatDataset([rows, [filler] * (-len(rows) % (args.eval_batch_size * args.world_size))])
+            fillers: Any = [filler] * (-len(rows) % (args.eval_batch_size * args.world_size))
+            rows = ConcatDataset([rows, fillers])
         return super().get_eval_dataloader(rows)
 
     def prediction_step(self, model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
