@@ -5,6 +5,7 @@ a GPU rounds to nearest, and it multiplies the integers. The kernels do all othe
 rounding to FP8 loses the carry into the exponent.
 """
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -42,6 +43,30 @@ def correct_rounding():
         saturated = torch.tensor(handle.data).clamp(-448, 448).to(torch.float8_e4m3fn)
         return TensorHandle(saturated.view(torch.uint8).numpy(), tl.float8e4nv)
 
+    _skip_idle_work()
     InterpreterBuilder.create_fp_to_fp = convert
     InterpreterBuilder.cast_impl = cast
     InterpreterBuilder.create_dot = lambda builder, a, b, *rest: stock_dot(builder, widen(a), widen(b), *rest)
+
+
+def _skip_idle_work():
+    """Much of the interpreter's time goes on two things that change no result."""
+    from triton.runtime import interpreter
+
+    # It computes overflow checks that only its debug mode reads.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    # And it patches all of `triton.language` at each device function's call, where once a launch will do.
+    patch, run, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        modules = function.__globals__.get("tl"), function.__globals__.get("core")
+        if modules not in patched:
+            patched.add(modules)
+            return patch(function)
+
+    def run_afresh(*args, **kwargs):
+        patched.clear()
+        return run(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, run_afresh

@@ -20,6 +20,8 @@ ROOT = Path(__file__).parents[2]
 # it rounds its logits.
 TOLERANCES = {"fp32": (2e-5, 1e-4), "fp16": (1e-3, 1e-2), "bf16": (3e-3, 5e-2)}
 HANG_SECONDS = 240
+_VARIANTS = "stock", "patched"
+_outcomes = {}
 
 
 class RankFailedError(AssertionError):
@@ -88,7 +90,33 @@ def failure(folder):
 
 
 def results(folder, ranks):
-    return list(zip(*(torch.load(folder / f"results-{index}") for index in range(ranks)), strict=True))
+    """For each entry of the job that all ranks finished, every rank's result."""
+    entries = range(len(list(folder.glob("done-*"))))
+    return [[torch.load(folder / f"result-{number}-{index}") for index in range(ranks)] for number in entries]
+
+
+def stock_and_patched(request):
+    """Both runs of a test that is parametrised by `loop` and `case`. One launch serves all of a loop's selected cases.
+
+    A failure belongs to the case that was running, and the cases after it get a new launch.
+    """
+    if request.node not in _outcomes:
+        loop, items = request.node.callspec.params["loop"], request.session.items
+        later = [item for item in items[items.index(request.node) :] if item.function is request.function]
+        tests = [item for item in later if item.callspec.params["loop"] == loop]
+        folder, error = request.getfixturevalue("tmp_path"), None
+        try:
+            run([(loop, test.callspec.params["case"], variant) for test in tests for variant in _VARIANTS], folder)
+        except RankFailedError as failed:
+            error = failed
+        found = results(folder, loop.ranks)
+        outcomes = list(zip(found[::2], found[1::2], strict=False))
+        if error:
+            outcomes = [*outcomes[: len(tests) - 1], error]
+        _outcomes.update(zip(tests, outcomes, strict=False))
+    if isinstance(outcome := _outcomes.pop(request.node), RankFailedError):
+        raise outcome
+    return outcome
 
 
 def assert_same_training(got, want, precision):
@@ -134,5 +162,16 @@ def check(request, loop, case, route="torch", reference=None):
     """The patched model trains as the stock one does, and every one of its calls is fused."""
     label(request, loop.name, case.name, loop.device)
     want, got = run([(reference or loop, case, "stock"), (loop, case, "patched")], request.getfixturevalue("tmp_path"))
+    _compare(request, got, want, loop, route)
+
+
+def check_in_one_launch(request, loop, case, route="torch"):
+    """As `check`, in the launch that this test shares with its loop's other cases."""
+    label(request, loop.name, case.name, loop.device)
+    want, got = stock_and_patched(request)
+    _compare(request, got, want, loop, route)
+
+
+def _compare(request, got, want, loop, route):
     request.node.user_properties.append(("error", assert_same_training(got, want, loop.precision)))
     assert_fused(got, route)

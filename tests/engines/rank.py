@@ -50,15 +50,14 @@ def train(loop, case, variant):
 def run_job(rank):
     """Train each variant in turn, and save its result or its error."""
     warnings.simplefilter("error", FallbackWarning)
-    results = []
     try:
-        for loop, case, variant in pickle.loads(Path("job").read_bytes()):
-            results.append(train(loop, case, variant))
+        for number, (loop, case, variant) in enumerate(pickle.loads(Path("job").read_bytes())):
+            torch.save(train(loop, case, variant), f"result-{number}-{rank}")
             dist.barrier()
+            Path(f"done-{number}").touch()
     except Exception:
         Path(f"error-{rank}").write_text(f"in the {variant} run, on rank {rank}:\n{traceback.format_exc()}")
         os._exit(1)
-    torch.save(results, f"results-{rank}")
     dist.barrier()
     os._exit(0)  # Engines' destructors can hang or crash once another rank has gone.
 

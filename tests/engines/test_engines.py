@@ -70,7 +70,7 @@ MATRIX = [
     [pytest.param(loop, case, id=f"{loop.name}: {case.name}") for loop, some in MATRIX for case in some],
 )
 def test_trains_as_stock(request, loop, case):
-    launch.check(request, loop, case)
+    launch.check_in_one_launch(request, loop, case)
 
 
 def test_a_split_head_equals_a_whole_one(request):

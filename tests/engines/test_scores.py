@@ -60,4 +60,4 @@ MATRIX = [
     [pytest.param(loop, case, id=f"{loop.name}: {case.name}") for loop, some in MATRIX for case in some],
 )
 def test_trains_as_stock(request, loop, case):
-    launch.check(request, loop, case)
+    launch.check_in_one_launch(request, loop, case)

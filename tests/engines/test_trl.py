@@ -81,11 +81,11 @@ NAMES = {"zero3": "ZeRO-3", "fsdp2": "FSDP2", "ddp": "DDP"}
         for case in some
     ],
 )
-def test_trains_as_stock(request, tmp_path, loop, case):
+def test_trains_as_stock(request, loop, case):
     if case.lora is not None:
         launch.skip_deepspeed_with_lora_where_broken(loop.engine)
     launch.label(request, loop.name, case.name, loop.device)
-    stock, patched = launch.run([(loop, case, "stock"), (loop, case, "patched")], tmp_path)
+    stock, patched = launch.stock_and_patched(request)
     for want, got in zip(stock, patched, strict=True):
         want, got = trl_runs.Run(**want["run"]), trl_runs.Run(**got["run"])
         trl_runs.assert_same(got, want)

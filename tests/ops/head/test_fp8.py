@@ -89,11 +89,11 @@ def test_a_frozen_head_and_frozen_inputs(matmuls):
 @pytest.mark.parametrize("chunks", [2, 8, 16])
 def test_chunks_parts_and_slabs(chunks, matmuls, monkeypatch):
     monkeypatch.setattr(plan, "SPLIT_K_ENTRIES", 0)
-    monkeypatch.setattr(plan._Planner, "fits", lambda self, tiling: tiling.rows <= 80 // chunks)
+    monkeypatch.setattr(plan._Planner, "fits", lambda self, tiling: tiling.rows <= 32 // chunks)
     monkeypatch.setattr(fp8, "_part_rows", lambda rows, columns: -(-rows // 2))
     monkeypatch.setattr(fp8, "SLAB_ROWS", 128)
     with watched_plans() as ran:
-        check(HOPPER.inputs(80, 32, 200, ignored=0))
+        check(HOPPER.inputs(32, 32, 200, ignored=0))
     assert ran[0][1].fp32 == (chunks > 8) and len(matmuls) == 3 * chunks
 
 

@@ -63,7 +63,7 @@ def test_masked_tokens_leave_the_entropy_finite(route):
 @pytest.mark.parametrize("epilogue", [{}, TRANSFORM], ids=["bare", "epilogue"])
 def test_selected_ids(setup, support, epilogue):
     tensors = setup.inputs((3, 4), bias=True)
-    ids = chosen_ids(tensors[2], 40, seed=1)
+    ids = chosen_ids(tensors[2], 10, seed=1)
     options = {"score_ids": ids[..., [0, 1, 2, 5, -1]], "support_ids": ids if support else None, **epilogue}
     check(setup, tensors, ("log_probs", "score_log_probs", "entropy"), outputs=("entropy",), **options)
 

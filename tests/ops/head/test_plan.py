@@ -59,16 +59,19 @@ def test_bf16_rounding_does_not_build_up_over_chunks(chunks, monkeypatch):
 
 @pytest.mark.parametrize("setup", TORCH[1:], ids=str)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize("limit", [3 * MIB, 6 * MIB, 20 * MIB])
-def test_scratch_bytes_caps_the_memory(setup, reduction, limit):
-    hidden, weight, target, _ = setup.inputs(1024, 256, 8000)
-    options = {"reduction": reduction, "scratch_bytes": limit, "softcap": 20.0}
-    with setup.active():
-        setup.check([hidden, weight, target], **options)
-        peak = peak_bytes(
-            lambda: reference.evaluate(logitless.linear_cross_entropy, [hidden, weight, target], **options)
-        )
-    assert 0 < peak - hidden.nbytes - weight.nbytes <= limit
+def test_scratch_bytes_caps_the_memory(setup, reduction):
+    tensors = hidden, weight, _ = setup.inputs(1024, 256, 8000)[:3]
+    options, got = {"reduction": reduction, "softcap": 20.0}, []
+    want = reference.evaluate(reference.linear_cross_entropy, [*map(reference.exact, tensors)], **options)
+
+    def run():
+        got.append(reference.evaluate(logitless.linear_cross_entropy, tensors, **options))
+
+    for limit in (3 * MIB, 6 * MIB, 20 * MIB):
+        options["scratch_bytes"] = limit
+        with setup.active():
+            assert 0 < peak_bytes(run) - hidden.nbytes - weight.nbytes <= limit
+        reference.assert_matches(got.pop(), want, setup.dtype)
 
 
 @pytest.mark.parametrize("setup", TORCH[1:3], ids=str)
