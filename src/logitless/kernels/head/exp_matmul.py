@@ -86,9 +86,8 @@ def _epilogue(
         else:
             weight = tl.load(weight_ptr + rows, live, 0.0)[:, None]
             if log_p_weight_ptr is not None:
-                weight = tl.fma(
-                    tl.load(log_p_weight_ptr + rows, live, 0.0)[:, None], tl.maximum(shifted, -128.0), weight
-                )
+                log_p_weight = tl.load(log_p_weight_ptr + rows, live, 0.0)[:, None]
+                weight = tl.fma(log_p_weight, tl.maximum(shifted, -128.0), weight)
             e = tl.where(is_target, tl.load(target_grad_ptr + rows, live, 0.0)[:, None], e * weight)
             if flat_ptr is not None:
                 e -= tl.load(flat_ptr + rows, live, 0.0)[:, None] * class_weight[None, :]

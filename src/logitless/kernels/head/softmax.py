@@ -9,14 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from logitless.kernels.head.logits import (
-    LOWEST,
-    epilogue_arguments,
-    load_logits,
-    load_or,
-    row_scales,
-    times_slope,
-)
+from logitless.kernels.head.logits import LOWEST, epilogue_arguments, load_logits, load_or, row_scales, times_slope
 from logitless.kernels.head.types import Epilogue, GradCoefficients, Stats
 from logitless.kernels.launch import UNFUSED
 from logitless.kernels.math import exp

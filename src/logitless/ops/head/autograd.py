@@ -95,9 +95,8 @@ def _early_needs(job: Job, operands: Operands, needs: Needs) -> Needs:
     if job.uniform:
         return needs
     # The weights' recomputation can serve the inputs too, whichever scores turn out to be used.
-    return (
-        Needs() if needs.weights and any(is_differentiable(job, name) for name in job.outputs) else needs.only_inputs()
-    )
+    will_recompute = needs.weights and any(is_differentiable(job, name) for name in job.outputs)
+    return Needs() if will_recompute else needs.only_inputs()
 
 
 def _use_early(job: Job, valid: ValidTokens, pending: dict[str, Pending], upstream: Tensor) -> dict[str, Tensor]:
@@ -105,9 +104,8 @@ def _use_early(job: Job, valid: ValidTokens, pending: dict[str, Pending], upstre
         return finalize_all(job, pending, upstream)
     each = valid.take(upstream)
     # An ignored token's upstream gradient may be NaN, as under a mean over an empty row. Its own must stay 0.
-    found = finalize_all(
-        job, {name: early for name, early in pending.items() if name not in WEIGHTS}, valid.spread(each)
-    )
+    inputs = {name: early for name, early in pending.items() if name not in WEIGHTS}
+    found = finalize_all(job, inputs, valid.spread(each))
     weights = {name: early for name, early in pending.items() if name in WEIGHTS}
     if weights and bool((each == each[:1]).all()):  # this waits for the device, which is far cheaper than a matmul
         found |= finalize_all(job, weights, each[:1].sum())

@@ -111,10 +111,7 @@ class Fp8ChunkLoop(ChunkLoop):
             speculation = tile.speculation if rows.start == 0 else None
             part = Tile([(x[rows], w)], tile.target[rows], tile.epilogues, tile.stats.rows(rows), speculation, {})
             block = scratch[: rows.stop - rows.start, : len(w)]
-            exact = cast(
-                Tensor, self.route.run(part, compute_stats=compute_stats, coeffs=coeffs.rows(rows), block=block)
-            )
-            fp8.split(
-                block, part.stats.rest, exact, abs(tile.epilogue.scale), *(each[rows] for each in (*split, factor))
-            )
+            exact = self.route.run(part, compute_stats=compute_stats, coeffs=coeffs.rows(rows), block=block)
+            results = (each[rows] for each in (*split, factor))
+            fp8.split(block, part.stats.rest, cast(Tensor, exact), abs(tile.epilogue.scale), *results)
         return split, factor

@@ -84,12 +84,8 @@ class Targets:
             if self._count(vocab) < len(self._flat):
                 raise SpeculationFailed
 
-        return ValidTokens(
-            self._flat.to(device),
-            None,
-            self.labels.shape,
-            Speculation(self._mask.all().to(device, torch.int32), confirm),
-        )
+        speculation = Speculation(self._mask.all().to(device, torch.int32), confirm)
+        return ValidTokens(self._flat.to(device), None, self.labels.shape, speculation)
 
     def valid_tokens(self, vocab: int, device: torch.device) -> ValidTokens:
         if not hasattr(self, "_summary"):  # made inside a compiled region and used outside it

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -69,9 +70,8 @@ class HeadPasses:
     @staticmethod
     def new_stats(job: Job, rows: int, device: torch.device) -> Any:
         optional = [name for output in job.outputs for name in OUTPUTS[output].stats]
-        return Stats.allocate(
-            rows, optional + ["logit_sum"] * (job.label_smoothing > 0), at_least_fp32(job.dtype), device
-        )
+        optional += ["logit_sum"] * (job.label_smoothing > 0)
+        return Stats.allocate(rows, optional, at_least_fp32(job.dtype), device)
 
     def forward(self, needs: Needs, later: Needs) -> Forward:
         """Compute the results, and the gradients in `needs` for an upstream gradient of 1. `later` has the others."""
@@ -96,9 +96,8 @@ class HeadPasses:
         scores = {name: self.valid.take(gradient) for name, gradient in scores.items()}
         if scores:
             coeffs = add_score_gradients(coeffs, scores, self._softmax(stats))
-        return finalize_all(
-            self.job, self._run(Task(stats, False, needs, coeffs), Needs(), scores.get("selected")), None
-        )
+        pending = self._run(Task(stats, False, needs, coeffs), Needs(), scores.get("selected"))
+        return finalize_all(self.job, pending, None)
 
     def results(self, stats: Any) -> tuple[Tensor, list[Tensor]]:
         softmax = self._softmax(stats)
@@ -177,10 +176,8 @@ class HeadPasses:
         if coeffs is None:
             return task
         if selected is not None:
-            ids = self._ids()
-            values = selected_gradient(
-                self._local_selected(), ids, selected, coeffs, self._softmax(task.stats), self.epilogue
-            )
+            ids, softmax = self._ids(), self._softmax(task.stats)
+            values = selected_gradient(self._local_selected(), ids, selected, coeffs, softmax, self.epilogue)
             inside = (ids >= self.start) & (ids < self.start + self.width)
             entries = Entries(ids - self.start, torch.where(inside, values, 0))
         if self.has_fp16:
@@ -200,9 +197,8 @@ class HeadPasses:
         if not ids.numel() or not self.width:
             return torch.zeros_like(ids, dtype=self.dtype)
         limit = min(self.job.scratch_bytes or STATS_SCRATCH, STATS_SCRATCH)
-        return selected_logits(
-            self.terms(), self.epilogue, self.valid.index, ids - self.start, self.job.route == "torch", limit
-        )
+        in_torch = self.job.route == "torch"
+        return selected_logits(self.terms(), self.epilogue, self.valid.index, ids - self.start, in_torch, limit)
 
     def _selected(self) -> Tensor:
         selected = self._local_selected()
@@ -216,16 +212,8 @@ class HeadPasses:
             logits = logits.contiguous()
         if task.coeffs is not None:
             out = logits.new_empty(logits.shape) if index is None else logits.new_zeros(logits.shape)
-        row_function(self.job.route)(
-            logits,
-            self.valid.labels,
-            self.epilogue,
-            task.stats,
-            compute_stats=task.compute_stats,
-            coeffs=task.coeffs,
-            out=out,
-            index=index,
-        )
+        rows = partial(row_function(self.job.route), logits, self.valid.labels, self.epilogue, task.stats)
+        rows(compute_stats=task.compute_stats, coeffs=task.coeffs, out=out, index=index)
         return {} if out is None else {"hidden": Pending(out, None)}
 
 
@@ -267,10 +255,8 @@ class DivergencePasses(HeadPasses):
         return DivergenceRoute(self.job.dtype, cast(float, self.job.beta), in_torch=self.job.route == "torch")
 
     def epilogues(self) -> list[Epilogue]:
-        return [
-            self.epilogue,
-            Epilogue(self.job.teacher_scale, self.job.teacher_cap, self.constants.teacher_bias, None),
-        ]
+        teacher = Epilogue(self.job.teacher_scale, self.job.teacher_cap, self.constants.teacher_bias, None)
+        return [self.epilogue, teacher]
 
     def terms(self) -> list[Term]:
         hidden, weight = cast(Tensor, self.constants.teacher_hidden), cast(Tensor, self.constants.teacher_weight)

@@ -15,7 +15,7 @@ from logitless.ops.head.routes.rowwise import RowwiseRoute
 from logitless.ops.head.types import Head
 from logitless.ops.matmul import is_native
 
-# The least positions, hidden size and multiply-adds a matmul at which FP8 was seen to gain.
+# The least positions, hidden size and multiply-adds per matmul at which FP8 was seen to gain.
 FP8_LEAST = 2048, 896, 10**12
 
 
