@@ -27,7 +27,7 @@ def gpu(monkeypatch):
             raise card.error
         return SimpleNamespace(get_current_target=lambda: None)
 
-    monkeypatch.setattr(type(triton.runtime.driver), "active", property(start))
+    monkeypatch.setattr(triton.runtime, "driver", type("Driver", (), {"active": property(start)})())
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     monkeypatch.setattr(hardware, "_HAS_COMPILER", True)
     monkeypatch.setattr(hardware, "_try_fp32_output", lambda _, dtype: card.major >= 8 or dtype == torch.float16)

@@ -4,6 +4,10 @@ import pytest
 import torch
 
 import logitless
+from logitless.ops.head.dispatch import project
+from logitless.ops.head.labels import Targets
+from logitless.ops.head.objective import LossOptions
+from logitless.ops.head.types import Head
 from tests.ops import reference
 from tests.ops.setups import DEVICE, TORCH, Setup
 
@@ -67,3 +71,12 @@ def test_a_bad_label_is_still_an_exception(route):
     check(route, [hidden, weight, target])
     with pytest.raises(ValueError, match="label 150 at position"):
         check(route, [hidden, weight, torch.full_like(target, 150)])
+
+
+def test_a_number_as_the_divisor():
+    def loss(hidden, weight, target, _):
+        return project(Head(hidden, weight), Targets(target), LossOptions(), divisor=18).value
+
+    with TORCH[1].active() as setup:
+        got = reference.evaluate(torch.compile(loss, fullgraph=True, backend="aot_eager"), setup.inputs())
+        reference.assert_matches([2 * each for each in got], setup.check(setup.inputs()), setup.dtype)

@@ -76,9 +76,7 @@ def _row_scales(
 
 def compute_row_scales(stats: Stats, coeffs: GradCoefficients) -> RowScales:
     weight, target_grad = (stats.rest.new_empty(len(stats.rest)) for _ in range(2))
-    scales = RowScales(
-        weight, None if coeffs.entropy is None else weight.new_empty(len(weight)), target_grad, coeffs.flat
-    )
+    scales = RowScales(weight, None if coeffs.entropy is None else torch.empty_like(weight), target_grad, coeffs.flat)
     _launch_row_scales(stats, coeffs, scales, None, None, (None, None))
     return scales
 

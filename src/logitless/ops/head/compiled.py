@@ -38,7 +38,7 @@ _JOB_FIELDS = {
 _ARGUMENTS = "Tensor?[] operands, Tensor labels, Tensor?[] constants, int ignore_index, bool[] needs, str outputs, " + (
     ", ".join(f"{kind} {name}" for name, kind in _JOB_FIELDS.items())
 )
-_OPERANDS = len(Operands._fields)
+_OPERANDS, _DIVISOR = len(Operands._fields), Constants._fields.index("divisor")
 _TENSORS = _OPERANDS + 1 + len(Constants._fields)
 
 
@@ -163,11 +163,9 @@ def project_traced(
     job: Job, targets: Targets, constants: Constants, needs: Needs, placeholder: Tensor | None, operands: Operands
 ) -> tuple[Any, ...]:
     """Return what `FusedHead.apply` does, through operators that torch.compile can trace."""
-    if isinstance(constants.divisor, (int, float)):
-        constants = constants._replace(
-            divisor=operands.hidden.new_full((), constants.divisor, dtype=at_least_fp32(job.dtype))
-        )
     tensors = [x.detach() if isinstance(x, Tensor) else x for x in constants]
+    if isinstance(divisor := constants.divisor, (int, float)):
+        tensors[_DIVISOR] = operands.hidden.new_full((), divisor, dtype=at_least_fp32(job.dtype))
     plain = (targets.ignore_index, list(needs), " ".join(job.outputs), *[getattr(job, name) for name in _JOB_FIELDS])
     value, placeholder_copy, *outputs = _Traced.apply(job, plain, placeholder, *operands, targets.labels, *tensors)
     named = zip(job.outputs, outputs, strict=True)

@@ -152,9 +152,8 @@ def add_score_gradients(
     if "logsumexp" in upstreams:
         coeffs = coeffs._replace(soft=add(coeffs.soft, upstreams["logsumexp"]))
     if "entropy" in upstreams:  # its gradient is -p * (log p + entropy)
-        coeffs = coeffs._replace(
-            soft=add(coeffs.soft, -upstreams["entropy"] * softmax.entropy()), entropy=-upstreams["entropy"]
-        )
+        entropy = -upstreams["entropy"]
+        coeffs = coeffs._replace(soft=add(coeffs.soft, entropy * softmax.entropy()), entropy=entropy)
     if "mean_logits" in upstreams:
         coeffs = coeffs._replace(flat=add(coeffs.flat, -upstreams["mean_logits"] / softmax.vocab))
     return coeffs

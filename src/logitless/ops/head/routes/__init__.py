@@ -40,7 +40,7 @@ def choose_route(
     if hidden_size is None or choice.name == "hopper" or is_native(device, dtype):
         return choice
     upcast = f"{dtype} is upcast in slabs, since this device has no such matmul with a float32 result"
-    return choice._replace(reason=f"{choice.reason}; {upcast}")
+    return Choice(choice.name, f"{choice.reason}; {upcast}")  # torch 2.8 cannot trace `_replace`.
 
 
 def _fastest(
@@ -82,10 +82,8 @@ def option_against_fp8(
 def choose_fp8(exact: Choice, head: Head, option: str | None) -> Choice:
     """Return the `exact` route with its backward matmuls in FP8, or else as it is, with the reason."""
     operands, hidden_size = [x for x in (head.hidden, head.weight) if x is not None], head.hidden.shape[-1]
-    positions = head.hidden.numel() // hidden_size
-    is_small = (
-        positions < FP8_LEAST[0] or hidden_size < FP8_LEAST[1] or positions * hidden_size * head.vocab < FP8_LEAST[2]
-    )
+    positions, work = head.hidden.numel() // hidden_size, head.hidden.numel() * head.vocab
+    is_small = positions < FP8_LEAST[0] or hidden_size < FP8_LEAST[1] or work < FP8_LEAST[2]
     reasons = {
         f"the route is {exact.name} ({exact.reason})": exact.name != "hopper",
         "this torch has no FP8 matmul": not has_scaled_mm(),
@@ -95,9 +93,8 @@ def choose_fp8(exact: Choice, head: Head, option: str | None) -> Choice:
         "the head is split over ranks": head.shard is not None,
         "the head or the batch is too small to gain from it": is_small,
     }
-    if reason := option or _first(reasons):
-        return exact._replace(fp8_unsupported_reason=reason)
-    return exact._replace(fp8=True)
+    reason = option or _first(reasons)
+    return Choice(exact.name, exact.reason, reason is None, reason or "")
 
 
 def why_exact(choice: Choice) -> str:
