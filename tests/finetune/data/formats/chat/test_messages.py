@@ -56,6 +56,17 @@ def test_a_mapping_or_a_null_reaches_a_template_that_tells_it_from_text(template
     assert encoding.texts == [encoding.tokenizer.apply_chat_template(replaced(index, message), tokenize=False)]
 
 
+def test_nulls_that_a_table_filled_in_are_dropped_and_meant_ones_stay():
+    def row(arguments, properties):
+        tool = {"name": "temp", "parameters": {"properties": {"city": {"default": None}} | properties}}
+        return {"messages": [user("Q"), assistant(None, {"city": None} | arguments)], "tools": [tool]}
+
+    filled, clean = Encoding("qwen2_5", row({"x": None}, {"x": None})), Encoding("qwen2_5", row({}, {}))
+    assert (
+        filled.shown == clean.shown and '{"city": null}' in clean.trained[0][0] and '"default": null' in clean.texts[0]
+    )
+
+
 def test_an_opening_greeting_is_context():
     encoding = Encoding("qwen2_5", [assistant("Welcome"), user("Q"), assistant("A")])
     assert encoding.trained == [["A<|im_end|>"]] and "Welcome" in encoding.texts[0] and not encoding.findings

@@ -172,3 +172,11 @@ def test_a_template_that_acts_on_a_sentinel_still_gives_its_own_text():
 def test_two_answers_in_a_row_do_not_train_the_header_between_them():
     encoding = Encoding("olmo3_think", [user("Q"), assistant("A"), assistant("<think>x</think>B"), *TWO_TURNS])
     assert encoding.trained[0][:2] == ["A<|im_end|>", "x</think>B<|im_end|>"]
+
+
+def test_the_advice_for_a_template_that_rewrites_the_prompt_works():
+    rewriting = CHATML.replace("{{ m.content }}", "{{ messages | length }}{{ m.content | length }}")
+    rewriting = rewriting.replace("<|im_end|>", "{{ m.content }}<|im_end|>")
+    assert "rendered texts as 'prompt' and 'completion'" in Encoding(rewriting, TWO_TURNS).findings[0].message
+    row = {"prompt": "<|im_start|>user\n12Hi<|im_end|>\n<|im_start|>assistant\n", "completion": "25Hello<|im_end|>\n"}
+    assert Encoding(rewriting, row).trained == [["25Hello<|im_end|>\n"]]

@@ -19,6 +19,7 @@ SHAREGPT_KEYS = {"from": "role", "value": "content"}
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # OpenAI's, and those of other trainers. 0 or false makes a message context only.
 TRAINING_KEYS = ("weight", "train", "training")
+NULLABLE = ("default", "const")  # In a JSON Schema.
 TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -63,8 +64,36 @@ def read_chat(fields: Mapping[str, Any], key: str, context_key: str = "") -> Cha
     messages = [read_message(message, number) for number, message in written]
     messages[: len(context)] = map(as_context, messages[: len(context)])
     functions = [{"type": "function", "function": function} for function in list_field(fields, "functions")]
-    tools = [as_object(tool, "each of 'tools'") for tool in list_field(fields, "tools")]
-    return Chat(system_message(fields) + messages, tools + functions)
+    tools = without_nulls([*(as_object(tool, "each of 'tools'") for tool in list_field(fields, "tools")), *functions])
+    declared = dict(filter(None, map(declared_arguments, tools)))
+    return Chat(system_message(fields) + [without_filler(message, declared) for message in messages], tools)
+
+
+def without_nulls(schema: Any) -> Any:
+    """Drop from tools the nulls that a table has filled in for other rows' keys. Only a few keywords can mean one."""
+    if isinstance(schema, list):
+        return [without_nulls(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    return {key: without_nulls(each) for key, each in schema.items() if each is not None or key in NULLABLE}
+
+
+def declared_arguments(tool: dict[str, Any]) -> tuple[str, set[str]] | None:
+    match tool.get("function", tool):
+        case {"name": str(name), "parameters": {"properties": dict(properties)}}:
+            return name, set(properties)
+    return None
+
+
+def without_filler(message: Message, declared: Mapping[str, set[str]]) -> Message:
+    """Drop each null argument that the called tool does not have, which a table has filled in likewise."""
+
+    def cleaned(call: Call) -> Call:
+        own = declared.get(call.name, call.arguments)
+        arguments = {key: value for key, value in call.arguments.items() if value is not None or key in own}
+        return dataclasses.replace(call, arguments=arguments)
+
+    return dataclasses.replace(message, calls=tuple(map(cleaned, message.calls))) if message.calls else message
 
 
 def read_message(written: Any, number: int) -> Message:
