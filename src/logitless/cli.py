@@ -61,11 +61,12 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("config", type=Path, metavar="CONFIG.yaml", help="names the model, data and settings")
         command.add_argument("--engine", choices=ENGINES, help="in place of the config's engine")
     earlier = train.add_mutually_exclusive_group()
-    earlier.add_argument("--overwrite", action="store_true", help="delete the output folder's model and checkpoints")
+    earlier.add_argument("--overwrite", action="store_true", help="replace the output folder's model and checkpoints")
     earlier.add_argument("--resume", action="store_true", help="go on from the last complete checkpoint, if any")
     train.add_argument("--skip-check", action="store_true", help="train despite the check's errors, where possible")
     train.set_defaults(run=run_train)
     check.add_argument("--json", action="store_true", help="print one JSON object")
+    check.add_argument("--row", action="append", default=[], metavar="FILE:LINE", help="also show this row's samples")
     check.add_argument("--deepspeed-version", metavar="X.Y.Z", help="the one that will train, if not the one here")
     check.set_defaults(run=run_check)
 
@@ -111,12 +112,12 @@ def run_check(args: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # Whatever a library prints must not get into the JSON.
         from logitless.finetune.checks.run import check_config
         from logitless.finetune.run.arguments import check_arguments
-        from logitless.finetune.run.display import Display
+        from logitless.finetune.run.progress import Display
 
         display = Display(is_main_process=True)
         check_arguments(config)
         with display.console.status("Checking"):
-            report = check_config(config, deepspeed_version=args.deepspeed_version).report
+            report = check_config(config, deepspeed_version=args.deepspeed_version, rows=args.row).report
     if args.json:
         print(json.dumps(report.as_json(), indent=2))
     else:

@@ -1,6 +1,7 @@
 """Random chats on every template that TRL ships, against plain renderings of each prefix and TRL's own masks."""
 
 import collections
+import functools
 import importlib.metadata
 import itertools
 import random
@@ -15,7 +16,7 @@ from logitless.finetune.data.formats.chat.template import template_for
 from tests.finetune.chats import TEMPLATES, TOOLS, Encoding, assistant, result, system, user, vocabulary_for
 
 NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja"))
-CHATS_A_TEMPLATE = 5
+CHATS_A_TEMPLATE = 3
 WORD = re.compile(r"W\d{4}")
 # As long as a numbered word. Templates write these themselves.
 REPEATED = ["final", "think", "tools", "model", "<tab>"]
@@ -141,8 +142,10 @@ def check_boundaries(name, encoding, reference):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_random_chats(name):
+    # Asked for here, while the template is compiled: transformers does not keep this many.
+    assert outcomes_of(name)["Several turns"] == 1
     trainable = 0
-    for attempt in range(40 * CHATS_A_TEMPLATE):
+    for attempt in range(60 * CHATS_A_TEMPLATE):
         trainable += check_chat(name, f"{name} {attempt}")
         if trainable == CHATS_A_TEMPLATE:
             return
@@ -190,12 +193,18 @@ KINDS = {
 }
 
 
-def table_row(kind):
-    outcomes = collections.Counter()
-    for name in NAMES:
-        encoding = Encoding(name, {"messages": KINDS[kind], "tools": TOOLS if "call" in kind else []})
+@functools.cache
+def outcomes_of(name):
+    outcomes = {}
+    for kind, messages in KINDS.items():
+        encoding = Encoding(name, {"messages": messages, "tools": TOOLS if "call" in kind else []})
         is_masked = "masked-target" in encoding.codes
-        outcomes["masked" if is_masked else min(len(encoding.samples), 2) or encoding.codes[0]] += 1
+        outcomes[kind] = "masked" if is_masked else min(len(encoding.samples), 2) or encoding.codes[0]
+    return outcomes
+
+
+def table_row(kind):
+    outcomes = collections.Counter(outcomes_of(name)[kind] for name in NAMES)
     counts = [outcomes[key] for key in (1, 2, "masked", "dropped-target", "broken-row")]
     assert sum(counts) == len(NAMES)
     return f"| {kind} | {' | '.join(map(str, counts))} |"

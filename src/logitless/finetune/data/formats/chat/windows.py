@@ -68,7 +68,9 @@ class Windows:
                 "Raise max_length if later answers depend on earlier turns.",
             )
         if windows and not self.stops:
-            message = "the chat template ends a turn with no control token, so the model does not learn to stop."
+            message = (
+                "the chat template ends a turn with none of the tokenizer's control tokens, so nothing stops the model."
+            )
             fix = "Set `chat_template:` in the config to a template that ends each answer with `eos_token`."
             self.findings.warn("no-end-token", self.place, message, fix)
         return [sample for window in windows for sample in window]
