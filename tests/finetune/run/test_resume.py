@@ -191,6 +191,7 @@ def test_losses_on_other_evaluation_data_are_not_compared(config, tmp_path, caps
     assert " before, " not in succeed(config(**settings), capsys, "--resume")
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="it cannot read the stored tokenizer")
 def test_a_first_release_checkpoint_names_what_changed_too(tmp_path, capsys):
     runs = shutil.copytree(FIRST_RELEASE, tmp_path / "runs")
     config = runs / "lora.yaml"

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
+import torch
+
 from logitless.finetune.checks.tables import Embeddings, Table, UnreadableTableError, trains
 from logitless.finetune.checks.untrained import Untrained, find_untrained
 from logitless.finetune.data.formats.vocabulary import Vocabulary
@@ -117,7 +119,8 @@ def has_position_table(model: Any, positions: int) -> bool:
     of_tokens = set(model.get_input_embeddings().modules())
     for module in model.modules():
         if module not in of_tokens and not hasattr(module, "make_weights"):  # With that, XGLM's table grows.
-            sizes = [len(buffer) for buffer in module.buffers(recurse=False) if buffer.dim() == 2]
+            held = (*module.buffers(recurse=False), *vars(module).values())
+            sizes = [len(each) for each in held if isinstance(each, torch.Tensor) and each.dim() == 2]
             if any(0 <= size - positions <= 2 for size in (*sizes, getattr(module, "num_embeddings", -1))):
                 return True
     return False
