@@ -57,7 +57,7 @@ def test_the_guard_stops_it_when_the_check_is_skipped(config, tmp_path, capsys):
     status, printed = run_train(config(), capsys, "--skip-check")
     assert status == 1 and "stopped training at step 1, before its update: the gradient is not finite" in printed
     assert re.search(rf"rows.jsonl, line \d+: worst at position 0, the token '{re.escape(PRE)}', whose emb", printed)
-    assert "model.embed_tokens.weight: its gradient is not finite" in printed and not list((tmp_path / "out").iterdir())
+    assert "model.embed_tokens.weight: its gradient is not finite" in printed and not (tmp_path / "out").exists()
 
 
 def test_with_the_repair_it_trains(config, tmp_path, capsys, monkeypatch):
