@@ -40,12 +40,21 @@ def encode_all(
             yield from finish(running.popleft())
 
 
+def size_of(value: object) -> int:
+    """Count the characters or ids in a field, those inside a chat's messages too."""
+    if isinstance(value, dict):
+        return sum(map(size_of, value.values()))
+    if isinstance(value, list) and value and isinstance(value[0], dict | list | str):
+        return sum(map(size_of, value))
+    return len(value) if isinstance(value, str | list) else 0
+
+
 def grouped(documents: Iterable[Document]) -> Iterator[list[Document]]:
     group: list[Document] = []
     size = 0
     for document in documents:
         group.append(document)
-        size += sum(len(value) for value in document.fields.values() if isinstance(value, str | list))
+        size += sum(map(size_of, document.fields.values()))
         if len(group) == DOCUMENTS_PER_TASK or size >= SIZE_PER_TASK:
             yield group
             group, size = [], 0
