@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,9 +15,10 @@ import logitless
 ROOT = Path(logitless.__file__).parent
 # A part may import from lower layers only.
 LAYERS = {
+    "compat": -1,
     "kernels": 0,
-    "losses": 0,
     "ops": 1,
+    "losses": 1.5,
     "hf": 2,
     "integrations": 3,
     "finetune": 3,
@@ -24,7 +26,10 @@ LAYERS = {
     "env": 3,
     "liger": 4,
     "cli": 4,
+    "migration": 4,
 }
+# Where other libraries' private names may stand. The migration's are our own old ones.
+FENCE = ("compat/", "hf/peft.py", "hf/trainers/trl/", "migration.py")
 SOURCES = [path for path in sorted(ROOT.rglob("*.py")) if path.relative_to(ROOT).parts[0].removesuffix(".py") in LAYERS]
 
 
@@ -46,13 +51,57 @@ def test_imports_run_one_way():
     for path in SOURCES:
         part = path.relative_to(ROOT).parts[0].removesuffix(".py")
         for package, other, *_ in ([*name, ""] for name in imports(path)):
-            upward = package == "logitless" and other != part and LAYERS.get(other, -1) >= LAYERS[part]
+            upward = package == "logitless" and other != part and LAYERS.get(other, -2) >= LAYERS[part]
             if (
                 upward
                 or (package == "triton" and part != "kernels")
-                or (package == "transformers" and LAYERS[part] < 2)
+                or (package == "transformers" and 0 <= LAYERS[part] < 2)
             ):
                 wrong.append(f"{path.relative_to(ROOT)} imports {package}.{other}")
+    assert not wrong
+
+
+def test_the_head_and_the_layers_never_import_each_other():
+    for one, other in (("head", "layers"), ("layers", "head")):
+        paths = [path for path in SOURCES if path.relative_to(ROOT).parts[1:2] == (one,)]
+        crossing = [(path, name) for path in paths for name in imports(path) if name[:3:2] == ["logitless", other]]
+        assert len(paths) > 20 and not crossing
+
+
+def test_no_import_of_ours_hides_in_a_string():
+    """A package's own lazy names aside, which spare `import logitless` the import of transformers."""
+    for path in SOURCES:
+        part = path.relative_to(ROOT).parts[0]
+        assert set(re.findall(r"import_module\(\s*f?\"logitless\.(\w+)", path.read_text())) <= {part}, path
+
+
+def private_names(path):
+    """Yield what the file takes from other libraries under a private name: attributes, strings and imports."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute):
+            yield node.attr
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.isidentifier():
+            yield node.value
+    yield from (part for name in imports(path) if name[0] != "logitless" for part in name)
+
+
+def our_names():
+    for node in (node for path in ROOT.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield node.attr if getattr(node.value, "id", None) == "self" else ""
+
+
+def test_other_libraries_private_names_stay_behind_the_fence():
+    allowed = {*our_names(), "_asdict", "_fields", "_make", "_replace"}  # A named tuple's are public.
+    wrong = {
+        f"{path.relative_to(ROOT)}: {name}"
+        for path in SOURCES
+        if not path.relative_to(ROOT).as_posix().startswith(FENCE)
+        for name in private_names(path)
+        if re.match("_[a-zA-Z]", name) and name not in allowed and not name.startswith("_logitless")
+    }
     assert not wrong
 
 

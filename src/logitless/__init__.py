@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from logitless import losses
+from logitless import losses, migration
 from logitless.ops.head.cross_entropy import cross_entropy, linear_cross_entropy
 from logitless.ops.head.divergence import linear_divergence
 from logitless.ops.head.log_probs import Scores, linear_log_probs
@@ -32,6 +32,8 @@ __all__ = [
     "token_scores",
     "unpatch",
 ]
+
+migration.install()
 
 # These need transformers, which `import logitless` must neither require nor wait for.
 _FROM_HF = ("Report", "TokenScores", "UnsupportedModelError", "patch", "token_scores", "unpatch")

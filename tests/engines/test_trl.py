@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from tests.engines import launch, loops, trainers
 from tests.engines.cases import LORA, LORA_ON_HEAD, TIED, Case
-from tests.integrations import trl_runs
+from tests.hf.trainers.trl import trl_runs
 
 UNTIED = Case("untied")
 

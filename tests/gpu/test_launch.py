@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import logitless
-from tests.ops.test_layers import eager_norm
+from tests.ops.layers.cases import eager_norm
 
 pytestmark = pytest.mark.gpu
 

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 import logitless
-from logitless.ops.layers.lora import add_low_rank
+from logitless.ops.layers.lora import add_lora
 from tests.hf import tiny
-from tests.ops import test_layers as ops
-from tests.ops import test_mlp
+from tests.ops.layers import cases as ops
 from tests.ops.setups import Setup
 
 pytestmark = pytest.mark.gpu
@@ -19,7 +18,7 @@ BF16 = Setup("general", torch.bfloat16)
 
 
 def low_rank(base, down, up):
-    return add_low_rank(lambda: base, down, up)
+    return add_lora(lambda: base, down, up)
 
 
 def heads_first(rope):
@@ -59,13 +58,13 @@ def test_accurate_and_repeatable_at_a_7b_model_s_sizes(name):
 
 @pytest.mark.parametrize("rank", [0, 16])
 def test_a_joined_mlp_is_accurate_and_repeatable_at_a_7b_model_s_sizes(rank):
-    ours, eager, tensors = test_mlp.case(BF16, (rank,) * 3, tokens=(8, 128), hidden=3584, inner=18944)
+    ours, eager, tensors = ops.mlp_case(BF16, (rank,) * 3, tokens=(8, 128), hidden=3584, inner=18944)
     ops.check(BF16, ours, eager, *tensors)
     assert all(map(torch.equal, *(ops.run(ours, tensors, torch.bfloat16) for _ in range(2))))
 
 
 def test_a_joined_mlp_has_offsets_past_32_bits():
-    ours, _, (x, *tensors) = test_mlp.case(BF16, (16,) * 3, tokens=(2**31 // 18944 // 64 + 2, 64), inner=18944)
+    ours, _, (x, *tensors) = ops.mlp_case(BF16, (16,) * 3, tokens=(2**31 // 18944 // 64 + 2, 64), inner=18944)
     results = []
     for rows in (x, x[-1:]):
         output = ours(rows, *tensors)

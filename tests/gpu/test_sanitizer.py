@@ -9,8 +9,8 @@ import torch
 
 from logitless.ops.head import routes
 from tests.kernels.launched import launched_kernels
-from tests.ops import test_layers, test_mlp
 from tests.ops.head import divergences, fp8_calls, scores
+from tests.ops.layers import test_glu, test_lora, test_mlp, test_rms_norm, test_rope
 from tests.ops.setups import DEVICE, GENERAL, HOPPER
 
 pytestmark = pytest.mark.gpu
@@ -48,11 +48,11 @@ PARTS = {
     "fp8": (HOPPER, lambda setup: fp8(setup, 37, 1040, 2100)),
     "large_fp8": (HOPPER, lambda setup: fp8(setup, 131, 1040, 4099)),
     "divergence": (BF16, divergence),
-    "norm": (BF16, lambda setup: test_layers.test_rms_norm(setup, (3, 50, 96), 0.0)),
-    "norm_and_residual": (BF16, test_layers.test_rms_norm_with_a_residual),
-    "gated": (BF16, lambda setup: test_layers.test_gated(setup, "swiglu", packed=True)),
-    "rope": (BF16, lambda setup: test_layers.test_rope(setup, {"turned": 10})),
-    "low_rank": (BF16, lambda setup: test_layers.test_low_rank(setup, 40)),
+    "norm": (BF16, lambda setup: test_rms_norm.test_rms_norm(setup, (3, 50, 96), 0.0)),
+    "norm_and_residual": (BF16, test_rms_norm.test_rms_norm_with_a_residual),
+    "gated": (BF16, lambda setup: test_glu.test_gated(setup, "swiglu", packed=True)),
+    "rope": (BF16, lambda setup: test_rope.test_rope(setup, {"turned": 10})),
+    "low_rank": (BF16, lambda setup: test_lora.test_add_lora(setup, 40)),
     "mlp": (BF16, lambda setup: test_mlp.test_mlp(setup, (3, 16, 40))),
 }
 # Racecheck has to follow cuBLAS's matmuls too, which is slow for large ones.

@@ -5,7 +5,7 @@ import pytest
 from logitless.hf import scores
 from logitless.kernels import hardware
 from tests.hf import tiny
-from tests.integrations import trl_runs as runs
+from tests.hf.trainers.trl import trl_runs as runs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::logitless.hf.FallbackWarning")]
 

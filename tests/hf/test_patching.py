@@ -20,6 +20,7 @@ def test_the_report_before_and_after_a_call():
         f"  route    torch ({report.route_reason})",
         "  layers   fused: 9 rms_norm, 2 rope, 2 geglu (torch, as the tensors are on cpu)",
         "  calls    1 fused, 0 fell back",
+        "  saved    19.8 KiB of logits not built, up to 19.8 KiB in one call",
     ]
     assert "layers=False" in str(logitless.patch(patched, layers=False))
 

@@ -5,22 +5,15 @@ import copy
 import peft
 import pytest
 import torch
-import transformers
 
 import logitless
 from logitless import token_scores
 from logitless.hf import FallbackWarning, UnsupportedModelError
 from tests.hf import tiny
+from tests.hf.models import Aligned, gradients, some_ids
 
 OUTPUTS = ("entropy", "logsumexp", "mean_logits", "log_sum_sq_probs", "predicted", "is_top1")
 DIFFERENTIABLE = ("log_probs", "entropy", "logsumexp", "mean_logits", "score_log_probs")
-
-
-def some_ids(labels):
-    """Four different ids for each position. The label is the first, and every other row's last is padding."""
-    ids = (labels.clamp(min=0)[..., None] + torch.tensor([0, 7, 19, 40])) % tiny.VOCAB
-    ids[::2, :, -1] = -1
-    return ids
 
 
 def from_logits(model, input_ids, labels, temperature=1.0, score_ids=None, support_ids=None):
@@ -45,13 +38,6 @@ def from_logits(model, input_ids, labels, temperature=1.0, score_ids=None, suppo
         ids = score_ids[:, 1:]
         found["score_log_probs"] = normalised.gather(-1, ids.clamp(min=0)) * (ids >= 0) * mask[..., None]
     return {**found, "mask": mask}
-
-
-def gradients(model, scores, names):
-    generator = torch.Generator().manual_seed(0)
-    model.zero_grad()
-    sum((scores[name] * torch.randn(scores[name].shape, generator=generator)).sum() for name in names).backward()
-    return {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
 
 
 def assert_same_scores(stock, patched, used=DIFFERENTIABLE, **options):
@@ -159,11 +145,11 @@ def test_a_head_that_cannot_be_fused_is_scored_from_its_logits(support):
     stock, patched, report = tiny.twins()
     for model in (stock, patched):
         model.lm_head.register_forward_hook(lambda module, args, logits: logits.abs())
-    with pytest.warns(FallbackWarning, match="watches the head's output"):
+    with pytest.warns(FallbackWarning, match="watches the head"):
         assert_same_scores(stock, patched, support_ids=support)
     assert (report.fused_calls, sum(report.fallbacks.values())) == (0, 1)
     report.strict = True
-    with pytest.raises(UnsupportedModelError, match="watches the head's output"):
+    with pytest.raises(UnsupportedModelError, match="watches the head"):
         token_scores(patched, **tiny.batch())
 
 
@@ -229,11 +215,6 @@ def test_another_ignore_index_masks_the_scores_as_it_does_the_loss(name):
     scores = token_scores(patched, **inputs)
     assert not scores.mask.all() and report.fused_calls == 1
     torch.testing.assert_close(-scores.log_probs.sum() / scores.mask.sum(), patched(**inputs).loss)
-
-
-class Aligned(transformers.LlamaForCausalLM):
-    def forward(self, input_ids=None, labels=None, **kwargs):
-        return super().forward(input_ids=input_ids, labels=labels, shift_labels=labels, **kwargs)
 
 
 def test_labels_that_the_models_loss_takes_as_aligned_are_not_shifted():

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from logitless.hf import state
-from logitless.hf.head.transform import Tail
+from logitless.hf.head.transform import LogitTransform
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
@@ -40,6 +39,6 @@ def test_the_sweep_notices_a_dropped_term(monkeypatch, model_type):
     monkeypatch.syspath_prepend(SCRIPTS)
     examine = runpy.run_path(str(SCRIPTS / "sweep_architectures.py"))["examine"]
     assert examine(transformers.AutoModelForCausalLM, model_type).status == "fused"
-    monkeypatch.setattr(state, "probe", lambda *_: Tail())
+    monkeypatch.setattr("logitless.hf.head.probe.ForwardProbe.fit", lambda _: (LogitTransform(), False))
     monkeypatch.setattr("logitless.hf.head.transform._compare", lambda *_: None)
     assert examine(transformers.AutoModelForCausalLM, model_type).status == "wrong"

@@ -5,9 +5,10 @@ import torch
 import logitless
 from logitless.kernels.tiles import WIDEST_NORM
 from logitless.ops.backend import force_route
-from logitless.ops.layers.lora import add_low_rank
+from logitless.ops.layers.lora import add_lora
 from logitless.ops.layers.mlp import mlp
-from logitless.ops.layers.projection import Linear
+from logitless.ops.layers.projection import Lora, Projection
+from logitless.ops.layers.weights import Dense
 
 
 def call_layers(half):
@@ -29,8 +30,8 @@ def call_layers(half):
             *logitless.rope(*leaves((1, 8, 2, 80), (1, 8, 2, 80)), *torch.zeros(2, 1, 2, 32), interleaved=True),
         ]
         for dtype in (half, torch.float32):
-            results.append(add_low_rank(lambda: leaves((2, 32))[0], *leaves((2, 16), (16, 32), dtype=dtype)))
-            x, *tensors = leaves((2, 32), (32, 32), 32, (16, 32), (32, 16), dtype=dtype)
-            for linear in (Linear(*tensors, 2.0), Linear(*tensors[:2])):
-                results.append(mlp(x, [linear, linear], linear, "silu"))
+            results.append(add_lora(lambda: leaves((2, 32))[0], *leaves((2, 16), (16, 32), dtype=dtype)))
+            x, weight, bias, a, b = leaves((2, 32), (32, 32), 32, (16, 32), (32, 16), dtype=dtype)
+            for lora in (Lora(a, b, 2.0), None):
+                results.append(mlp(x, [Projection(Dense(weight), bias, lora)] * 3, "silu"))
         sum(each.sum() for each in results).backward()

@@ -101,7 +101,7 @@ def test_logits_come_back_in_evaluation_unless_skipped():
 def test_cross_entropy_keeps_the_logits(monkeypatch, extra):
     calls, model = [], tiny.model()
     spy = lambda *args, **kwargs: calls.append(1) or logitless.cross_entropy(*args, **kwargs)  # noqa: E731
-    monkeypatch.setattr("logitless.integrations.switches.cross_entropy", spy)
+    monkeypatch.setattr("logitless.hf.head.loss.cross_entropy", spy)
     liger.apply_liger_kernel_to_llama(True, True, False, model=model)
     tiny.assert_same_step(tiny.model(), model, tiny.batch() | extra, fused=False)
     liger.apply_liger_kernel_to_llama(model=model)

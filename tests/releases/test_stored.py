@@ -62,7 +62,8 @@ def test_a_pickled_model_fuses_as_it_did(name):
     stored = unpickle(name)
     report, then = stored["report"], stored["fields"]
     for field in MANUAL["names"]["logitless:Report"]["fields"]:
-        assert getattr(report, field) == then[field], field
+        if field != "stock_layers":  # It now also names the layers of a kind that was not chosen.
+            assert getattr(report, field) == then[field], field
     assert_stock_step(stored)
     assert report.fused_calls == 2 and not report.fallbacks and not report.layer_fallbacks
     assert report.layer_calls == {kind: 2 * count for kind, count in then["layer_calls"].items()} != {}

@@ -17,8 +17,8 @@ from logitless.bench.failures import failure_noted
 from logitless.bench.results import FLOOR, OURS, Report, Result, Row
 from logitless.bench.timing import round_order, time_calls
 from logitless.kernels.layers.types import LoraOutput
-from logitless.ops.layers import glu as gated
-from logitless.ops.layers.lora import add_low_rank
+from logitless.ops.layers import glu
+from logitless.ops.layers.lora import add_lora
 
 CASE = "layers"
 ROWS, LENGTH, HIDDEN, INNER, HEADS, KEY_HEADS, WIDTH = 4, 2048, 3584, 18944, 28, 4, 128
@@ -53,9 +53,11 @@ def _gating_with_lora(gate: Tensor, up: Tensor, dout: Tensor, down: Tensor, seco
     """The two passes of an MLP with LoRA, between its products."""
     inputs = [LoraOutput(each, down, second, 0.01) for each in (gate, up)]
     with torch.no_grad():
-        product = gated.product(inputs, "silu")
+        product = glu.product(inputs, "silu")
         dout_sum = LoraOutput(dout, down, first.T)
-        return product, gated.gradients(inputs, dout_sum, "silu", spare_inputs=False, spare_dout=False, again=True)
+        return product, glu.gradients(
+            inputs, dout_sum, "silu", reuse_inputs=False, reuse_dout=False, recompute_output=True
+        )
 
 
 def _kernels() -> dict[str, Kernel]:
@@ -70,7 +72,7 @@ def _kernels() -> dict[str, Kernel]:
         ),
         "swiglu": Kernel((inner, inner), 2, (3 * gate, 5 * gate), logitless.swiglu, _liger("liger_swiglu")),
         "geglu": Kernel((inner, inner), 2, (3 * gate, 5 * gate), logitless.geglu, _liger("liger_geglu")),
-        "lora": Kernel(factors, 0, (2 * gate, 0), lambda base, *rest: add_low_rank(lambda: base, *rest), None),
+        "lora": Kernel(factors, 0, (2 * gate, 0), lambda base, *rest: add_lora(lambda: base, *rest), None),
         "swiglu with lora": Kernel(
             (inner, inner, *factors[:2], (INNER, 16), (16, INNER)), 0, (3 * gate, 6 * gate), _gating_with_lora, None
         ),

@@ -1,15 +1,34 @@
-"""Telling the user something from code that torch.compile may be tracing."""
+"""Running real Python while torch.compile traces, and having it check a condition before each compiled call."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-Function = TypeVar("Function", bound=Callable[..., None])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def runs_while_tracing(function: Function) -> Function:
-    """The function is then called with its constant arguments as the graph is made, and does not break it.
+    """Have the function called with its constant arguments as the graph is made, without breaking the graph.
 
     This is `torch.compiler.assume_constant_result` without its import of the compiler, which takes seconds.
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def add_guard(holds: Callable[[], bool], description: str) -> bool:
+    """Have the frame that is being traced compiled again once `holds()` is false. Return whether that worked."""
+    try:
+        from torch._C._dynamo.guards import RootGuardManager
+        from torch._dynamo.guards import install_guard
+        from torch._dynamo.source import GlobalStateSource
+
+        # Newer releases also take the user's stack.
+        stack = [None] * ("arg2" in (RootGuardManager.add_lambda_guard.__doc__ or ""))
+    except (ImportError, AttributeError):
+        return False
+
+    def build(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [description], *stack)
+
+    install_guard(GlobalStateSource().make_guard(build))
+    return True

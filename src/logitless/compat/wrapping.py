@@ -1,27 +1,82 @@
-"""Changing a name for the length of a call, so that other trainers never see the change."""
+"""Wrapping and rebinding other libraries' functions, and saying so when one has moved."""
 
 import contextlib
+import functools
 import importlib
 import importlib.metadata
-from collections.abc import Iterator
+import inspect
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
+
+TESTED = {"transformers": "4.57 to 5.27", "llamafactory": "0.9.5", "arctic_training": "0.8.0", "axolotl": "0.19.0"}
+RAY_ENTRY = "_ray_training_function"
+"""Where LLaMA-Factory starts a run under Ray."""
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+_WRAPS = "_logitless_wraps"
+
+
+def wrapped_once(function: Any, wrap: Wrap) -> Any:
+    """Return `wrap(function)` under the function's name and signature, unless `wrap` has been applied to it before."""
+    # functools.wraps copies this mark, so it also shows through other libraries' wrappers.
+    applied, key = getattr(function, _WRAPS, ()), getattr(wrap, "func", wrap)
+    if key in applied:
+        return function
+    # A bound method shows its function's attributes, and a `__signature__` among them would still have `self`.
+    wrapper = functools.wraps(function, updated=() if inspect.ismethod(function) else ("__dict__",))(wrap(function))
+    setattr(wrapper, _WRAPS, (*applied, key))
+    return wrapper
+
+
+def wrap_once(holder: Any, name: str, wrap: Wrap) -> None:
+    """Apply `wrapped_once` to a function of a module, or to a method or class method of a class."""
+    found = inspect.getattr_static(holder, name)
+    function = getattr(found, "__func__", found)
+    if isinstance(holder, type) and name not in vars(holder):
+        # Looked up on each call, since other libraries replace the base class's methods.
+        function = functools.wraps(function)(lambda me, /, *a, **k: getattr(super(holder, me), name)(*a, **k))
+    if (wrapper := wrapped_once(function, wrap)) is not function:
+        is_class_method = isinstance(found, classmethod | types.ClassMethodDescriptorType)
+        setattr(holder, name, classmethod(wrapper) if is_class_method else wrapper)
+
+
+def for_each_subclass(base: type, action: Callable[[Any], None]) -> None:
+    """Run `action` on `base` and on every subclass of it, now and as more are defined."""
+
+    def visit(cls: type) -> None:
+        action(cls)
+        for subclass in cls.__subclasses__():
+            visit(subclass)
+
+    wrap_once(base, "__init_subclass__", _AlsoRunning(action))
+    visit(base)
+
+
+class _AlsoRunning:
+    def __init__(self, action: Callable[[Any], None]) -> None:
+        self.func = action  # As on a partial, this is what `wrapped_once` remembers.
+
+    def __call__(self, original: Callable[..., None]) -> Callable[..., None]:
+        def init_subclass(cls: type, **options: Any) -> None:
+            original(cls, **options)
+            self.func(cls)
+
+        return init_subclass
 
 
 @contextlib.contextmanager
 def rebound(holder: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(holder, name)
+    """Set an attribute for the length of a call, so that other trainers never see the change."""
+    was_own, before = name in vars(holder), vars(holder).get(name)
     setattr(holder, name, value)
     try:
         yield
     finally:
-        setattr(holder, name, before)
-
-
-TESTED = {"transformers": "4.57 to 5.27", "llamafactory": "0.9.5", "arctic_training": "0.8.0", "axolotl": "0.19.0"}
+        setattr(holder, name, before) if was_own else delattr(holder, name)
 
 
 def require(module: str, *names: str) -> Any:
-    """The module, if it has these names. A seam that has moved would leave the trainer unpatched without a word."""
+    """Import a module that must have these names. Without one, the trainer would silently stay unpatched."""
     package = module.partition(".")[0]
     importlib.import_module(package)  # If the trainer itself is missing, its own ImportError says so.
     try:

@@ -1,7 +1,7 @@
-"""Putting a handler in front of one module's forward, in a way that survives copies and other libraries' wrappers.
+"""Putting a handler in front of one module's forward, in a way that survives other libraries' wrappers.
 
-All state lives in the module's `__dict__`, and the handler is given the module on each call. So a deep copy or an
-unpickled module runs on its own weights, even after accelerate has closed over the handler.
+The handler is given the module on each call and finds its state there. A copy or a pickle of a module is a stock one:
+it is the whole model that is patched again when it is restored.
 """
 
 import functools
@@ -12,219 +12,118 @@ from typing import Any
 
 from torch import nn
 
+from logitless.compat import modules
+
 Handler = Callable[..., Any]
 """Called as `handler(module, *args, **kwargs)`."""
 
-OUTPUT_HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
-_INNER = "_logitless_inner"
-_REPLICATE = "_replicate_for_data_parallel"
-_functions: dict[tuple[Handler, type], Handler] = {}
-
-
-class Bound:
-    """A bound method that pickles. A real one is pickled by name, and would come back as the class's forward."""
-
-    __slots__ = ("function", "handler", "module")
-
-    def __init__(self, handler: Handler, module: nn.Module) -> None:
-        self.handler, self.module = handler, module
-        self.function = _with_signature(handler, type(module))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.handler(self.module, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Bound, (self.handler, self.module)
-
-    @property
-    def __func__(self) -> Handler:
-        return self.function
-
-    @property
-    def __wrapped__(self) -> Handler:
-        return self.function  # accelerate unwraps a forward to the end of this chain, and binds what it finds.
-
-    @property
-    def __self__(self) -> nn.Module:
-        return self.module
-
-    @property
-    def __name__(self) -> str:
-        return "forward"
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(types.MethodType(self.function, self.module))
-
-
-def _with_signature(handler: Handler, cls: Any) -> Handler:
-    """`handler` under the signature of the class's forward, which Trainer and `generate` read."""
-    if (handler, cls) not in _functions:
-
-        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return handler(module, *args, **kwargs)
-
-        # Not functools.wraps: its __wrapped__ would lead accelerate past the patch.
-        forward.__signature__ = inspect.signature(cls.forward)  # type: ignore[attr-defined]
-        forward.__doc__ = cls.forward.__doc__
-        _functions[handler, cls] = forward
-    return _functions[handler, cls]
-
-
-def _slot(module: nn.Module) -> str:
-    # accelerate's hook loads offloaded weights and then calls _old_forward, so the handler belongs there.
-    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+PREFIX = "_logitless"
+"""Of every attribute that the patch keeps on a module."""
+INNER = f"{PREFIX}_inner"
+"""The forward that the module had before `bind`, or None if that was its class's."""
+_METHODS = (modules.REPLICATE, "__getstate__", "__reduce_ex__")
 
 
 def is_bound(module: nn.Module) -> bool:
-    return _INNER in module.__dict__
+    return INNER in module.__dict__
 
 
 def bind(module: nn.Module, handler: Handler) -> None:
     """Send the module's calls to `handler`. Binding again changes nothing."""
-    state, slot = vars(module), _slot(module)
-    if is_bound(module) and not _is_class_forward(module, state.get(slot)):
-        return
-    state[_INNER] = state.get(slot)
-    state[slot] = Bound(handler, module)
-    state[_REPLICATE] = functools.partial(_replicate, module, handler)
+    state = vars(module)
+    forward = state.get(slot := _slot(state))
+    if not is_bound(module) or forward is None or getattr(forward, "__func__", None) is type(module).forward:
+        # A real method, since torch.compile shares a graph among like layers only then.
+        state[INNER], state[slot] = forward, types.MethodType(_as_forward(handler, type(module)), module)
+    state[modules.REPLICATE] = functools.partial(_replica, module, handler)
+    mark(module)
 
 
-def bind_as_method(module: nn.Module, handler: Handler) -> None:
-    """`bind` for one of many like modules. torch.compile shares a graph among them only if the forward is a method."""
-    bind(module, handler)
-    state, slot = vars(module), _slot(module)
-    if isinstance(state[slot], Bound):
-        state[slot] = _method(handler, module)
-        state["__getstate__"] = functools.partial(_state_that_pickles, module, handler)
+def mark(module: nn.Module) -> None:
+    """Have copies and pickles of the module leave out what the patch has put on it."""
+    vars(module)["__getstate__"] = functools.partial(stock_state, module)
 
 
-def _method(handler: Handler, module: nn.Module) -> types.MethodType:
-    return types.MethodType(_with_signature(handler, type(module)), module)
-
-
-class _PickledMethod(Bound):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _method, (self.handler, self.module)
-
-
-def _state_that_pickles(module: Any, handler: Handler) -> dict[str, Any]:
-    cls: Any = type(module)
-    state = cls.__getstate__(module)
-    ours = [name for name, value in state.items() if isinstance(value, types.MethodType) and _is_ours(value)]
-    return {**state, **dict.fromkeys(ours, _PickledMethod(handler, module))}
+def add_last_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """Have `hook` run once, after the module's other forward hooks."""
+    if [*vars(module)[modules.OUTPUT_HOOKS[0]].values()][-1:] != [hook]:
+        modules.drop_hooks(vars(module), lambda each: each is hook)
+        module.register_forward_hook(hook)
+    mark(module)
 
 
 def unbind(module: nn.Module) -> None:
-    """Undo `bind`. A handler that another library has wrapped since cannot be taken out, and must stay idle."""
-    state, slot = vars(module), _slot(module)
-    if not is_bound(module) or not _is_ours(state.get(slot)):
-        return
-    inner = state.pop(_INNER)
-    del state[_REPLICATE], state[slot]
-    state.pop("__getstate__", None)
-    if inner is not None:
-        state[slot] = inner
-    elif slot != "forward":
-        state[slot] = types.MethodType(type(module).forward, module)
+    """Remove all that the patch has put on the module."""
+    if "__getstate__" in vars(module):
+        _strip(vars(module), module)
 
 
-def inner_forward(module: nn.Module) -> Any:
-    """The forward that the module had before `bind`, or None if that was its class's."""
-    return module.__dict__.get(_INNER)
+def stock_state(module: Any) -> dict[str, Any]:
+    """Return the state that the module would be pickled with if it were not patched."""
+    state = type(module).__getstate__(module)
+    state = {name: value.copy() if _has_our_hook(name, value) else value for name, value in state.items()}
+    _strip(state, module)
+    return state
 
 
 def call_inner(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Call the forward that the module had before `bind`."""
-    inner = module.__dict__.get(_INNER)
+    inner = module.__dict__.get(INNER)
     return type(module).forward(module, *args, **kwargs) if inner is None else inner(*args, **kwargs)
 
 
-def _replicate(module: nn.Module, handler: Handler) -> nn.Module:
+def _slot(state: dict[str, Any]) -> str:
+    # accelerate's hook loads offloaded weights and then calls the forward that it found, so the handler belongs there.
+    return modules.ACCELERATE_FORWARD if modules.ACCELERATE_FORWARD in state else "forward"
+
+
+@functools.cache
+def _as_forward(handler: Handler, cls: Any, is_outer: bool = True) -> Handler:
+    """Give `handler` the signature of the class's forward, which Trainer and `generate` read."""
+
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return handler(module, *args, **kwargs)
+
+    forward.__doc__, vars(forward)["__signature__"] = cls.forward.__doc__, inspect.signature(cls.forward)
+    if is_outer:
+        # accelerate unwraps a forward to the end of this chain and binds what it finds, which must be unbound and ours.
+        vars(forward)["__wrapped__"] = _as_forward(handler, cls, False)
+    return forward
+
+
+def _strip(state: dict[str, Any], module: nn.Module) -> None:
+    """A handler that another library has wrapped since cannot be taken out. Without its state it stays idle."""
+    slot = _slot(state)
+    if getattr(state.get(slot), "__globals__", None) is globals():
+        del state[slot]
+        if (inner := state.pop(INNER, None)) is not None or slot != "forward":
+            state[slot] = inner or types.MethodType(type(module).forward, module)
+    if _is_ours(loss := state.get(modules.LOSS_FUNCTION)):
+        del state[modules.LOSS_FUNCTION]
+        state.update({} if loss.own is None else {modules.LOSS_FUNCTION: loss.own})  # type: ignore[union-attr]
+    for name in [name for name in state if name in _METHODS or (name.startswith(PREFIX) and name != INNER)]:
+        del state[name]
+    modules.drop_hooks(state, _is_ours)
+
+
+def _is_ours(value: Any) -> bool:
+    return str(getattr(value, "__module__", "")).startswith("logitless.hf.")
+
+
+def _has_our_hook(name: str, value: Any) -> bool:
+    """The tables of flags beside a table of hooks hold booleans, and are copied with it."""
+    return (
+        "hooks" in name and isinstance(value, dict) and any(_is_ours(each) or each is True for each in value.values())
+    )
+
+
+def _replica(module: nn.Module, handler: Handler) -> nn.Module:
     """nn.DataParallel's replicas copy `__dict__`, so theirs would be a handler bound to the original's weights."""
-    replica = type(module)._replicate_for_data_parallel(module)
-    state = vars(replica)
-    for name in ("forward", _INNER):
-        method = state.get(name)
-        if isinstance(method, Bound):
-            state[name] = Bound(handler, replica)
-        elif isinstance(method, types.MethodType) and method.__self__ is module:
-            state[name] = types.MethodType(method.__func__, replica)
+    replica = getattr(type(module), modules.REPLICATE)(module)
+    for name in ("forward", INNER):
+        method = vars(replica).get(name)
+        if isinstance(method, types.MethodType) and method.__self__ is module:
+            vars(replica)[name] = types.MethodType(method.__func__, replica)
     if hasattr(handler, "on_replica"):
         handler.on_replica(replica)
     return replica
-
-
-def _is_ours(forward: Any) -> bool:
-    return getattr(forward, "__func__", None) in _functions.values()
-
-
-def _is_class_forward(module: nn.Module, forward: Any) -> bool:
-    return forward is None or getattr(forward, "__func__", None) is getattr(type(module), "forward", ...)
-
-
-def origin(function: Any) -> str:
-    """The module whose code `function` runs. `__module__` will not do, since functools.wraps overwrites it."""
-    while isinstance(function, functools.partial | types.MethodType):
-        function = function.func if isinstance(function, functools.partial) else function.__func__
-    if not isinstance(function, types.FunctionType):
-        return type(function).__module__
-    name = str(function.__globals__.get("__name__"))
-    if name.startswith("torch._dynamo.") and hasattr(function, "__wrapped__"):
-        return origin(function.__wrapped__)  # torch.compiler.disable adds nothing of its own.
-    return name
-
-
-def foreign_forward(module: nn.Module, known: tuple[str, ...], *, outer: bool) -> str | None:
-    """Where the code comes from that replaces this instance's forward, unless it is ours or from a `known` package.
-
-    Code that has wrapped the handler since `bind` counts only with `outer`.
-    """
-    names = ("forward", "_old_forward", _INNER) if outer or not is_bound(module) else (_INNER,)
-    for forward in map(vars(module).get, names):
-        while not (isinstance(forward, Bound) or _is_class_forward(module, forward)):
-            if forward is getattr(type(module), "forward", None) or origin(forward) == __name__:
-                break
-            if not origin(forward).startswith(known):
-                return origin(forward)
-            forward = getattr(forward, "__wrapped__", None)
-    return None
-
-
-def hook_source(module: nn.Module, known: tuple[str, ...], kinds: tuple[str, ...]) -> str | None:
-    """Where a hook on this module or on all modules comes from, unless all are from `known` packages."""
-    for kind in kinds:
-        # torch's own hooks on all modules only count and name the calls.
-        for holder, name, allowed in ((module, kind, known), (nn.modules.module, f"_global{kind}", ("torch.",))):
-            for hook in getattr(holder, name).values():
-                if not origin(hook).startswith(allowed):
-                    return origin(hook)
-    return None
-
-
-def is_bare(module: nn.Module) -> bool:
-    """Whether a call runs the class's forward or our handler, and no other code but hooks on all modules."""
-    state = module.__dict__
-    if (
-        state["_forward_pre_hooks"]
-        or state["_forward_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-    ):
-        return False
-    is_own = "forward" not in state or (_is_ours(state["forward"]) and state.get(_INNER) is None)
-    return is_own and state.get("_compiled_call_impl") is None and type(module).__call__ is nn.Module.__call__
-
-
-def has_global_hooks() -> bool:
-    everyone = nn.modules.module
-    before = everyone._global_forward_pre_hooks or everyone._global_backward_pre_hooks
-    return bool(before or everyone._global_forward_hooks or everyone._global_backward_hooks)
-
-
-def onlooker(module: nn.Module, known: tuple[str, ...]) -> str | None:
-    """Where the code comes from that sees this module's calls, unless all of it is from `known` packages."""
-    if "forward" not in module.__dict__ and is_bare(module) and not has_global_hooks():
-        return None  # The usual case, found in a fraction of the time.
-    source = hook_source(module, known, ("_forward_pre_hooks", *OUTPUT_HOOKS))
-    return source or (foreign_forward(module, known, outer=True) if "forward" in module.__dict__ else None)

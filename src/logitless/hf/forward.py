@@ -1,19 +1,26 @@
 """The wrapper around a patched model's own forward: it sees the labels, and sets up the call."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from logitless.hf import binding
-from logitless.hf.head import modules as head
-from logitless.hf.head.call import Call, Request, during, local, next_tokens
-from logitless.hf.head.loss import loss_function, require_one_reader
-from logitless.hf.head.outputs import SkippedLogits, with_fields
-from logitless.hf.head.transform import WAY_OUT, Tail
-from logitless.hf.layers.kinds import adapters_of, swap_layers
-from logitless.hf.report import Report, UnsupportedModelError
-from logitless.hf.state import STATE, State, examine
+from logitless.compat.modules import is_replica
+from logitless.hf import binding, peft
+from logitless.hf.context import during, local
+from logitless.hf.errors import UnsupportedModelError
+from logitless.hf.head.call import Call, Request, next_tokens
+from logitless.hf.head.examine import Verdict
+from logitless.hf.head.loss import require_one_reader
+from logitless.hf.head.modules import follow
+from logitless.hf.head.outputs import SkippedLogits, require_no_placeholder, with_fields
+from logitless.hf.head.probe import call_kind
+from logitless.hf.head.transform import WAY_OUT, LogitTransform
+from logitless.hf.layers.kinds import swap_layers
+from logitless.hf.report import Report
+from logitless.hf.state import STATE, State
+from logitless.ops.checks import IGNORE_INDEX
 from logitless.ops.head.labels import Targets
 from logitless.ops.head.objective import LossOptions
 
@@ -30,7 +37,7 @@ class Smoothing:
 
 
 @dataclass
-class _Options:
+class _Keywords:
     """The keywords that a patched forward takes beyond the model's own."""
 
     skip_logits: bool | None = None
@@ -42,18 +49,18 @@ class _Options:
 
 def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     state: State | None = model.__dict__.get(STATE)
-    if state is None:
+    if state is None or not state.report.fused:
         return binding.call_inner(model, *args, **kwargs)
     if not torch.compiler.is_compiling():
         _follow_adapters(model, state)
     if (scoring := kwargs.pop("scoring", None)) is not None:
         return scoring.run(model, state, args, kwargs)  # See scores.py.
-    options = _Options(
+    options = _Keywords(
         kwargs.pop("skip_logits", None),
         kwargs.pop("return_token_accuracy", False),
         kwargs.pop("trainer_smoothing", None),
         kwargs.pop("return_predicted_tokens", False),
-        kwargs.pop("use_token_scaling", state.scales_in_training and model.training),
+        kwargs.pop("use_token_scaling", state.options.token_scaling and model.training),
     )
     if options.skip_logits is not None and not isinstance(options.skip_logits, bool):
         raise TypeError(f"skip_logits must be True, False or None, not {options.skip_logits!r}")
@@ -64,6 +71,7 @@ def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     if inputs.get("labels") is None and inputs.get("shift_labels") is None:
         if options.skip_logits:
             raise ValueError("skip_logits=True needs labels or shift_labels: without them there are only logits")
+        state.was_called_without_labels = True
         return _run(model, None, args, kwargs)
     if len(inputs) != len(args) + len(kwargs):
         return _run(model, None, args, kwargs)  # An argument too many or given twice: let the forward say so.
@@ -79,16 +87,17 @@ def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _follow_adapters(model: Any, state: State) -> None:
     # Not during a reference pass, which may come between a checkpointed forward and its recomputation.
-    may_change = torch.is_grad_enabled() and not model.__dict__.get("_is_replica")
-    if may_change and state.layer_kinds and adapters_of(model) != state.adapters:
-        state.adapters = adapters_of(model)
-        swap_layers(model, state.layer_kinds, state.report)
+    may_change = torch.is_grad_enabled() and not is_replica(model)
+    if may_change and state.options.layers and peft.adapters_of(model) != state.adapters:
+        state.adapters = peft.adapters_of(model)
+        swap_layers(model, state.options.layers, state.report)
 
 
 def _on_replica(replica: Any) -> None:
     state = vars(replica).get(STATE)
     if state is not None:
-        vars(replica)[STATE] = State(**{**vars(state), "keep_logits": local.keep_logits})
+        vars(replica)[STATE] = state = copy.copy(state)
+        state.keep_logits = local.keep_logits
 
 
 forward.on_replica = _on_replica  # type: ignore[attr-defined]
@@ -109,36 +118,35 @@ def _asks_for_tuple(model: Any, inputs: dict[str, Any]) -> bool:
     return True
 
 
-def _prepare(model: Any, state: State, options: _Options, inputs: dict[str, Any]) -> Call | None:
+def _prepare(model: Any, state: State, options: _Keywords, inputs: dict[str, Any]) -> Call | None:
     """Plan the call, and edit `inputs` for it. None leaves the whole call to the stock model."""
-    keep = local.keep_logits or state.keep_logits or (state.logits_in_eval and not model.training)
+    keep = local.keep_logits or state.keep_logits or (state.options.logits_in_eval and not model.training)
     keep = keep if options.skip_logits is None else not options.skip_logits
-    switched: list[torch.nn.Module] = []
-    ours = model.loss_function is loss_function and not inputs.get("fused_lm_head")
-    try:
-        if not ours:
-            raise UnsupportedModelError(
-                "TRL's own head was asked for" if inputs.get("fused_lm_head") else "its loss function was replaced"
-            )
-        parts = examine(model, state)[0]
-        if not keep:
-            head.bind(parts)
-            switched = parts.switched
-    except UnsupportedModelError as error:
-        if not keep:
-            state.report.fall_back(str(error))
-    tail = state.tail
-    if not ours or isinstance(tail, str):
+    if inputs.get("fused_lm_head"):
+        verdict = Verdict("TRL's own head was asked for")
+    else:
+        verdict = state.examine(call_kind(model, inputs))
+    if keep:
+        state.report.count_call_with_logits()
+    elif verdict.unsupported_reason is not None:
+        state.report.fall_back(verdict.unsupported_reason)
+    if verdict.transform is None:
         return None
-    call = _describe(state.report, tail, options, inputs, switched)
-    if switched:
-        call.targets = Targets(call.aligned, ignore_index=call.ignore_index)
+    call = _describe(state.report, verdict.transform, options, inputs)
+    return call if keep or verdict.unsupported_reason else fusing(call, model, verdict)
+
+
+def fusing(call: Call, model: Any, verdict: Verdict) -> Call:
+    """Have the head of `model` answer the call, and start reading the labels from the device."""
+    call.modules = [follow(model, path) for path in verdict.switched]
+    call.watched_head = None if verdict.watched_head is None else follow(model, verdict.watched_head)
+    call.targets = Targets(call.aligned, ignore_index=call.ignore_index)
     return call
 
 
-def _describe(report: Report, tail: Tail, options: _Options, inputs: dict[str, Any], switched: list[Any]) -> Call:
-    passed = {name: inputs[name] for name in tail.passed_on if inputs.get(name) is not None}
-    ignore_index, count = passed.get("ignore_index", -100), passed.get("num_items_in_batch")
+def _describe(report: Report, transform: LogitTransform, options: _Keywords, inputs: dict[str, Any]) -> Call:
+    passed = {name: inputs[name] for name in transform.passed_on if inputs.get(name) is not None}
+    ignore_index, count = passed.get("ignore_index", IGNORE_INDEX), passed.get("num_items_in_batch")
     # Our loss function supplies shift_labels itself, since not every forward passes them on.
     labels, aligned = inputs.get("labels"), inputs.pop("shift_labels", None)
     for name, value in (("labels", labels), ("shift_labels", aligned)):
@@ -149,11 +157,11 @@ def _describe(report: Report, tail: Tail, options: _Options, inputs: dict[str, A
     assert labels is not None
     preshifted = aligned is not None
     if aligned is None:
-        aligned = next_tokens(labels, ignore_index) if tail.shifts else labels
-    return Call(report, tail, _request(options, count), labels, aligned, preshifted, ignore_index, count, switched)
+        aligned = next_tokens(labels, ignore_index) if transform.shifts else labels
+    return Call(report, transform, _request(options, count), labels, aligned, preshifted, ignore_index, count)
 
 
-def _request(options: _Options, count: Any) -> Request:
+def _request(options: _Keywords, count: Any) -> Request:
     smoothing = options.trainer_smoothing or Smoothing(0.0, count)
     outputs = ("predicted",) if options.return_token_accuracy or options.return_predicted_tokens else ()
     if not options.use_token_scaling:
@@ -163,11 +171,13 @@ def _request(options: _Options, count: Any) -> Request:
     return Request(LossOptions("none"), count, outputs, token_scaling=True)
 
 
-def _finish(output: Any, call: Call, options: _Options) -> Any:
+def _finish(output: Any, call: Call, options: _Keywords) -> Any:
     fields: dict[str, Any] = {}
     if call.result is not None:
         if call.loss is None:
             raise RuntimeError(f"logitless: the forward ran the head but not the loss. {WAY_OUT}")
+        if call.watched_head is not None:
+            require_no_placeholder(output)
         require_one_reader(call, output.loss)
         fields["logits"] = SkippedLogits()
     elif call.modules:
@@ -179,7 +189,7 @@ def _finish(output: Any, call: Call, options: _Options) -> Any:
     return with_fields(output, **fields) if fields else output
 
 
-def _predictions(call: Call, output: Any, options: _Options) -> dict[str, torch.Tensor]:
+def _predictions(call: Call, output: Any, options: _Keywords) -> dict[str, torch.Tensor]:
     predicted = (output.logits.argmax(-1) if call.result is None else call.result.outputs["predicted"]).flatten()
     aligned = call.aligned.flatten().to(predicted.device)
     counted, fields = aligned != call.ignore_index, {}

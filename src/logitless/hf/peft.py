@@ -1,54 +1,140 @@
-"""PEFT's layers that change the head's arithmetic, so that the linear inside them cannot fuse alone."""
+"""What the head and the layers both need from PEFT's layers, and the only place that uses PEFT's private names."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from logitless.hf.head import sharding
-from logitless.hf.head.call import Call
-from logitless.hf.head.fused import fuse
+from logitless.compat.modules import children, stored, without_fsdp
+from logitless.hf import probing
+from logitless.hf.errors import Unsupported
+from logitless.hf.hooks import Trust, require_stock_linear, require_unhooked
+from logitless.hf.snapshot import Snapshot
+from logitless.hf.stubs import call_stub, stub
 
-
-def lora_obstacle(layer: Any) -> str | None:
-    for name in active(layer, layer.lora_A):
-        if name in layer.lora_variant:
-            return f"the head's LoRA is a variant ({type(layer.lora_variant[name]).__name__})"
-        if layer.lora_bias.get(name):
-            return "the head's LoRA has a bias"
-    return None
-
-
-def lora_forward(layer: Any, call: Call, hidden: torch.Tensor) -> torch.Tensor | None:
-    """LoRA as a low-rank term of the fused op. Each factor comes from its own module's call."""
-    names = active(layer, layer.lora_A)
-    if not names:
-        return None
-    downs, ups = [], []
-    for name in names:
-        cast = layer._cast_input_dtype(hidden, layer.lora_A[name].weight.dtype)
-        down = sharding.whole(layer.lora_A[name](layer.lora_dropout[name](cast)))
-        identity = torch.eye(down.shape[-1], dtype=down.dtype, device=down.device)
-        downs.append(down * layer.scaling[name])
-        ups.append(sharding.whole(layer.lora_B[name](identity)).T)
-    down, up = (downs[0], ups[0]) if len(names) == 1 else (torch.cat(downs, -1), torch.cat(ups, -1))
-    call.low_rank = down, up
-    output = layer.base_layer(hidden)
-    call.low_rank = None
-    # If the linear declined, `output` is its logits without the adapter, and PEFT's own forward starts again.
-    return None if call.result is None else output
+SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters")
+"""The attributes that say which adapters are at work."""
+_LORA_PARTS = ("base_layer", "lora_A", "lora_B", "lora_dropout", "scaling", "lora_variant")
 
 
-def trainable_tokens_forward(layer: Any, call: Call, hidden: torch.Tensor) -> torch.Tensor | None:
-    """This layer never calls the linear inside it: it builds a weight with the trained rows, and projects."""
-    names = active(layer, layer.trainable_tokens_delta)
-    if not names:
-        return None
-    layer._check_overlapping_tokens(names)
-    return fuse(call, layer.base_layer, hidden, layer.get_merged_weights(names))
+def is_lora(module: nn.Module) -> bool:
+    return "lora_A" in children(module) and "base_layer" in children(module)
 
 
-def active(layer: Any, adapters: Any) -> list[str]:
-    """With no adapter at work PEFT's own forward calls the linear inside, after any unmerging that is due."""
+def adapters_of(model: nn.Module) -> tuple[int, ...]:
+    """Return a value that changes when PEFT adds layers to the model, which may be after the patch."""
+    return tuple(map(id, model.__dict__.get("peft_config", {}).values()))
+
+
+def active_adapters(layer: Any, table: str = "lora_A") -> tuple[str, ...]:
+    """Name the adapters at work. With none, PEFT's own forward calls the base layer, after any unmerging."""
     if layer.disable_adapters or layer.merged:
-        return []
-    return [name for name in layer.active_adapters if name in adapters]
+        return ()
+    adapters = children(layer)[table]
+    return tuple([name for name in layer.active_adapters if name in adapters])
+
+
+def note_switches(layer: nn.Module, snapshot: Snapshot) -> None:
+    for value in snapshot.attributes(layer, SWITCHES):
+        if type(value) is list:
+            snapshot.contents(value)
+
+
+def require_plain_adapters(layer: Any, names: Sequence[str], snapshot: Snapshot) -> None:
+    """Refuse adapters that are more than a scaled `B(A(dropout(x)))`, with linear factors and no bias on B."""
+    snapshot.attributes(layer, _LORA_PARTS)
+    for name in names:
+        if (variant := snapshot.item(layer.lora_variant, name)) is not None:
+            raise Unsupported(f"it is a variant of LoRA, {type(variant).__name__}", "plain LoRA is faster")
+        a, b = (without_fsdp(snapshot.item(children(each), name)) for each in (layer.lora_A, layer.lora_B))
+        for factor in (a, b):
+            require_stock_linear(factor, "a LoRA factor", Trust.ENGINES, snapshot)
+        snapshot.attributes(b, ["bias"])
+        if stored(b, "bias") is not None:
+            raise Unsupported("LoRA's B has a bias", "lora_bias=False is faster")
+
+
+def require_unhooked_factors(layer: Any, names: Sequence[str], trust: Trust, snapshot: Snapshot) -> None:
+    for name in names:
+        for factor in (layer.lora_A[name], layer.lora_B[name]):
+            for module in {factor, without_fsdp(factor)}:
+                require_unhooked(module, "a LoRA factor", trust, snapshot)
+
+
+def scale(layer: Any, name: str) -> float:
+    """Read an adapter's scaling, which schedules and `rescale_adapter_scale` change between calls."""
+    if not isinstance(value := layer.scaling[name], int | float):
+        raise Unsupported("LoRA's scaling is not a number")
+    return float(value)
+
+
+def call_a(layer: Any, name: str, x: Tensor, *, cast: bool = True) -> Tensor:
+    """Compute `A(dropout(x))`, `[..., rank]`, through those modules' own calls."""
+    a = layer.lora_A[name]
+    return a(layer.lora_dropout[name](layer._cast_input_dtype(x, a.weight.dtype) if cast else x))
+
+
+def call_b(layer: Any, name: str, xa: Tensor) -> Tensor:
+    """Get B as `[rank, outputs]` by calling it on an identity matrix, so that engines gather it as usual."""
+    make = _new_identity if torch.compiler.is_compiling() else _shared_identity
+    return layer.lora_B[name](make(xa.shape[-1], xa.dtype, xa.device))
+
+
+def _new_identity(rank: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.eye(rank, dtype=dtype).to(device)
+
+
+@functools.cache
+def _shared_identity(*options: Any) -> Tensor:
+    # Made outside any checkpoint and inference mode, since later calls will share it.
+    return probing.in_new_thread(lambda: _new_identity(*options))
+
+
+class _StubLinear:
+    def __init__(self, inputs: int, outputs: int, seed: int) -> None:
+        self.weight = probing.synthetic((outputs, inputs), seed)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (x.unsqueeze(-2) * self.weight).sum(-1)  # Not a matmul, which autocast and TF32 would round.
+
+
+def probe_lora(layer: Any, snapshot: Snapshot, **options: Any) -> None:
+    """Refuse unless the layer's own forward, around two synthetic adapters, adds their scaled products to the base."""
+
+    def probe() -> None:
+        x, base, names = probing.synthetic((2, 3, 8), 0), _StubLinear(8, 6, 1), ["one", "two"]
+        a = {name: _StubLinear(8, 4, 2 + seed) for seed, name in enumerate(names)}
+        b = {name: _StubLinear(4, 6, 4 + seed) for seed, name in enumerate(names)}
+        dropout, scaling = {"one": torch.sin, "two": torch.cos}, {"one": 2.0, "two": 0.25}
+        values = base, a, b, dropout, scaling, {}, names, False, []
+        got = call_stub(stub(layer, **dict(zip((*_LORA_PARTS, *SWITCHES), values, strict=True))), x)
+        want = base(x) + sum(b[name](a[name](dropout[name](x))) * scaling[name] for name in names)
+        weights = [each.weight for each in (base, *a.values(), *b.values())]
+        if not probing.is_same_function(got, want.to(getattr(got, "dtype", want.dtype)), [x, *weights]):
+            raise Unsupported("its LoRA does more than add scaled low-rank products")
+
+    probing.probed(probe, snapshot, [layer], ignored=(*_LORA_PARTS, *SWITCHES), **options)
+
+
+def weight_with_tokens(layer: Any, names: Sequence[str]) -> Tensor:
+    """Build the weight of a trainable-tokens layer with its trained rows in place."""
+    layer._check_overlapping_tokens(list(names))
+    return layer.get_merged_weights(list(names))
+
+
+def probe_trainable_tokens(layer: Any, snapshot: Snapshot) -> None:
+    """Refuse unless the layer's own forward projects by that weight and adds the base layer's bias."""
+    has_bias = stored(layer.base_layer, "bias") is not None
+
+    def probe() -> None:
+        x, weight = probing.synthetic((2, 3, 8), 0), probing.synthetic((6, 8), 1)
+        base = nn.Linear(8, 6, has_bias, dtype=torch.float32)
+        parts = {"base_layer": base, "get_merged_weights": lambda _: weight, "_check_overlapping_tokens": len}
+        switches = dict(zip(SWITCHES, (["one"], False, []), strict=True))
+        got = call_stub(stub(layer, trainable_tokens_delta={"one": None}, **parts, **switches), x)
+        if not probing.is_same_function(got, nn.functional.linear(x, weight, base.bias), [x, weight]):
+            raise Unsupported("this PEFT's trainable tokens do not apply the head as it is", "upgrade peft")
+
+    probing.probed(probe, snapshot, [layer], ignored=(*SWITCHES, "trainable_tokens_delta"))

@@ -1,6 +1,7 @@
 """What a patch fused, what it left stock, and what has happened on the calls since."""
 
 import itertools
+import re
 import threading
 import warnings
 import weakref
@@ -10,20 +11,13 @@ from typing import Any
 import torch
 
 from logitless.compat.compiler import runs_while_tracing
+from logitless.hf.errors import FallbackWarning, UnsupportedModelError
 from logitless.ops.head.routes import Choice, why_exact
 
 _LOCK = threading.Lock()
 _FP8_OUTCOMES = {None: "fp8 is asked for", True: "fp8", False: "exact, though fp8 is asked for"}
 _KEYS = itertools.count()
 _REPORTS: weakref.WeakValueDictionary[int, "Report"] = weakref.WeakValueDictionary()
-
-
-class UnsupportedModelError(RuntimeError):
-    """The head cannot be fused. Raised to the caller only under `strict=True`."""
-
-
-class FallbackWarning(UserWarning):
-    """A model, or one of its calls, runs the stock head and builds the logits."""
 
 
 @dataclass(eq=False)
@@ -66,6 +60,14 @@ class Report:
     """As asked for, while the head is fused."""
     ran_in_fp8: bool | None = None
     """Whether the last call with gradients got FP8, if it asked. The notes say why any did not."""
+    stock_layer_names: dict[str, list[str]] = field(default_factory=dict)
+    """For each key of `stock_layers`, the layers' names in the model."""
+    calls_with_logits: int = 0
+    """How many uncompiled calls with labels built the logits because they were asked for."""
+    skipped_logits_bytes: int = 0
+    """The size of all the logits that were not built, in the head's dtype. A stock loss also copies them to fp32."""
+    largest_skipped_logits_bytes: int = 0
+    """The same for the largest call, which is what sets the peak of memory."""
 
     def __post_init__(self) -> None:
         self._key = next(_KEYS)
@@ -76,30 +78,57 @@ class Report:
         self.__post_init__()  # A copy counts its own calls.
 
     def __str__(self) -> str:
-        rows = [("head", f"{'fused' if self.fused else 'stock'}: {self.head}")]
-        if self.route is not None:
-            rows.append(("route", f"{self.route} ({self.route_reason})"))
-        elif self.expected_route is not None:
-            rows.append(("route", f"{self.expected_route} if the head stays as it is now ({self.route_reason})"))
-        rows += [("backward", _FP8_OUTCOMES[self.ran_in_fp8])] if self.precision == "fp8" else []
-        rows.append(("layers", f"{self.layers} ({self.layer_route})" if self.layer_route else self.layers))
-        rows += [("", f"stock: {count} x {reason}") for reason, count in self.stock_layers.items()]
-        rows += [("", f"fell back: {count} x {reason}") for reason, count in self.layer_fallbacks.items()]
-        rows += [("", f"not joined: {count} x {reason}") for reason, count in self.unjoined_calls.items()]
-        if self.fused_calls or self.fallbacks:
-            rows.append(("calls", f"{self.fused_calls} fused, {sum(self.fallbacks.values())} fell back"))
-        rows += [("fallback", f"{count} x {reason}") for reason, count in self.fallbacks.items()]
-        rows += [("note", note) for note in self.notes]
+        rows = [*self._head_rows(), *self._layer_rows(), *self._call_rows(), *(("note", each) for each in self.notes)]
         return "\n".join([f"logitless: {self.model}", *(f"  {name:9}{text}" for name, text in rows)])
 
-    def count_fused_call(self, carrier: torch.Tensor) -> torch.Tensor:
-        """Count one call. Go on with the returned copy of `carrier`, or a compiled graph drops the count."""
+    def _head_rows(self) -> list[tuple[str, str]]:
+        state = (
+            "stock" if not self.fused else "fell back so far" if self.fallbacks and not self.fused_calls else "fused"
+        )
+        rows = [("head", f"{state}: {self.head}")]
+        if self.route is not None or (self.expected_route is not None and not self.fallbacks):
+            rows.append(("route", f"{self.route or self.expected_route} ({self.route_reason})"))
+        return rows + ([("backward", _FP8_OUTCOMES[self.ran_in_fp8])] if self.precision == "fp8" else [])
+
+    def _layer_rows(self) -> list[tuple[str, str]]:
+        rows = [("layers", f"{self.layers} ({self.layer_route})" if self.layer_route else self.layers)]
+        for reason, count in self.stock_layers.items():
+            names = dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in self.stock_layer_names.get(reason, ()))
+            rows += [("", f"stock: {count} x {reason}"), *(("", f"  {name}") for name in names)]
+        rows += [("", f"fell back: {count} x {reason}") for reason, count in self.layer_fallbacks.items()]
+        return rows + [("", f"not joined: {count} x {reason}") for reason, count in self.unjoined_calls.items()]
+
+    def _call_rows(self) -> list[tuple[str, str]]:
+        rows = []
+        if self.fused_calls or self.fallbacks or self.calls_with_logits:
+            asked = f", {self.calls_with_logits} built logits as asked" if self.calls_with_logits else ""
+            rows.append(("calls", f"{self.fused_calls} fused, {sum(self.fallbacks.values())} fell back{asked}"))
+        if self.skipped_logits_bytes:
+            total, most = _in_units(self.skipped_logits_bytes), _in_units(self.largest_skipped_logits_bytes)
+            rows.append(("saved", f"{total} of logits not built, up to {most} in one call"))
+        return rows + [("fallback", f"{count} x {reason}") for reason, count in self.fallbacks.items()]
+
+    def count_fused_call(self, carrier: torch.Tensor, row_bytes: int) -> torch.Tensor:
+        """Count a call with a row of logits for each entry of `carrier`.
+
+        Go on with the returned copy of `carrier`, or a compiled graph drops the count.
+        """
         if torch.compiler.is_compiling():
             # Traced, `+= 1` would guard on the count and recompile at every call.
-            return _count_in_graph(carrier, self._key)
+            return _count_in_graph(carrier, self._key, row_bytes)
+        self._count_fused(carrier.numel() * row_bytes)
+        return carrier
+
+    def _count_fused(self, logits_bytes: int) -> None:
         with _LOCK:
             self.fused_calls += 1
-        return carrier
+            self.skipped_logits_bytes += logits_bytes
+            self.largest_skipped_logits_bytes = max(self.largest_skipped_logits_bytes, logits_bytes)
+
+    def count_call_with_logits(self) -> None:
+        if not torch.compiler.is_compiling():
+            with _LOCK:
+                self.calls_with_logits += 1
 
     @torch.compiler.disable
     def fall_back(self, reason: str) -> None:
@@ -118,17 +147,8 @@ class Report:
         if route.fp8_unsupported_reason:
             _note_by_key(self._key, why_exact(route))
 
-    def count_layer_call(self, kind: str) -> None:
-        with _LOCK:
-            self.layer_calls[kind] = self.layer_calls.get(kind, 0) + 1
-
-    def count_layer_fallback(self, reason: str) -> None:
-        """No warning: the call is the stock one, and needs no more memory than the model always did."""
-        with _LOCK:
-            self.layer_fallbacks[reason] = self.layer_fallbacks.get(reason, 0) + 1
-
-    def count_joining(self, kind: str, obstacle: str | None) -> None:
-        counts, key = (self.unjoined_calls, f"{kind}: {obstacle}") if obstacle else (self.joined_calls, kind)
+    def count(self, counts: dict[str, int], key: str) -> None:
+        """Add one to an entry of the layers' counts. They give no warning, since a stock layer costs only time."""
         with _LOCK:
             counts[key] = counts.get(key, 0) + 1
 
@@ -144,14 +164,17 @@ def _note_by_key(key: int, text: str) -> None:
 
 
 @torch.library.custom_op("logitless::count_fused_call", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _count_in_graph(carrier: torch.Tensor, key: int) -> torch.Tensor:
-    report = _REPORTS.get(key)
-    if report is not None:
-        with _LOCK:
-            report.fused_calls += 1
+def _count_in_graph(carrier: torch.Tensor, key: int, row_bytes: int) -> torch.Tensor:
+    if (report := _REPORTS.get(key)) is not None:
+        report._count_fused(carrier.numel() * row_bytes)
     return carrier.clone()
 
 
 @_count_in_graph.register_fake
-def _(carrier: torch.Tensor, key: int) -> torch.Tensor:
+def _(carrier: torch.Tensor, *_: int) -> torch.Tensor:
     return torch.empty_like(carrier)
+
+
+def _in_units(size: int) -> str:
+    power = min((size.bit_length() - 1) // 10, 4)
+    return f"{size / 1024**power:.1f} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -1,6 +1,6 @@
 """Per-token scores from a patched model, computed inside its head's own call like the loss.
 
-The model's forward runs without labels, as for inference. What it returns as logits is then the link.
+The model's forward runs without labels, as for inference. What it returns as logits is then the placeholder.
 """
 
 import dataclasses
@@ -14,13 +14,16 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from logitless.hf import binding
-from logitless.hf.head import modules as heads
+from logitless.hf.context import during
+from logitless.hf.forward import fusing
 from logitless.hf.head import sharding
-from logitless.hf.head.call import Call, Request, during, next_tokens
-from logitless.hf.head.loss import tied
-from logitless.hf.head.transform import Tail
-from logitless.hf.report import UnsupportedModelError
-from logitless.hf.state import State, examine, require_patched
+from logitless.hf.head.call import Call, Request, next_tokens
+from logitless.hf.head.loss import depend_on_placeholder
+from logitless.hf.head.outputs import as_plain, require_no_placeholder
+from logitless.hf.head.probe import call_kind
+from logitless.hf.head.transform import LogitTransform
+from logitless.hf.state import State, require_patched
+from logitless.ops.checks import IGNORE_INDEX
 from logitless.ops.head.checks import checked_ids
 from logitless.ops.head.dispatch import Result
 from logitless.ops.head.labels import Targets
@@ -83,18 +86,20 @@ class Scoring:
 
     def run(self, model: Any, state: State, args: tuple[Any, ...], inputs: dict[str, Any]) -> TokenScores:
         labels, shifts = _take_labels(inputs, state)
-        aligned = next_tokens(labels, IGNORED) if shifts else labels
+        aligned = next_tokens(labels, IGNORE_INDEX) if shifts else labels
         scoring = dataclasses.replace(
             self,
             score_ids=_aligned_ids("score_ids", self.score_ids, labels, shifts),
             support_ids=_aligned_ids("support_ids", self.support_ids, labels, shifts),
         )
-        call = open_call(model, state, _Request(LossOptions(), scoring=scoring), aligned)
+        call = open_call(model, state, _Request(LossOptions(), scoring=scoring), aligned, inputs)
         if inputs.get("return_dict") is False or not model.config.return_dict:
             inputs["return_dict"] = True
         output = answered(call, binding.call_inner, model, *args, **inputs)
-        found = _collect(call, scoring, sharding.whole(output.logits))
-        found["mask"] = aligned.to(found["log_probs"].device) != IGNORED
+        if call.watched_head is not None:
+            require_no_placeholder(output)
+        found = _collect(call, scoring, sharding.whole(as_plain(output.logits)))
+        found["mask"] = aligned.to(found["log_probs"].device) != IGNORE_INDEX
         if shifts:
             # Copies, since FSDP's hook on an output that is a view would be lost to an edit in place.
             found = {
@@ -102,35 +107,35 @@ class Scoring:
             }
         return TokenScores(**found, aux_loss=output.get("aux_loss"), router_logits=output.get("router_logits"))
 
-    def score(self, head: Head, targets: Targets, link: Tensor | None, fp8: bool = False) -> Result:
+    def score(self, head: Head, targets: Targets, placeholder: Tensor | None, fp8: bool = False) -> Result:
         score_ids, support_ids = (
             None if ids is None else ids.to(head.hidden.device) for ids in (self.score_ids, self.support_ids)
         )
-        scores, link, route = score(
+        scores, placeholder, route = score(
             dataclasses.replace(head, temperature=self.temperature),
             targets,
             outputs=self.outputs,
             score_ids=score_ids,
             support_ids=support_ids,
             uniform_upstream=self.uniform_upstream,
-            placeholder=link,
+            placeholder=placeholder,
             scratch_bytes=self.scratch_bytes,
             fp8=fp8,
         )
         names = (*self.outputs, *(() if score_ids is None else ("score_log_probs",)))
-        return Result(scores.log_probs, link, {name: getattr(scores, name) for name in names}, route)
+        return Result(scores.log_probs, placeholder, {name: getattr(scores, name) for name in names}, route)
 
 
 @dataclass(frozen=True)
 class _Request(Request):
     scoring: Scoring = Scoring()
 
-    def answer(self, head: Head, targets: Targets, link: Tensor, fp8: bool) -> Result:
-        return self.scoring.score(head, targets, link, fp8)
+    def answer(self, head: Head, targets: Targets, placeholder: Tensor, fp8: bool) -> Result:
+        return self.scoring.score(head, targets, placeholder, fp8)
 
 
 def _take_labels(inputs: dict[str, Any], state: State) -> tuple[Tensor, bool]:
-    """The labels, read as the model's loss reads them, and whether they are still to be shifted."""
+    """Remove the labels as the model's loss reads them, and tell whether they are still to be shifted."""
     labels, aligned = inputs.pop("labels", None), inputs.pop("shift_labels", None)
     name, given = ("labels", labels) if aligned is None else ("shift_labels", aligned)
     if given is None:
@@ -141,7 +146,7 @@ def _take_labels(inputs: dict[str, Any], state: State) -> tuple[Tensor, bool]:
     if ignore_index is not None:
         if not isinstance(ignore_index, int) or isinstance(ignore_index, bool):
             raise TypeError(f"ignore_index must be an int, not {ignore_index!r}")
-        given = torch.where(given == ignore_index, IGNORED, given)
+        given = torch.where(given == ignore_index, IGNORE_INDEX, given)
     return given, aligned is None and state.shifts_labels()
 
 
@@ -158,16 +163,16 @@ def _aligned_ids(name: str, ids: Tensor | None, labels: Tensor, shifts: bool) ->
 
 
 def _collect(call: Call, scoring: Scoring, seen: Tensor) -> dict[str, Tensor]:
-    """The scores by name. `seen` is what the model returned as its logits."""
+    """Return the scores by name. `seen` is what the model returned as its logits."""
     assert call.targets is not None
     if seen.shape[:-1] != call.aligned.shape:
         raise ValueError(f"the labels are {tuple(call.aligned.shape)}, but the model scores {tuple(seen.shape[:-1])}")
     result = call.result or _from_logits(scoring, seen, call.targets)
     if call.result is None:
         return {"log_probs": result.value, **result.outputs}
-    # A loss may use any of the scores, and the engines' hooks on the link must run whichever it is. Adding one tied
-    # zero to each does that with a single check, and sends no gradient to a score that the loss leaves out.
-    zero = tied(call, result.value[..., :0].sum(), seen)
+    # A loss may use any of the scores, and the engines' hooks on the placeholder must run whichever it is. Adding
+    # to each one zero that depends on it takes a single check, and sends no gradient to a score that is left out.
+    zero = depend_on_placeholder(call, result.value[..., :0].sum(), seen)
     found = {name: each + zero if each.requires_grad else each for name, each in result.outputs.items()}
     return {**found, "log_probs": result.value + zero}  # Also without gradients, or a compiled graph drops the check.
 
@@ -187,35 +192,20 @@ def _from_logits(scoring: Scoring, logits: Tensor, targets: Targets) -> Result:
     if scoring.score_ids is not None:
         ids = checked_ids("score_ids", scoring.score_ids, Head(logits, None))
         picked = logits.gather(-1, ids.clamp(min=0)).to(result.value.dtype) / scoring.temperature
-        wanted = (ids >= 0) & (targets.labels.to(ids.device) != IGNORED)[..., None]
+        wanted = (ids >= 0) & (targets.labels.to(ids.device) != IGNORE_INDEX)[..., None]
         outputs["score_log_probs"] = torch.where(wanted, picked - result.outputs["logsumexp"][..., None], 0)
     return result._replace(outputs=outputs)
 
 
-IGNORED = -100
-
-
-def open_call(model: Any, state: State, request: Request, aligned: Tensor) -> Call:
-    """A call in which the model's head answers `request`, or builds its logits if it cannot be fused."""
-    try:
-        parts, tail = examine(model, state)
-        heads.bind(parts)
-        switched = parts.switched
-    except UnsupportedModelError as error:
-        state.report.fall_back(str(error))
-        tail, switched = Tail(), []
-    return Call(
-        state.report,
-        tail,
-        request,
-        labels=aligned,
-        aligned=aligned,
-        preshifted=True,
-        ignore_index=IGNORED,
-        count=None,
-        modules=switched,
-        targets=Targets(aligned, ignore_index=IGNORED),
+def open_call(model: Any, state: State, request: Request, aligned: Tensor, inputs: dict[str, Any]) -> Call:
+    """Plan a call in which the model's head answers `request`, or builds its logits if it cannot be fused."""
+    verdict = state.examine(call_kind(model, inputs))
+    call = Call(
+        state.report, verdict.transform or LogitTransform(), request, aligned, aligned, True, IGNORE_INDEX, None
     )
+    if verdict.unsupported_reason is not None:
+        state.report.fall_back(verdict.unsupported_reason)
+    return fusing(call, model, verdict)
 
 
 def answered(call: Call, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,67 +1,98 @@
-"""What is kept on a patched model, and the one way to find its head and tail."""
+"""What is kept on a patched model."""
 
 import inspect
+import itertools
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from transformers.loss.loss_utils import ForCausalLMLoss
 
+from logitless.compat.compiler import add_guard, runs_while_tracing
 from logitless.hf import binding
-from logitless.hf.head import modules as head
-from logitless.hf.head.loss import loss_function
-from logitless.hf.head.probe import probe, tail_settings
-from logitless.hf.head.transform import Tail
-from logitless.hf.report import Report, UnsupportedModelError
+from logitless.hf.errors import Unsupported
+from logitless.hf.head.examine import Verdict, examine
+from logitless.hf.head.loss import LossFunction
+from logitless.hf.head.probe import CallKind
+from logitless.hf.head.transform import LogitTransform
+from logitless.hf.hooks import require_no_mode
+from logitless.hf.options import PatchOptions
+from logitless.hf.report import Report
+from logitless.hf.snapshot import Memo
 
-STATE = "_logitless"
-# These wrap a model's forward without reading its logits.
-_WRAPPERS = ("accelerate.", "deepspeed.", "torch.", "transformers.", "trl.")
+STATE = binding.PREFIX
+_KEYS = itertools.count()
+_STATES: weakref.WeakValueDictionary[str, "State"] = weakref.WeakValueDictionary()
 
 
-@dataclass
 class State:
-    """Kept on a patched model."""
+    def __init__(self, model: Any, options: PatchOptions, report: Report, restore: Callable[..., Any]) -> None:
+        self.model = model
+        """What is examined, also for nn.DataParallel's replicas."""
+        self.options, self.report, self.memo = options, report, Memo()
+        self.restore = restore
+        """The function through which the model is pickled and copied."""
+        parameters = list(inspect.signature(type(model).forward).parameters.values())[1:]
+        self.positional = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
+        self.adapters: tuple[int, ...] = ()
+        """Those that the model had when its layers were swapped."""
+        self.keep_logits = False
+        """Set on nn.DataParallel's replicas, whose threads cannot see the caller's wish."""
+        self.logits_were_asked_for = False
+        self.was_called_without_labels = False
+        self.logged: Any = None
+        """What an integration last printed of the report."""
+        self.key = str(next(_KEYS))  # Text, since torch.compile makes a number that changes symbolic.
+        _STATES[self.key] = self
 
-    report: Report
-    on_unpickle: Callable[[], None]
-    """What `patch` does for the whole process, which a model that is unpickled in a new one has not been through."""
-    positional: tuple[str, ...] = ()
-    """The forward's parameters that can be given by position."""
-    tail: Tail | str = ""
-    """The last probe's result, or its reason for refusing."""
-    probed_with: list[Any] | None = None
-    had_loss_function: bool = False
-    keep_logits: bool = False
-    """Set on nn.DataParallel's replicas, whose threads cannot see the caller's wish."""
-    layer_kinds: frozenset[str] = frozenset()
-    adapters: tuple[int, ...] = ()
-    """Those that the model had when its layers were swapped."""
-    logits_were_asked_for: bool = False
-    """Whether any call has passed `skip_logits=False`."""
-    logits_in_eval: bool = False
-    """Whether `skip_logits` defaults to False in evaluation mode, as it does in Liger."""
-    scales_in_training: bool = False
-    """Whether `use_token_scaling` defaults to True in training mode."""
+    def examine(self, kind: CallKind | None = None) -> Verdict:
+        """Find out whether this kind of call can be fused now."""
+        kind = kind or CallKind()
+        if torch.compiler.is_dynamo_compiling():
+            reason, transform, switched, head = _examine_while_tracing(self.key, tuple(kind))
+            verdict = Verdict(reason, None if transform is None else LogitTransform(*transform), switched, head)
+        else:
+            verdict = _examine(self, kind)
+        try:
+            require_no_mode()
+        except Unsupported as error:
+            return Verdict(verdict.unsupported_reason or str(error), verdict.transform)
+        return verdict
 
     def shifts_labels(self) -> bool:
         """False for a model whose loss takes its labels as aligned, as an encoder-decoder's does."""
-        return isinstance(self.tail, str) or self.tail.shifts
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.on_unpickle()
+        transform = self.examine().transform
+        return transform is None or transform.shifts
 
 
-def is_patched(model: nn.Module) -> bool:
-    """This very module. Wrappers pass attributes through, so `hasattr` would not do."""
-    return STATE in vars(model)
+def _examine(state: State, kind: CallKind) -> Verdict:
+    verdict = examine(state.model, kind, state.memo, state.report)
+    if state.report.fused and not isinstance(state.model.loss_function, LossFunction):
+        return Verdict(verdict.unsupported_reason or "its loss function was set after the patch (patch again)")
+    return verdict
+
+
+@runs_while_tracing
+def _examine_while_tracing(key: str, kind: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The examination runs as real Python, and becomes a guard, so that another verdict compiles the call again."""
+    verdict = _examine(_STATES[key], CallKind(*kind))
+    if not add_guard(lambda: key in _STATES and _examine(_STATES[key], CallKind(*kind)) == verdict, "logitless' head"):
+        verdict = Verdict("this torch cannot check the head before each compiled call", verdict.transform)
+    return verdict.unsupported_reason, verdict.transform and tuple(verdict.transform), *verdict[2:]
 
 
 def state_of(model: nn.Module) -> State:
     return vars(model)[STATE]
+
+
+def is_patched(model: nn.Module) -> bool:
+    """Tell whether this very module's head is fused. Wrappers pass attributes through, so `hasattr` would not do."""
+    return STATE in vars(model) and state_of(model).report.fused
+
+
+def patched_within(model: nn.Module) -> Any:
+    return next((module for module in model.modules() if is_patched(module)), None)
 
 
 def require_patched(model: nn.Module) -> Any:
@@ -71,36 +102,3 @@ def require_patched(model: nn.Module) -> Any:
     if patched is None:
         raise ValueError(f"this {type(model).__name__} is not patched: call logitless.patch(model) and read its report")
     return patched
-
-
-def patched_within(model: nn.Module) -> Any:
-    return next((module for module in model.modules() if is_patched(module)), None)
-
-
-def positional_names(model: Any) -> tuple[str, ...]:
-    parameters = list(inspect.signature(type(model).forward).parameters.values())[1:]
-    return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
-
-
-def examine(model: Any, state: State) -> tuple[head.Parts, Tail]:
-    """The model's head and tail as they are now: PEFT, FSDP and resizing replace the head after the patch."""
-    if model.loss_function is not loss_function and model.loss_function is not ForCausalLMLoss:
-        name = getattr(model.loss_function, "__name__", type(model.loss_function).__name__)
-        raise UnsupportedModelError(f"its loss function is {name}, not ForCausalLMLoss")
-    module = model.get_output_embeddings()
-    parts = head.take_apart(module)
-    if not torch.compiler.is_compiling():
-        if source := binding.foreign_forward(model, _WRAPPERS, outer=False):
-            raise UnsupportedModelError(f"its forward was replaced by code from {source}")
-        now = tail_settings(model)
-        if now != state.probed_with:
-            try:
-                state.tail = probe(model, module, parts.linears[-1])
-            except UnsupportedModelError as error:
-                state.tail = str(error)
-            state.probed_with = now
-    if isinstance(state.tail, str):
-        raise UnsupportedModelError(state.tail)
-    if not torch.compiler.is_compiling():
-        state.report.head = ", ".join([*parts.terms(), *state.tail.terms()])
-    return parts, state.tail

@@ -5,14 +5,15 @@ from typing import Any
 from axolotl.integrations.base import BasePlugin
 from pydantic import BaseModel
 
-from logitless.compat import wrapping as seams
+from logitless.compat import wrapping
 from logitless.integrations.switches import check_switches, switch_on
 from logitless.integrations.trainer import replace_liger
 
 
 class LogitlessArgs(BaseModel):
-    """The Liger plugin's keys. Axolotl drops a key that no plugin declares."""
+    """The Liger plugin's keys, and one for LoRA. Axolotl drops a key that no plugin declares."""
 
+    liger_lora: bool | None = None
     liger_rope: bool | None = None
     liger_rms_norm: bool | None = None
     liger_rms_norm_gated: bool | None = None
@@ -25,12 +26,12 @@ class LogitlessArgs(BaseModel):
 
 
 class LogitlessPlugin(BasePlugin):
-    """Fuses the head unless a key says otherwise, and the layers that the keys name."""
+    """Fuses the layers that Liger's keys name, and the head and all other kinds of layer unless a key says not to."""
 
     def __init__(self) -> None:
         super().__init__()
         if not hasattr(BasePlugin, "post_model_load"):
-            raise seams.moved("axolotl", "its plugins have no post_model_load")
+            raise wrapping.moved("axolotl", "its plugins have no post_model_load")
 
     def get_input_args(self) -> str:
         return f"{__name__}.LogitlessArgs"
@@ -59,5 +60,6 @@ def _switches(cfg: Any) -> dict[str, bool]:
         raise ValueError("liger_glu_activation and tiled_mlp both replace the MLP's forward: set only one")
     named = ("rope", "rms_norm", "rms_norm_gated", "layer_norm", "cross_entropy")
     switches = {name: cfg.get(f"liger_{name}") for name in named} | {"swiglu": glu, "geglu": glu}
+    switches["lora"] = cfg.liger_lora is not False
     switches["fused_linear_cross_entropy"] = not cfg.liger_cross_entropy if head is None else head
     return check_switches(switches)

@@ -1,6 +1,5 @@
 """LLaMA-Factory: `python -m logitless.integrations.llama_factory train CONFIG.yaml`, in place of `llamafactory-cli`."""
 
-import functools
 import inspect
 import os
 import sys
@@ -8,8 +7,9 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any, NoReturn
 
-from logitless.compat import wrapping as seams
-from logitless.integrations.switches import LAYERS, switch_on
+from logitless.compat import wrapping
+from logitless.hf.layers.kinds import KINDS
+from logitless.integrations.switches import switch_on
 from logitless.integrations.trainer import replace_liger
 
 _MODULE = "logitless.integrations.llama_factory"
@@ -23,30 +23,28 @@ def main() -> None:
     install()
     if "LOCAL_RANK" in os.environ:
         del sys.argv[1]
-        seams.require("llamafactory.train.tuner", "run_exp").run_exp()
+        wrapping.require("llamafactory.train.tuner", "run_exp").run_exp()
         return
     # For several processes its launcher hands torchrun its own `__file__`, which would run without the patch.
-    launcher = seams.require("llamafactory.launcher", "launch")
+    launcher = wrapping.require("llamafactory.launcher", "launch")
     if "__file__" not in launcher.launch.__code__.co_names:
-        raise seams.moved("llamafactory", "its launcher no longer starts the ranks from its own file")
+        raise wrapping.moved("llamafactory", "its launcher no longer starts the ranks from its own file")
     launcher.__file__ = f"-m {_MODULE} train"
     launcher.launch()
 
 
 def install() -> None:
     """Make LLaMA-Factory patch the models that it loads in this process. For scripts that call `run_exp`."""
-    is_enabled = seams.require("llamafactory.extras.misc", "is_env_enabled").is_env_enabled
+    is_enabled = wrapping.require("llamafactory.extras.misc", "is_env_enabled").is_env_enabled
     for name in filter(is_enabled, ("USE_V1", "USE_MCA")):
         _refuse(f"{name}={os.environ[name]}")
-    loader = seams.require("llamafactory.model.loader", "init_adapter", "apply_liger_kernel")
-    parser = seams.require("llamafactory.hparams.parser", "check_version")
-    tuner = seams.require("llamafactory.train.tuner", "_ray_training_function")
-    if getattr(loader.init_adapter, "patches_with_logitless", False):
-        return
-    loader.init_adapter = _patching(loader.init_adapter)
+    loader = wrapping.require("llamafactory.model.loader", "init_adapter", "apply_liger_kernel")
+    parser = wrapping.require("llamafactory.hparams.parser", "check_version")
+    tuner = wrapping.require("llamafactory.train.tuner", wrapping.RAY_ENTRY)
+    wrapping.wrap_once(loader, "init_adapter", _patching)
     loader.apply_liger_kernel = lambda *args, **kwargs: None
-    parser.check_version = _without_liger(parser.check_version)
-    tuner._ray_training_function = lambda *args, **kwargs: _refuse("USE_RAY")
+    wrapping.wrap_once(parser, "check_version", _without_liger)
+    setattr(tuner, wrapping.RAY_ENTRY, lambda *args, **kwargs: _refuse("USE_RAY"))
     replace_liger()
 
 
@@ -57,19 +55,17 @@ def _refuse(setting: str) -> NoReturn:
 def _patching(init_adapter: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(init_adapter)
     if not {"model_args", "finetuning_args"} <= signature.parameters.keys():
-        raise seams.moved("llamafactory", f"init_adapter takes {', '.join(signature.parameters)}")
+        raise wrapping.moved("llamafactory", f"init_adapter takes {', '.join(signature.parameters)}")
 
-    @functools.wraps(init_adapter)
     def adapt_and_patch(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         model, tuning = init_adapter(*args, **kwargs), given["finetuning_args"]
-        # The other stages, and ASFT, compute their losses from the logits.
-        head = tuning.stage in ("pt", "sft") and not getattr(tuning, "use_asft_loss", False)
-        layers = dict.fromkeys(LAYERS, given["model_args"].enable_liger_kernel)
-        switch_on(model, {"fused_linear_cross_entropy": head, **layers})
+        stage = "ASFT" if getattr(tuning, "use_asft_loss", False) else tuning.stage
+        reason = f"LLaMA-Factory's {stage} stage computes its loss from the logits"
+        layers = dict.fromkeys(KINDS, given["model_args"].enable_liger_kernel)
+        switch_on(model, {"fused_linear_cross_entropy": stage in ("pt", "sft"), **layers}, why_no_head=reason)
         return model
 
-    adapt_and_patch.patches_with_logitless = True  # type: ignore[attr-defined]
     return adapt_and_patch
 
 

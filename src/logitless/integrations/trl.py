@@ -1,8 +1,4 @@
-"""TRL's trainers on the fused head. `logitless.patch` sets this up; nothing here imports TRL.
-
-TRL gives each model a head of its own, a wrapper that answers `fused_lm_head=True` without calling the forward
-underneath. On a patched model, `front` answers that call first.
-"""
+"""TRL's own head on a patched model, outside its trainers. Those need only `logitless.patch`."""
 
 from logitless.hf.trainers.trl.forward import connect
 

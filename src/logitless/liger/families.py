@@ -4,17 +4,16 @@ Liger swaps the family's classes. Here each model is patched once it is whole: i
 device or under ZeRO-3, and its loader may still replace modules.
 """
 
-import contextlib
-import functools
 import gc
 import importlib.util
-import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedModel
 
+from logitless.compat.modules import LOADERS
+from logitless.compat.wrapping import for_each_subclass, wrap_once
 from logitless.hf.state import is_patched
 
 Action = Callable[[Any], object]
@@ -41,9 +40,9 @@ def for_every_model(model_type: str, action: Action) -> None:
     _actions.setdefault(name, []).append(action)
     for cls in vars(module).values():
         if isinstance(cls, type) and cls.__module__ == name and issubclass(cls, PreTrainedModel):
-            _wrap_constructors(cls)
-    _wrap(PreTrainedModel, "from_pretrained")
-    _wrap(PreTrainedModel, "_from_config")
+            for_each_subclass(cls, _wrap_constructor)
+    for loader in LOADERS:
+        wrap_once(PreTrainedModel, loader, _acting_when_whole)
     # Liger's head and RoPE reach models that already exist, and scripts rely on that.
     gc.collect()
     existing = [each for each in gc.get_objects() if issubclass(type(each), PreTrainedModel)]
@@ -51,39 +50,27 @@ def for_every_model(model_type: str, action: Action) -> None:
     # The backbone of another family's patched model shares that model's report.
     taken = _parts(model for model in existing if is_patched(model))
     for model in _outermost([model for model in existing if action in _actions_for(model) and model not in taken]):
-        _act(model, [action])
+        action(model)
 
 
 def _actions_for(model: Any) -> list[Action]:
     return next((_actions[cls.__module__] for cls in type(model).__mro__ if cls.__module__ in _actions), [])
 
 
-def _wrap_constructors(cls: Any) -> None:
-    """A subclass's too, now or later: its forward may need what its constructor sets after calling ours."""
-    _wrap(cls, "__init__")
-    for subclass in cls.__subclasses__():
-        _wrap_constructors(subclass)
-    if "__init_subclass__" not in vars(cls):
-
-        def on_subclass(subclass: Any, **options: Any) -> None:
-            super(cls, subclass).__init_subclass__(**options)
-            _wrap(subclass, "__init__")
-
-        cls.__init_subclass__ = classmethod(on_subclass)
+def _wrap_constructor(cls: Any) -> None:
+    """A subclass's too: its forward may need what its constructor sets after calling ours."""
+    if "__init__" in vars(cls):
+        wrap_once(cls, "__init__", _acting_when_whole)
 
 
-def _wrap(cls: Any, name: str) -> None:
-    method = vars(cls).get(name)
-    function = getattr(method, "__func__", method)
-    if function is None or getattr(function, "builds_for_logitless", False):
-        return
+def _acting_when_whole(make: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a constructor or a loader. The outermost one acts on the models that were made within it."""
 
-    @functools.wraps(function)
     def build(first: Any, /, *args: Any, **kwargs: Any) -> Any:
         _building.depth += 1
         try:
-            result = function(first, *args, **kwargs)
-            if name == "__init__":
+            result = make(first, *args, **kwargs)
+            if not isinstance(first, type):
                 _building.models.append(first)
         finally:
             _building.depth -= 1
@@ -91,11 +78,11 @@ def _wrap(cls: Any, name: str) -> None:
             if not _building.depth:
                 finished, _building.models = _building.models, []
         for model in _outermost(finished):
-            _act(model, _actions_for(model))
+            for action in _actions_for(model):
+                action(model)
         return result
 
-    build.builds_for_logitless = True  # type: ignore[attr-defined]
-    setattr(cls, name, classmethod(build) if isinstance(method, classmethod) else build)
+    return build
 
 
 def _parts(models: Iterable[Any]) -> set[Any]:
@@ -105,23 +92,3 @@ def _parts(models: Iterable[Any]) -> set[Any]:
 def _outermost(models: list[Any]) -> list[Any]:
     inner = _parts(models)
     return [model for model in dict.fromkeys(models) if model not in inner]
-
-
-def _act(model: Any, actions: list[Action]) -> None:
-    for action in actions:
-        with _outside_zero_init():
-            action(model)
-
-
-@contextlib.contextmanager
-def _outside_zero_init() -> Iterator[None]:
-    """Within `deepspeed.zero.Init`, torch would make the probes' tensors on the GPU and in 16 bits."""
-    zero: Any = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
-    if zero is None:
-        yield
-        return
-    zero.shutdown_init_context()
-    try:
-        yield
-    finally:
-        zero.restore_init_context()

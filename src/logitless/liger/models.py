@@ -8,7 +8,7 @@ from torch import nn
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from logitless.hf import Report
-from logitless.hf.patching import find_model
+from logitless.hf.apply import find_model
 from logitless.integrations.switches import SWITCHES, check_switches, switch_on
 from logitless.liger.families import for_every_model
 from logitless.liger.signatures import signature

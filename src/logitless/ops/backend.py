@@ -1,13 +1,12 @@
 """Whether an op launches Triton kernels or runs in plain torch, and in which dtype."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from logitless.compat.autograd import functorch_is_active, has_storage
 from logitless.kernels import hardware
 
 _PLAIN = Tensor, torch.nn.Parameter
@@ -53,7 +52,7 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 def is_traced() -> bool:
     """Say whether to use plain formulas: torch.compile fuses them, and torch.func can transform nothing else."""
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    return torch.compiler.is_compiling() or functorch_is_active()
 
 
 def has_kernels(x: Tensor, *others: Tensor | None) -> bool:
@@ -68,21 +67,7 @@ def has_kernels(x: Tensor, *others: Tensor | None) -> bool:
 
 def is_readable(tensor: Tensor) -> bool:
     """Say whether a kernel can read `tensor`. A gradient may lack storage, as a pending collective's result does."""
-    return type(tensor) in _PLAIN and torch._C._has_storage(tensor)
-
-
-def without_autocast(backward: Callable[..., Any]) -> Any:
-    """Run `backward` with autocast off: it may start under another autocast than the forward, whose dtypes it needs."""
-
-    @functools.wraps(backward)
-    def run(ctx: Any, *gradients: Tensor) -> Any:
-        device = gradients[0].device
-        if autocast_dtype(device) is None:
-            return backward(ctx, *gradients)
-        with torch.autocast(device.type, enabled=False):
-            return backward(ctx, *gradients)
-
-    return run
+    return type(tensor) in _PLAIN and has_storage(tensor)
 
 
 def upcast(x: Tensor) -> Tensor:

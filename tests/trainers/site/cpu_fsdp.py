@@ -4,9 +4,8 @@ from unittest import mock
 
 import torch.distributed as dist
 from axolotl.integrations.base import BasePlugin
-from torch.distributed.device_mesh import init_device_mesh
-
 from logitless.finetune.parallel.cpu import allow_engines_on_cpu
+from torch.distributed.device_mesh import init_device_mesh
 
 
 def mesh_on_cpu(device_type, *sizes, **names):

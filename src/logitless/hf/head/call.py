@@ -1,6 +1,5 @@
 """The state of one forward in progress, which the model's wrapper, the head and the loss function share."""
 
-import threading
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from logitless.hf.head.transform import Tail
+from logitless.compat import autograd
+from logitless.hf.head.transform import LogitTransform
 from logitless.hf.report import Report
 from logitless.ops.head.dispatch import Result, project
 from logitless.ops.head.labels import Targets
@@ -26,15 +26,17 @@ class Request:
     token_scaling: bool = field(default=False, kw_only=True)
     """Whether the loss weights each token by its probability. The head then gives each token's cross-entropy."""
 
-    def answer(self, head: Head, targets: Targets, link: torch.Tensor, fp8: bool) -> Result:
-        divisor = self.divisor.to(link.device).reshape(()) if torch.is_tensor(self.divisor) else self.divisor
-        return project(head, targets, self.options, divisor=divisor, outputs=self.outputs, placeholder=link, fp8=fp8)
+    def answer(self, head: Head, targets: Targets, placeholder: torch.Tensor, fp8: bool) -> Result:
+        divisor = self.divisor.to(placeholder.device).reshape(()) if torch.is_tensor(self.divisor) else self.divisor
+        return project(
+            head, targets, self.options, divisor=divisor, outputs=self.outputs, placeholder=placeholder, fp8=fp8
+        )
 
 
 @dataclass
 class Call:
     report: Report
-    tail: Tail
+    transform: LogitTransform
     request: Request
     labels: torch.Tensor
     """As the model's forward gets them."""
@@ -45,17 +47,19 @@ class Call:
     ignore_index: int
     count: Any
     """The `num_items_in_batch` that the forward will give its loss."""
-    modules: list[nn.Module]
+    modules: list[nn.Module] = field(default_factory=list)
     """The head's modules that are to fuse. Empty when this call builds logits."""
+    watched_head: nn.Module | None = None
+    """The module whose output is to be a `Placeholder`."""
     targets: Targets | None = None
-    low_rank: tuple[torch.Tensor, torch.Tensor] | None = None
-    """Handed from a LoRA layer to the linear inside it."""
+    lora: tuple[torch.Tensor, torch.Tensor] | None = None
+    """`xa` and `lora_b`, handed from a LoRA layer to the linear inside it."""
     sent: torch.Tensor | None = None
-    """The link's values."""
-    link_version: int | None = None
-    """The link's version counter as it left the head."""
-    link_node: Any = None
-    """The link's autograd node as it left the head."""
+    """The placeholder's values."""
+    sent_version: int | None = None
+    """The placeholder's version counter as it left the head."""
+    sent_node: Any = None
+    """The placeholder's autograd node as it left the head."""
     result: Result | None = None
     loss: torch.Tensor | None = None
     """The head's loss, without any term that the model adds to it."""
@@ -71,30 +75,10 @@ class Call:
 
 
 def next_tokens(labels: torch.Tensor, ignore_index: int) -> torch.Tensor:
-    """For each position the label that its logits predict. The last has none."""
+    """Return for each position the label that its logits predict. The last has none."""
     return F.pad(labels[..., 1:], (0, 1), value=ignore_index)
 
 
 def version(tensor: torch.Tensor) -> int | None:
-    """How often the tensor has been changed in place, where that is counted."""
-    return None if torch.compiler.is_compiling() or tensor.is_inference() else tensor._version
-
-
-class _Local(threading.local):
-    """One for each thread. A ContextVar would do as well, but torch.compile cannot trace one."""
-
-    def __init__(self) -> None:
-        self.call: Call | None = None
-        self.keep_logits = False
-        """Set while Trainer collects predictions."""
-
-
-local = _Local()
-
-
-def during(call: Call | None, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    outer, local.call = local.call, call
-    try:
-        return function(*args, **kwargs)
-    finally:
-        local.call = outer
+    """Return how often the tensor has been changed in place, or None where that is not known."""
+    return None if torch.compiler.is_compiling() else autograd.version(tensor)

@@ -1,34 +1,127 @@
 """A patched model's `loss_function`. It hands over the loss that the head has computed.
 
 The head ran on what the probe had foreseen, so this is also where the forward is held to that. Only the check of the
-link's values involves the device.
+placeholder's values involves the device.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from transformers.loss.loss_utils import ForCausalLMLoss
+from torch import Tensor
+from transformers.loss import loss_utils
 
+from logitless.compat.autograd import made_after
+from logitless.compat.modules import LOSS_FUNCTION
+from logitless.hf import probing
+from logitless.hf.context import local
+from logitless.hf.errors import Unsupported
 from logitless.hf.head import sharding
-from logitless.hf.head.call import Call, local, version
-from logitless.hf.head.probe import same_values
-from logitless.hf.head.transform import WAY_OUT, has_other_inputs, tie
+from logitless.hf.head.call import Call, next_tokens, version
+from logitless.hf.head.outputs import as_plain
+from logitless.hf.head.transform import WAY_OUT, depend_and_check, has_other_inputs, same_values
+from logitless.hf.hooks import origin
+from logitless.hf.snapshot import Memo, Snapshot
 from logitless.losses import dft
+from logitless.ops.checks import IGNORE_INDEX
+from logitless.ops.head.cross_entropy import cross_entropy
+
+_CAUSAL = "ForCausalLM"
 
 
-def loss_function(
+class LossFunction:
+    """Outside a fused call it runs whichever loss the stock model would have now."""
+
+    __name__ = "loss_function"
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.memo = model, Memo()
+        self.own = vars(model).get(LOSS_FUNCTION)
+        """The loss that was set on the model before, if any."""
+        self.uses_cross_entropy = False
+        """Whether `logitless.cross_entropy` stands in for transformers' causal loss on real logits."""
+
+    def stock(self) -> Callable[..., Tensor]:
+        chosen = loss_utils.LOSS_MAPPING.get(getattr(self.model, "loss_type", None))
+        return self.own or chosen or loss_utils.LOSS_MAPPING[_CAUSAL]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        if local.call is not None:
+            return _loss_of_call(local.call, self.stock(), *args, **kwargs)
+        return (loss_from_logits if self.uses_cross_entropy and self.is_causal() else self.stock())(*args, **kwargs)
+
+    @torch.compiler.disable
+    def is_causal(self) -> bool:
+        try:
+            self.memo.get((), lambda snapshot: probe_loss(self.model, snapshot))
+        except Unsupported:
+            return False
+        return True
+
+
+def install_loss(model: Any) -> LossFunction:
+    if not isinstance(vars(model).get(LOSS_FUNCTION), LossFunction):
+        vars(model)[LOSS_FUNCTION] = LossFunction(model)
+    return vars(model)[LOSS_FUNCTION]
+
+
+def probe_loss(model: Any, snapshot: Snapshot) -> None:
+    """Refuse unless the loss that the stock model would call is transformers' causal one, all the way down."""
+    snapshot.attributes(model, ("loss_function", LOSS_FUNCTION, "loss_type"))
+    for key in (getattr(model, "loss_type", None), _CAUSAL):
+        snapshot.item(snapshot.item(vars(loss_utils), "LOSS_MAPPING"), key)
+    loss = model.loss_function.stock() if isinstance(model.loss_function, LossFunction) else model.loss_function
+    name = getattr(loss, "__name__", type(loss).__name__)
+    if (origin(loss), name) != (loss_utils.__name__, "ForCausalLMLoss"):
+        raise Unsupported(f"its loss function is {name}, not ForCausalLMLoss", "logitless.token_scores serves others")
+
+    def probe() -> bool:
+        logits, labels = probing.synthetic((2, 3, 7), 0), torch.tensor([[0, 1, IGNORE_INDEX], [4, 5, 6]])
+        total = -logits.log_softmax(-1)[[0, 1, 1], [0, 0, 1], [1, 5, 6]].sum()
+        pairs = (loss(logits, labels, 7), total / 3), (loss(logits, labels, 7, num_items_in_batch=5), total / 5)
+        return all(probing.is_same_function(got[None], want[None], [logits]) for got, want in pairs)
+
+    is_same, trace = probing.traced(probe, snapshot, [loss])
+    if source := trace.foreign_source():
+        raise Unsupported(f"its loss function runs code from {source}", "undo that")
+    if trace.replaced or not is_same:
+        raise Unsupported("its loss function is not the plain cross-entropy, as a function under it was replaced")
+
+
+def loss_from_logits(
+    logits: Tensor,
+    labels: Any,
+    vocab_size: int,
+    num_items_in_batch: Any = None,
+    ignore_index: int = IGNORE_INDEX,
+    shift_labels: Any = None,
+    **kwargs: Any,
+) -> Tensor:
+    """Compute ForCausalLMLoss without its fp32 copy of the logits."""
+    aligned = next_tokens(labels, ignore_index) if shift_labels is None else shift_labels
+    count = num_items_in_batch
+    loss = cross_entropy(
+        logits.reshape(-1, vocab_size),
+        aligned.flatten().to(logits.device),
+        ignore_index=ignore_index,
+        reduction="mean" if count is None else "sum",
+    )
+    return loss if count is None else loss / (count.to(loss.device) if torch.is_tensor(count) else count)
+
+
+def _loss_of_call(
+    call: Call,
+    stock: Callable[..., Tensor],
+    /,
     logits: Any,
     labels: Any,
     vocab_size: int,
     num_items_in_batch: Any = None,
-    ignore_index: int = -100,
+    ignore_index: int = IGNORE_INDEX,
     shift_labels: Any = None,
     **kwargs: Any,
-) -> torch.Tensor:
-    call = local.call
-    if call is None:
-        return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
+) -> Tensor:
     foreseen = _same_labels(call, labels if shift_labels is None else shift_labels)
     smoothed = call.request.options.label_smoothing > 0
     if call.result is not None:
@@ -36,7 +129,7 @@ def loss_function(
             raise RuntimeError(f"logitless: the forward gave its loss other labels than it was given. {WAY_OUT}")
         if ignore_index != call.ignore_index or not _same_count(num_items_in_batch, call.count):
             raise RuntimeError(f"logitless: the forward gave its loss other keywords than it was given. {WAY_OUT}")
-        call.loss = _fused_loss(call, sharding.whole(logits))
+        call.loss = _fused_loss(call, logits)
     elif smoothed:
         call.loss = _smoothed_loss(call, logits)
     elif call.request.token_scaling:
@@ -45,15 +138,15 @@ def loss_function(
         call.loss = _scaled_mean(call, losses)
     else:
         aligned = call.aligned.contiguous() if foreseen or call.preshifted else shift_labels
-        call.loss = ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, aligned, **kwargs)
+        call.loss = stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, aligned, **kwargs)
     if not torch.compiler.is_compiling():
         call.loss_node = call.loss.grad_fn
     # Models add their auxiliary terms in place, and Trainer's smoothed loss must be left without them.
     return call.loss.clone() if smoothed else call.loss
 
 
-def _same_labels(call: Call, labels: torch.Tensor) -> bool:
-    """Whether these are the labels that the forward was given. A copy on another device has to be trusted."""
+def _same_labels(call: Call, labels: Tensor) -> bool:
+    """Tell whether these are the labels that the forward was given. A copy on another device has to be trusted."""
     if torch.compiler.is_compiling() or labels.device != call.labels.device:
         return labels.numel() == call.labels.numel()
     return same_values(labels, call.labels) and version(call.labels) == call.labels_version
@@ -65,16 +158,16 @@ def _same_count(count: Any, expected: Any) -> bool:
     return not torch.is_tensor(count) and not torch.is_tensor(expected) and count == expected
 
 
-def _fused_loss(call: Call, seen: torch.Tensor) -> torch.Tensor:
+def _fused_loss(call: Call, seen: Tensor) -> Tensor:
     assert call.result is not None
     value = call.result.value
-    loss = tied(call, _scaled_mean(call, value) if call.request.token_scaling else value, seen)
+    loss = depend_on_placeholder(call, _scaled_mean(call, value) if call.request.token_scaling else value, seen)
     divisor = call.request.divisor
     return (loss.reshape(divisor.shape) if torch.is_tensor(divisor) and divisor.ndim else loss).to(seen.device)
 
 
-def _scaled_mean(call: Call, losses: torch.Tensor) -> torch.Tensor:
-    """The mean of the tokens' cross-entropies, each times its target's probability."""
+def _scaled_mean(call: Call, losses: Tensor) -> Tensor:
+    """Take the mean of the tokens' cross-entropies, each times its target's probability."""
     counted = (call.aligned != call.ignore_index).to(losses.device)
     divisor = call.request.divisor
     return dft(
@@ -82,27 +175,28 @@ def _scaled_mean(call: Call, losses: torch.Tensor) -> torch.Tensor:
     )
 
 
-def tied(call: Call, value: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
-    """`value`, made to depend on `seen`, which is what became of the call's link."""
+def depend_on_placeholder(call: Call, value: Tensor, seen: Tensor) -> Tensor:
+    """Make `value` depend on `seen`, which is what the model made of the placeholder logits, and check `seen`."""
     assert call.sent is not None
+    seen = sharding.whole(as_plain(seen))
     if seen.numel() != call.sent.numel():
         raise RuntimeError(f"logitless: the loss got {tuple(seen.shape)}, which is not the head's output. {WAY_OUT}")
-    if not torch.compiler.is_compiling() and has_other_inputs(seen, call.link_node):
+    if not torch.compiler.is_compiling() and has_other_inputs(seen, call.sent_node):
         raise RuntimeError(f"logitless: trainable weights act on the logits after the head. {WAY_OUT}")
     # The first call waits for its check, since an optimiser that steps during the backward pass would not.
     wait = not seen.requires_grad or (not torch.compiler.is_compiling() and call.report.fused_calls == 1)
-    return tie(value, call.sent, seen, call.tail, untouched=_untouched(call, seen), wait=wait)
+    return depend_and_check(value, call.sent, seen, None if _untouched(call, seen) else call.transform, wait=wait)
 
 
-def _untouched(call: Call, seen: torch.Tensor) -> bool:
+def _untouched(call: Call, seen: Tensor) -> bool:
     """Most models hand the head's output straight to the loss, and that shows without reading the device."""
-    if call.link_version is None or call.tail.scale != 1 or call.tail.softcap is not None:
+    if call.sent_version is None or call.transform.scale != 1 or call.transform.softcap is not None:
         return False
     assert call.result is not None and call.result.placeholder is not None
-    return same_values(seen, call.result.placeholder) and version(call.result.placeholder) == call.link_version
+    return same_values(seen, call.result.placeholder) and version(call.result.placeholder) == call.sent_version
 
 
-def _smoothed_loss(call: Call, logits: torch.Tensor) -> torch.Tensor:
+def _smoothed_loss(call: Call, logits: Tensor) -> Tensor:
     """transformers' own loss has no label smoothing, and a call that builds logits must not lose it."""
     aligned, divisor = call.aligned.flatten().to(logits.device), call.request.divisor
     total = F.cross_entropy(
@@ -117,8 +211,8 @@ def _smoothed_loss(call: Call, logits: torch.Tensor) -> torch.Tensor:
     return total / (divisor.to(total.device) if torch.is_tensor(divisor) else divisor)
 
 
-def require_one_reader(call: Call, total: torch.Tensor) -> None:
-    """The model's `total` loss must reach the head only through our loss: another term would have read the link."""
+def require_one_reader(call: Call, total: Tensor) -> None:
+    """Raise if the model's `total` loss reaches the head other than through our loss, and so read the placeholder."""
     assert call.result is not None
     if torch.compiler.is_compiling() or (head := call.result.value.grad_fn) is None:
         return
@@ -128,6 +222,6 @@ def require_one_reader(call: Call, total: torch.Tensor) -> None:
         if node is head and node not in visited:
             raise RuntimeError(f"logitless: another term of the model's loss read the skipped logits. {WAY_OUT}")
         # Only what was computed after the head can have read its output, which keeps this walk to a few nodes.
-        if node not in visited and node is not None and node._sequence_nr() > head._sequence_nr():
+        if node not in visited and node is not None and made_after(node, head):
             visited.add(node)
             ahead += [earlier for earlier, _ in node.next_functions]

@@ -2,23 +2,28 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
 
+from logitless.compat.autograd import tensors_in, without_subclass
+from logitless.compat.compiler import runs_while_tracing
+
 
 class LogitsSkippedError(AttributeError):
     """Code used the logits of a fused call.
 
-    An AttributeError, so that libraries which look through an output with `hasattr` pass the placeholder by.
+    An AttributeError, so that libraries which look through an output with `hasattr` pass the stand-in by.
     """
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     raise LogitsSkippedError(
         "logitless computed this call's loss without building the logits. "
-        "Pass skip_logits=False to the model to get them."
+        "Pass skip_logits=False to the model to get them, at the cost of their memory. For log-probs, entropy, "
+        "logsumexp or predictions without that cost, call logitless.token_scores(model, ...)."
     )
 
 
@@ -44,8 +49,48 @@ class SkippedLogits:
     __ge__ = __gt__ = __le__ = __lt__ = _refuse
 
 
+# What a scale, a soft-cap, a trim, a cast and an engine's move are made of, and what only looks at a tensor's form.
+_STEPS = (
+    "add|sub|mul|div|truediv|true_divide|neg|tanh|sigmoid|to|float|type_as|contiguous|clone|detach|"
+    "view|view_as|reshape|flatten|squeeze|unsqueeze|narrow|getitem"
+)
+_FORM = r"__get__|__repr__|size|dim|numel|stride|storage_offset|untyped_storage|element_size|_?is_(?!nonzero)\w+"
+_ALLOWED = re.compile(rf"{_FORM}|__(r|(?P<in_place>i))?({_STEPS})__|({_STEPS})(?P<underscore>_)?")
+
+
+class Placeholder(torch.Tensor):
+    """The `[..., 1]` tensor that stands for the logits inside a forward that is not a library's own.
+
+    No probe sees every branch of such code. So this allows only the steps that lead to the loss function, whose effect
+    is checked there, and whatever is made from it is a `Placeholder` too.
+    """
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "out" in (kwargs or {}) or not _is_allowed(function, len(args) > 0 and isinstance(args[0], cls)):
+            _refuse()
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+@runs_while_tracing
+def _is_allowed(function: Any, acts_on_placeholder: bool) -> bool:
+    """An op in place must act on a placeholder, or an ordinary tensor would take on its values unnoticed."""
+    match = _ALLOWED.fullmatch(function.__name__)
+    return match is not None and (acts_on_placeholder or not (match["in_place"] or match["underscore"]))
+
+
+def as_plain(logits: Any) -> Any:
+    return without_subclass(logits) if isinstance(logits, Placeholder) else logits
+
+
+def require_no_placeholder(output: Any) -> None:
+    """Refuse a model's output if anything in it but the logits was computed from a `Placeholder`."""
+    if any(isinstance(each, Placeholder) for name in output if name != "logits" for each in tensors_in(output[name])):
+        _refuse()
+
+
 def with_fields(output: Any, **fields: Any) -> Any:
-    """`output` with fields replaced or added."""
+    """Copy `output` with fields replaced or added."""
     added = tuple(name for name in fields if name not in output.__dataclass_fields__)
     cls: Any = type(output)
     cls = _extended(cls, added) if added else cls

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from logitless.hf.errors import Unsupported
 from logitless.ops.head.types import Shard
 
 
@@ -14,23 +15,22 @@ def is_dtensor(value: Any) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
-def obstacle(weight: Any, bias: Any) -> str | None:
-    """Why the fused op cannot take this DTensor weight, if it cannot."""
+def require_split_by_vocabulary(weight: Any, bias: Any) -> None:
+    """Refuse a DTensor weight that the fused op cannot take."""
     split = [placement for placement in weight.placements if not placement.is_replicate()]
     if len(split) > 1 or any(
         type(placement).__name__ != "Shard" or placement.dim not in (0, -2) for placement in split
     ):
-        return f"the head's weight is placed as {weight.placements}, not split once along the vocabulary"
+        raise Unsupported(f"the head's weight is placed as {weight.placements}, not split once along the vocabulary")
     if bias is not None and (
         not is_dtensor(bias)
         or [each.is_replicate() for each in bias.placements] != [each.is_replicate() for each in weight.placements]
     ):
-        return "the head's bias is not split as its weight is"
-    return None
+        raise Unsupported("the head's bias is not split as its weight is")
 
 
 def shard_of(weight: Any) -> Shard | None:
-    """Which rows of the vocabulary this rank holds."""
+    """Say which rows of the vocabulary this rank holds."""
     mesh, vocab = weight.device_mesh, weight.shape[0]
     for axis, placement in enumerate(weight.placements):
         if not placement.is_replicate():
@@ -40,17 +40,17 @@ def shard_of(weight: Any) -> Shard | None:
 
 
 def whole(value: Any) -> torch.Tensor:
-    """All of `value` as a plain tensor. Its gradient must come back the same on every rank."""
+    """Gather `value` as a plain tensor. Its gradient must come back the same on every rank."""
     return value.full_tensor() if is_dtensor(value) else value
 
 
 def replicated(value: torch.Tensor, like: Any) -> Any:
-    """`value`, which is the same on every rank, as a DTensor on the mesh of `like`."""
+    """Make `value`, which is the same on every rank, a DTensor on the mesh of `like`."""
     from torch.distributed.tensor import DTensor, Replicate
 
     return DTensor.from_local(value, like.device_mesh, [Replicate()] * like.device_mesh.ndim, run_check=False)
 
 
 def local_rows(matrix: torch.Tensor, weight: Any) -> torch.Tensor:
-    """This rank's rows of a matrix that every rank holds whole. The backward pass gathers the rows' gradients."""
+    """Take this rank's rows of a matrix that every rank holds whole. The backward pass gathers the rows' gradients."""
     return replicated(matrix, weight).redistribute(placements=weight.placements).to_local()

@@ -1,21 +1,22 @@
 """What a model does to its logits between the head and the loss, and the check on every call that it still does.
 
-The link holds known values. After the model's own code has run on it, they show what would have been done to logits.
+The placeholder logits hold known values. After the model's own code has run on them, they show what would have been
+done to real logits.
 """
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+from logitless.compat.autograd import after_backward
 
 WAY_OUT = "Pass skip_logits=False or call logitless.unpatch(model) to use the stock head."
 _SPAN = 64.0
 
 
-@dataclass(frozen=True)
-class Tail:
+class LogitTransform(NamedTuple):
     """`softcap * tanh(scale * logits[..., :width] / softcap)`, and how the forward calls its loss."""
 
     scale: float = 1.0
@@ -26,7 +27,7 @@ class Tail:
     passed_on: tuple[str, ...] = ("ignore_index", "num_items_in_batch")
     """The keywords that the forward hands to its loss. Some forwards drop them, and then so do we."""
 
-    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+    def apply(self, logits: torch.Tensor) -> torch.Tensor:
         logits = logits[..., : self.width] * self.scale
         return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
 
@@ -36,61 +37,62 @@ class Tail:
         return terms + ([f"first {self.width} entries"] if self.width is not None else [])
 
 
-def link_values(count: int, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    """Values that are small and large beside any soft-cap in use, and differ from token to token."""
+def placeholder_values(count: int, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """Make values that are small and large beside any soft-cap in use, and differ from token to token."""
     return torch.linspace(-_SPAN, _SPAN, count, device=device, dtype=torch.float32).to(dtype)
 
 
-def tie(
-    loss: torch.Tensor, sent: torch.Tensor, seen: torch.Tensor, tail: Tail, *, untouched: bool, wait: bool
+def depend_and_check(
+    loss: torch.Tensor, sent: torch.Tensor, seen: torch.Tensor, expected: LogitTransform | None, *, wait: bool
 ) -> torch.Tensor:
-    """Make `loss` depend on `seen`, which is what the model made of the link's values `sent`, and check `seen`.
+    """Add an autograd edge from `loss` to `seen`, which the model made of the placeholder's values `sent`.
 
-    The dependence makes autograd pass every hook that an engine put on the link before it reaches the fused op.
-    With `wait` the check is made now. Otherwise it is made when the backward pass ends: before any optimiser step,
-    and with the whole backward pass queued on the GPU, which therefore never runs dry. A link that is `untouched`
-    needs no check.
+    The edge makes FSDP's and ZeRO's backward hooks gather the weight before the fused op's backward pass runs.
+    `seen` is also compared with the `expected` transform, if there is one. With `wait` that is done now. Otherwise it
+    is done when the backward pass ends: before any optimiser step, and with the whole pass queued on the GPU.
     """
-    if wait and not untouched:
-        loss = _Checked.apply(loss, sent, seen.detach(), tail)
-    return _Tie.apply(loss, sent, seen, None if untouched or wait else tail) if seen.requires_grad else loss
+    if wait and expected is not None:
+        loss = _Checked.apply(loss, sent, seen.detach(), expected)
+    return _Depend.apply(loss, sent, seen, None if wait else expected) if seen.requires_grad else loss
 
 
 class _Checked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loss: torch.Tensor, sent: torch.Tensor, seen: torch.Tensor, tail: Tail) -> torch.Tensor:
-        return _check(loss, sent, seen, tail.scale, tail.softcap, False)
+    def forward(
+        ctx: Any, loss: torch.Tensor, sent: torch.Tensor, seen: torch.Tensor, transform: LogitTransform
+    ) -> torch.Tensor:
+        return _check(loss, sent, seen, transform.scale, transform.softcap, False)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return gradient, None, None, None
 
 
-class _Tie(torch.autograd.Function):
+class _Depend(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, loss: torch.Tensor, sent: torch.Tensor, seen: torch.Tensor, tail: Tail | None
+        ctx: Any, loss: torch.Tensor, sent: torch.Tensor, seen: torch.Tensor, transform: LogitTransform | None
     ) -> torch.Tensor:
-        ctx.tail = tail
+        ctx.transform = transform
         ctx.save_for_backward(sent, seen)
         return loss.clone()  # Callers scale the loss in place, which a view would forbid.
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         sent, seen = ctx.saved_tensors
-        if ctx.tail is not None:
-            gradient = _check(gradient, sent, seen.detach(), ctx.tail.scale, ctx.tail.softcap, True)
+        if ctx.transform is not None:
+            gradient = _check(gradient, sent, seen.detach(), ctx.transform.scale, ctx.transform.softcap, True)
         return gradient, None, torch.zeros_like(seen), None
 
 
 # An op of its own, so that a compiled graph runs it as it stands. It returns a copy of `carrier` to stay in the graph.
-@torch.library.custom_op("logitless::check_tail", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+@torch.library.custom_op("logitless::check_transform", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _check(
     carrier: torch.Tensor, sent: torch.Tensor, seen: torch.Tensor, scale: float, softcap: float | None, later: bool
 ) -> torch.Tensor:
-    compare = functools.partial(_compare, _fetch(sent), _fetch(seen), Tail(scale, softcap))
+    compare = functools.partial(_compare, _fetch(sent), _fetch(seen), LogitTransform(scale, softcap))
     if later:
-        torch.autograd.Variable._execution_engine.queue_callback(compare)
+        after_backward(compare)
     else:
         compare()
     return carrier.clone()
@@ -116,11 +118,13 @@ def _fetch(values: torch.Tensor) -> Callable[[], torch.Tensor]:
     return wait
 
 
-def _compare(fetch_sent: Callable[[], torch.Tensor], fetch_seen: Callable[[], torch.Tensor], tail: Tail) -> None:
+def _compare(
+    fetch_sent: Callable[[], torch.Tensor], fetch_seen: Callable[[], torch.Tensor], transform: LogitTransform
+) -> None:
     sent, seen = fetch_sent().flatten(), fetch_seen().flatten()
     # A scale and a soft-cap are at most four roundings of half a unit each, in the coarser of the two dtypes.
     coarse = max(torch.finfo(sent.dtype), torch.finfo(seen.dtype), key=lambda info: info.eps)
-    expected = tail(sent.float())
+    expected = transform.apply(sent.float())
     close = torch.isclose(seen.float(), expected, rtol=max(2.5 * coarse.eps, 1e-5), atol=coarse.tiny)
     if not close.all():
         index = int(close.logical_not().nonzero()[0])
@@ -131,9 +135,9 @@ def _compare(fetch_sent: Callable[[], torch.Tensor], fetch_seen: Callable[[], to
 
 
 def has_other_inputs(seen: torch.Tensor, head: Any) -> bool:
-    """Whether `seen` owes a gradient to anything but the node `head`. The link passes on zeros, so that would be lost.
+    """Tell whether `seen` owes a gradient to anything but the node `head`, as to a learned scale that is still 1.
 
-    A learned scale that is still 1 is such an input.
+    The placeholder passes on zeros, so that gradient would be lost.
     """
     ahead, visited = [seen.grad_fn], {head}
     while ahead:
@@ -144,3 +148,16 @@ def has_other_inputs(seen: torch.Tensor, head: Any) -> bool:
             visited.add(node)
             ahead += [earlier for earlier, _ in node.next_functions]
     return False
+
+
+def same_values(tensor: Any, original: torch.Tensor) -> bool:
+    """Tell, without reading a value, whether `tensor` is `original` or a plain view of all of it."""
+    if tensor is original:
+        return True
+    return (
+        type(tensor) is type(original) is torch.Tensor
+        and (tensor.device, tensor.dtype, tensor.numel()) == (original.device, original.dtype, original.numel())
+        and tensor.data_ptr() == original.data_ptr()
+        and tensor.is_contiguous()
+        and original.is_contiguous()
+    )

@@ -1,87 +1,109 @@
-"""Going through a model's modules, to swap those that are recognised and to name the rest in the report."""
+"""The one list of the kinds of layer, and the walk that swaps those it recognises and names the rest in the report."""
 
-from collections import Counter
-from collections.abc import Collection, Iterator
-from types import ModuleType
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from logitless.hf import binding
-from logitless.hf import probing as trial
-from logitless.hf.layers import lora, mlp
-from logitless.hf.layers import rms_norm as norm
-from logitless.hf.layers import rope as rotary
-from logitless.hf.layers.swap import SWAP, Swap, outlast_hub_kernels
+from logitless.compat.modules import children, has_weights, without_fsdp
+from logitless.hf import binding, peft
+from logitless.hf.errors import Unsupported
+from logitless.hf.hooks import Trust, require_own_forward
+from logitless.hf.layers import lora, mlp, rms_norm, rope, swap
+from logitless.hf.layers.swap import SWAP, Swap
 from logitless.hf.report import Report
-
-_FAMILIES = {lora: {"lora"}, rotary: {"rope"}, norm: {"rms_norm"}, mlp: {"swiglu", "geglu"}}
-KINDS = ("rms_norm", "rope", "swiglu", "geglu", "lora")
+from logitless.hf.snapshot import Snapshot
 
 
-def chosen_kinds(layers: Any) -> frozenset[str]:
-    if isinstance(layers, bool):
-        return frozenset(KINDS if layers else ())
-    if isinstance(layers, str | dict) or not isinstance(layers, Collection):
-        raise TypeError(f"layers must be True, False or a list of kinds, not {layers!r}")
-    for kind in layers:
-        if kind not in KINDS:
-            raise ValueError(f"unknown kind of layer {kind!r}: choose from {', '.join(KINDS)}")
-    return frozenset(layers)
+class Family(Protocol):
+    """A source file that recognises and runs some kinds of layer."""
+
+    @property
+    def KINDS(self) -> tuple[str, ...]: ...
+
+    def is_candidate(self, module: Any) -> bool:
+        """Tell from its structure alone whether the module might be of one of these kinds."""
+
+    def recognise(self, module: Any, snapshot: Snapshot) -> str:
+        """Probe the module and return its kind, or raise `Unsupported`."""
+
+    def run(self, swap: Swap, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """See `swap.Run`."""
+
+
+FAMILIES: list[Family] = [rms_norm, rope, mlp, lora]
+KINDS = tuple(kind for family in FAMILIES for kind in family.KINDS)
 
 
 def swap_layers(model: Any, kinds: frozenset[str], report: Report) -> None:
-    """Afterwards exactly the recognised layers of these kinds are swapped, whichever were before."""
+    """Leave exactly the recognised layers of these kinds swapped, whichever were before."""
     restore_layers(model)
-    outlast_hub_kernels()
-    found = list(_candidates(model, kinds))
-    verdicts = trial.apart(lambda: [_verdict(module, family) for module, family in found])
-    fused, stock = Counter[str](), Counter[str]()
-    for (module, family), verdict in zip(found, verdicts, strict=True):
-        if verdict in kinds:
-            vars(module)[SWAP] = Swap(verdict, family.forward, report)
-            binding.bind_as_method(module, family.forward)
-            fused[verdict] += 1
-        elif verdict not in KINDS:
-            stock[f"{type(module).__name__}: {verdict}"] += 1
-    report.fused_layers, report.stock_layers = dict(fused), dict(stock)
+    fused, stock = Counter[str](), defaultdict[str, list[str]](list)
+    for name, module, family in list(_candidates(model)) if kinds else ():
+        try:
+            kind = _recognise(module, family, kinds)
+        except Unsupported as error:
+            stock[f"{type(module).__name__}: {error}"].append(name)
+            continue
+        assert family is not None
+        vars(module)[SWAP] = Swap(module, kind, family.run, report)
+        binding.bind(module, swap.forward)
+        fused[kind] += 1
+    report.fused_layers, report.stock_layer_names = dict(fused), dict(stock)
+    report.stock_layers = {reason: len(names) for reason, names in stock.items()}
     counts = ", ".join(f"{fused[kind]} {kind}" for kind in KINDS if fused[kind])
     report.layers = f"fused: {counts}" if fused else f"stock: {'none was recognised' if kinds else 'layers=False'}"
 
 
-def adapters_of(model: nn.Module) -> tuple[int, ...]:
-    """Changes when PEFT adds layers to the model, which may be after the patch."""
-    return tuple(map(id, model.__dict__.get("peft_config", {}).values()))
-
-
-def report_of(model: nn.Module) -> Report | None:
-    return next((vars(module)[SWAP].report for module in model.modules() if SWAP in vars(module)), None)
-
-
 def restore_layers(model: nn.Module) -> None:
     for module in model.modules():
-        if (swap := vars(module).pop(SWAP, None)) is not None:
+        if (found := vars(module).get(SWAP)) is not None:
             binding.unbind(module)
-            swap.report.layers, swap.report.fused_layers, swap.report.stock_layers = "stock: unpatched", {}, {}
+            report = found.report
+            report.layers, report.fused_layers, report.stock_layers = "stock: unpatched", {}, {}
 
 
-def _candidates(model: Any, kinds: frozenset[str]) -> Iterator[tuple[nn.Module, ModuleType]]:
+def keeping_swaps(set_use_kernels: Callable[..., Any]) -> Callable[..., Any]:
+    """With `kernels` installed, a loaded model resets its norms' forwards at each `train()` and `eval()`."""
+
+    def wrapper(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = set_use_kernels(model, *args, **kwargs)
+        for module in model.modules():
+            if SWAP in vars(module):
+                binding.bind(module, swap.forward)  # This leaves a kernel from the Hub in place.
+        return result
+
+    return wrapper
+
+
+def _candidates(model: Any) -> Iterator[tuple[str, nn.Module, Family | None]]:
+    """Yield each layer that is worth a word in the report, with no family where there is no kernel for it."""
     head = model.get_output_embeddings()
-    # The head has its own handlers. A wrapper that passes attributes through is not the layer inside it.
-    taken = set(head.modules()) if isinstance(head, nn.Module) else set()
-    for module in model.modules():
-        is_opaque = isinstance(module, torch.jit.ScriptModule) or "_fsdp_wrapped_module" in module._modules
-        if kinds and module is not model and module not in taken and not is_opaque:
-            family = next((family for family in _FAMILIES if family.is_candidate(module)), None)
-            if family is not None and _FAMILIES[family] & kinds:
-                yield module, family
+    skipped = {model, *(head.modules() if isinstance(head, nn.Module) else ())}  # The head has its own handlers.
+    for name, module in model.named_modules():
+        # A wrapper that passes attributes through is not the layer inside it.
+        if module in skipped or isinstance(module, torch.jit.ScriptModule) or without_fsdp(module) is not module:
+            continue
+        if peft.is_lora(module):
+            skipped.update(set(module.modules()) - set(children(module)["base_layer"].modules()))
+        family = next((family for family in FAMILIES if family.is_candidate(module)), None)
+        if family is not None or _is_experts(module):
+            yield name, module, family
 
 
-def _verdict(module: nn.Module, family: ModuleType) -> str:
-    """The layer's kind, or the reason why it stays stock."""
-    if source := binding.foreign_forward(module, ("accelerate.hooks",), outer=True):
-        return f"its forward was replaced by code from {source}"
-    if family in (norm, mlp) and not trial.takes_one_input(module):
-        return "its forward needs more than one input"
-    return trial.attempt(lambda: family.recognise(module))
+def _is_experts(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Experts") and has_weights(module)
+
+
+def _recognise(module: nn.Module, family: Family | None, kinds: frozenset[str]) -> str:
+    if family is None:
+        raise Unsupported("there is no kernel for experts that are one tensor")
+    kind, snapshot = family.KINDS[0], Snapshot()
+    if not kinds.isdisjoint(family.KINDS):
+        require_own_forward(module, "the layer", Trust.ENGINES, snapshot, outer=True)
+        kind = family.recognise(module, snapshot)
+    if kind not in kinds:
+        raise Unsupported("its kind was not chosen", f"add {' and '.join(map(repr, family.KINDS))} to `layers`")
+    return kind

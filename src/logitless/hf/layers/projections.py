@@ -1,118 +1,136 @@
-"""Running a layer's projections as part of one op, which is possible when nothing surrounds their calls.
+"""Joining a layer's projections into one op, which reads their weights without calling them.
 
-Each linear layer is still called, on a stand-in that `F.linear` hands the weights to. The op runs within those calls.
+That is right only for a module that nothing hooks or wraps, and whose tensors are plain. An engine that gathers a
+weight for its module's call does so through a hook, and one that shards it for good leaves a DTensor.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._device import DeviceContext
 
-from logitless.hf import binding
-from logitless.hf.layers.swap import Swap
-from logitless.ops.layers.projection import Linear
-from logitless.ops.layers.saving import Witness
+from logitless.compat.autograd import function_modes
+from logitless.compat.modules import children, stored
+from logitless.hf import peft
+from logitless.hf.errors import Hooked, Unsupported
+from logitless.hf.hooks import Trust, origin, require_unhooked
+from logitless.hf.layers import weights
+from logitless.hf.layers.swap import SWAP, Swap, lasting_reason
+from logitless.hf.snapshot import Snapshot
+from logitless.ops.backend import autocast_dtype
+from logitless.ops.layers.projection import Lora, Projection
+from logitless.ops.layers.saving import VersionGuard
 
-WATCHED = "other code, such as an engine's, has watched its projections"
 _CAST_BY_AUTOCAST = {torch.float32, torch.bfloat16, torch.float16}
-_NO_CHANGE = nullcontext()
-Op = Callable[[Tensor, list[Linear], Witness | None], Tensor]
+_PLAIN = Tensor, nn.Parameter
+Cast = Callable[[Any], Any]
 
 
-class Projection(NamedTuple):
-    linears: tuple[nn.Module, ...]
-    """One layer, or LoRA's base and its two factors."""
-    scale: float = 1.0
+class Source(NamedTuple):
+    """The modules that a projection's tensors are read from."""
+
+    reader: weights.Reader
+    base: nn.Module
+    lora: tuple[nn.Module, nn.Module, Any, str] | None = None
+    """A, B, the LoRA layer and the adapter's name."""
 
 
-def run(swap: Swap, x: Tensor, projections: Sequence[Projection | str], op: Op) -> Tensor | None:
-    """The op's result, or None with the reason in the report. A string among the projections is such a reason."""
-    usable = [each for each in projections if not isinstance(each, str)]
-    modules = [module for each in usable for module in each.linears]
-    is_watched = swap.was_watched or WATCHED in projections or _is_watched(modules)
-    if is_watched and torch.is_grad_enabled():
-        swap.was_watched = True  # Checkpointing must find the same path when it recomputes, even if a hook has gone.
+class Joined(NamedTuple):
+    """The operands of a joined op, all in one dtype."""
 
-    def counted(x: Tensor, linears: list[Linear], witness: Witness | None) -> Tensor:
-        swap.report.count_joining(swap.kind, None)  # First, since a recomputation stops within the op.
-        return op(x, linears, witness)
+    x: Tensor
+    projections: list[Projection]
+    guard: VersionGuard | None
 
-    # The backward pass of a loss that is a tensor subclass runs with `__torch_function__` switched off.
-    with _NO_CHANGE if torch._C._is_torch_function_enabled() else torch._C._EnableTorchFunction():
-        reason = WATCHED if is_watched else _obstacle(projections, modules)
-        result = reason or _within(modules, [], lambda tensors: _apply(counted, x, usable, tensors))
-    if isinstance(result, str):
-        swap.report.count_joining(swap.kind, result)
+
+def join(
+    swap: Swap, module: nn.Module, x: Tensor, key: Any, find: Callable[..., Sequence[Source]], *arguments: Any
+) -> Joined | None:
+    """Read the projections that `find` names, or report why they must be called one by one and return None."""
+    try:
+        if swap.unjoined_since is not None:
+            raise Unsupported(swap.unjoined_since)
+        if module is not swap.module:
+            raise Unsupported("it runs under nn.DataParallel", "DistributedDataParallel is faster")
+        if function_modes():
+            raise Hooked("a torch function mode is active")
+        joined = _read(swap.probe(x, ("joined", key), find, x, *arguments), x)
+    except Unsupported as error:
+        swap.unjoined_since = swap.unjoined_since or lasting_reason(error)
+        swap.report.count(swap.report.unjoined_calls, f"{swap.kind}: {error}")
         return None
-    return result
+    swap.report.count(swap.report.joined_calls, swap.kind)
+    return joined
 
 
-def _is_watched(modules: Sequence[nn.Module]) -> bool:
-    scope = getattr(nn.Linear.forward, "__globals__", None)
-    if F.linear is not torch._C._nn.linear or scope is not vars(nn.modules.linear) or binding.has_global_hooks():
-        return True
-    modes = torch.overrides._get_current_function_mode_stack() if torch._C._is_torch_function_mode_enabled() else ()
-    return any(type(mode) is not DeviceContext for mode in modes) or not all(map(binding.is_bare, modules))
+def find_source(module: Any, x: Tensor, snapshot: Snapshot) -> Source:
+    """Examine a projection that another layer calls, with or without LoRA."""
+    require_unhooked(module, "a projection", Trust.NOBODY, snapshot)
+    swap = snapshot.item(vars(module), SWAP)
+    if swap is None or not peft.is_lora(module):
+        return _find_base(module, snapshot)
+    names = peft.active_adapters(module)
+    swap.probe(x, (), peft.probe_lora, into=snapshot)
+    return find_lora_source(module, names, snapshot)
 
 
-def _obstacle(projections: Sequence[Projection | str], modules: Sequence[nn.Module]) -> str | None:
-    for each in projections:
-        if isinstance(each, str):
-            return each
-    return None if set(map(type, modules)) == {nn.Linear} else "a projection is not a plain nn.Linear"
+def find_lora_source(layer: Any, names: Sequence[str], snapshot: Snapshot) -> Source:
+    if len(names) != 1:
+        raise Unsupported("several adapters are active" if names else "a LoRA layer has no adapter at work")
+    peft.require_plain_adapters(layer, names, snapshot)
+    a, b, dropout = (
+        snapshot.item(children(each), names[0]) for each in (layer.lora_A, layer.lora_B, layer.lora_dropout)
+    )
+    for module in (layer.base_layer, a, b, dropout):
+        require_unhooked(module, "a projection", Trust.NOBODY, snapshot)
+    _require_no_dropout(dropout, snapshot)
+    snapshot.attributes(a, ["bias"])
+    if type(a) is not nn.Linear or type(b) is not nn.Linear or a.bias is not None:
+        raise Unsupported("a LoRA factor is wrapped, parametrized or has a bias")
+    return _find_base(layer.base_layer, snapshot)._replace(lora=(a, b, layer, names[0]))
 
 
-class _Visitor:
-    def __init__(self, visit: Callable[[Tensor, Tensor | None], Any]) -> None:
-        self.visit = visit
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-        visitor, weight, bias = args
-        return visitor.visit(weight, bias)
+def _require_no_dropout(module: Any, snapshot: Snapshot) -> None:
+    snapshot.attributes(module, ("forward", "training", "p"))
+    is_idle = type(module) is nn.Identity or (type(module) is nn.Dropout and not (module.training and module.p))
+    functions = type(module).forward, snapshot.item(vars(F), "dropout")
+    if not is_idle or not all(origin(each).startswith("torch.") for each in functions):
+        raise Unsupported("LoRA has dropout", "lora_dropout=0 is faster")
 
 
-def _within(modules: Sequence[nn.Module], found: list[Any], work: Callable[[list[Any]], Any]) -> Any:
-    """`work` on each module's weight and bias, one after another."""
-    if not modules:
-        return work(found)
-    return modules[0](_Visitor(lambda *tensors: _within(modules[1:], [*found, *tensors], work)))
+def _find_base(module: nn.Module, snapshot: Snapshot) -> Source:
+    for reader in weights.READERS:
+        if reader.accepts(module, snapshot):
+            return Source(reader, module)
+    raise Unsupported(f"a projection is a {type(module).__name__}, not a plain nn.Linear")
 
 
-def _apply(op: Op, x: Tensor, projections: Sequence[Projection], tensors: list[Any]) -> Tensor | str:
-    device, present = x.device, [each for each in tensors if each is not None]
-    if any(type(each) not in (Tensor, nn.Parameter) or each.layout != torch.strided for each in present):
-        return "a weight is not a plain tensor"
-    dtypes = {x.dtype, *[each.dtype for each in present]}
-    is_cast = dtypes <= _CAST_BY_AUTOCAST and torch.is_autocast_enabled(device.type)
-    dtype = torch.get_autocast_dtype(device.type) if is_cast else x.dtype
-    if not is_cast and len(dtypes) > 1:
-        return "its weights differ in dtype from the input, with no autocast"
-    if is_cast:
-        tensors = [each if each is None or each.dtype == dtype else each.to(dtype) for each in tensors]
-    linears = _linears(projections, tensors)
-    if linears is None:
-        return "a LoRA factor has a bias"
+def _read(sources: Sequence[Source], x: Tensor) -> Joined:
+    autocast = autocast_dtype(x.device) if x.dtype in _CAST_BY_AUTOCAST else None
+    dtype = autocast or x.dtype
+
+    def cast(tensor: Any) -> Any:
+        if type(tensor) not in _PLAIN or tensor.layout != torch.strided:
+            raise Unsupported(f"a weight is a {type(tensor).__name__}, not a plain tensor")
+        if tensor.dtype != dtype and (autocast is None or tensor.dtype not in _CAST_BY_AUTOCAST):
+            raise Unsupported("its weights differ in dtype from the input", "autocast, as with bf16=True, is faster")
+        return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+    projections = [read_projection(source, cast) for source in sources]
     if x.dtype != dtype:
-        return op(x.to(dtype), linears, None)
-    has_lora = any(each.first is not None for each in linears)
-    # PEFT would save a wide copy of the input, where we save the input itself.
-    return op(x, linears, Witness(x, "lora") if is_cast and has_lora else None)
+        return Joined(x.to(dtype), projections, None)
+    # PEFT would save an fp32 copy of the input, where we save the input itself.
+    is_guarded = autocast is not None and any(source.lora for source in sources)
+    return Joined(x, projections, VersionGuard(x, "lora") if is_guarded else None)
 
 
-def _linears(projections: Sequence[Projection], tensors: list[Any]) -> list[Linear] | None:
-    linears, left = [], iter(tensors)
-    for modules, scale in projections:
-        if len(modules) == 1:
-            linears.append(Linear(next(left), next(left)))
-            continue
-        weight, bias, first, first_bias, second, second_bias = itertools.islice(left, 6)
-        if first_bias is not None or second_bias is not None:
-            return None
-        linears.append(Linear(weight, bias, first, second, scale))
-    return linears
+def read_projection(source: Source, cast: Cast) -> Projection:
+    """Take the tensors as they are now: FSDP puts new ones in place for each call of the decoder layer."""
+    weight, bias = source.reader.read(source.base, cast), stored(source.base, "bias")
+    bias = None if bias is None else cast(bias)
+    if source.lora is None:
+        return Projection(weight, bias)
+    a, b, layer, name = source.lora
+    return Projection(weight, bias, Lora(cast(stored(a, "weight")), cast(stored(b, "weight")), peft.scale(layer, name)))

@@ -1,91 +1,80 @@
 """What is kept on a swapped layer, and the choice on each call between our op and the stock forward."""
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from logitless.hf import binding
-from logitless.hf.head.call import local
-from logitless.hf.probing import apart, attempt
+from logitless.hf.context import local
+from logitless.hf.errors import Hooked, Unsupported
+from logitless.hf.hooks import Trust, require_no_mode, require_own_forward
 from logitless.hf.report import Report
-from logitless.ops.backend import is_traced, triton_unsupported_reason
+from logitless.hf.snapshot import Memo, Snapshot
+from logitless.ops.backend import autocast_dtype, is_traced, triton_unsupported_reason
 
-SWAP = "_logitless_swap"
-_SETTINGS = {float, bool}
-Form = TypeVar("Form")
+SWAP = f"{binding.PREFIX}_swap"
+Verdict = TypeVar("Verdict")
+Run = Callable[["Swap", Any, tuple[Any, ...], dict[str, Any]], Any]
+"""Computes a layer's call with our op, or raises `Unsupported` before it has done anything."""
 
 
 class Swap:
-    was_watched = False
-    """Whether other code has ever seen the calls of the layer's projections."""
+    def __init__(self, module: nn.Module, kind: str, run: Run, report: Report) -> None:
+        self.module: Any = module
+        """What is examined. nn.DataParallel calls replicas, which share its code and hooks and last for one call."""
+        self.kind, self.run, self.report, self.memo = kind, run, report, Memo()
+        # A hook may be gone when checkpointing recomputes, which must take the forward's path. So these stay set.
+        self.stock_since: str | None = None
+        self.unjoined_since: str | None = None
 
-    def __init__(self, kind: str, handler: binding.Handler, report: Report) -> None:
-        self.kind, self.handler, self.report = kind, handler, report
-        self.forms: dict[Hashable, Any] = {}
-        """What each probe found, or its reason for refusing."""
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "forms": {}}  # The keys hold functions, and probing again is quick.
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        outlast_hub_kernels()  # A model that is unpickled in a new process has not been through `patch` there.
-
-    def form(self, module: nn.Module, x: Tensor, key: Hashable, probe: Callable[[], Form]) -> Form | None:
-        """What `probe` finds for a call like this one. None means that the call is left to the stock forward."""
+    def probe(
+        self, x: Tensor, key: Hashable, probe: Callable[..., Verdict], *arguments: Any, into: Snapshot | None = None
+    ) -> Verdict:
+        """Return the verdict of `probe(module, snapshot, *arguments, autocast=...)` for calls with an input like x."""
         device = x.device
-        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-        key = key, device, x.dtype, autocast, settings(module)
-        if (form := self.forms.get(key)) is None:
-            form = self.forms[key] = apart(lambda: attempt(probe), device, autocast)
+        autocast = autocast_dtype(device)
+
+        def examine(snapshot: Snapshot) -> Verdict:
             reason = triton_unsupported_reason(device, x.dtype)
-            self.report.layer_route = f"torch, as {reason}" if reason else "triton"
-        return self.decline(form) if isinstance(form, str) else form
+            self.report.layer_route = "triton" if reason is None else f"torch, as {reason}"
+            require_own_forward(self.module, "the layer", Trust.ENGINES, snapshot, outer=False)
+            return probe(self.module, snapshot, *arguments, autocast=(device.type, autocast))
+
+        return self.memo.get((key, device, x.dtype, autocast, self.module.training), examine, into)
 
     def count(self) -> None:
-        self.report.count_layer_call(self.kind)
+        self.report.count(self.report.layer_calls, self.kind)
 
-    def decline(self, reason: str) -> Any:
-        self.report.count_layer_fallback(f"{self.kind}: {reason}")
+    def fall_back(self, error: Unsupported) -> None:
+        self.stock_since = self.stock_since or lasting_reason(error)
+        self.report.count(self.report.layer_fallbacks, f"{self.kind}: {error}")
 
-
-def outlast_hub_kernels() -> None:
-    """With `kernels` installed, a loaded model resets its norms' forwards at each `train()` and `eval()`."""
-    original = getattr(PreTrainedModel, "set_use_kernels", None)
-    if original is None or hasattr(original, "keeps_swaps"):
-        return
-
-    @functools.wraps(original)
-    def set_use_kernels(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        result = original(model, *args, **kwargs)
-        for module in model.modules():
-            if (swap := vars(module).get(SWAP)) is not None:
-                binding.bind_as_method(module, swap.handler)  # This leaves a kernel from the Hub in place.
-        return result
-
-    set_use_kernels.keeps_swaps = True  # type: ignore[attr-defined]
-    PreTrainedModel.set_use_kernels = set_use_kernels
+    def require_unhooked(self) -> None:
+        if self.stock_since is not None:
+            raise Unsupported(self.stock_since)
+        require_no_mode()
 
 
-def settings(module: nn.Module) -> tuple[Any, ...]:
-    """What a probe's result can depend on. Not the integers: engines count every call in those."""
-    forward = getattr(type(module), "forward", None)  # A scripted module's class has none to show.
-    return forward, *[value for value in module.__dict__.values() if type(value) in _SETTINGS]
+def lasting_reason(error: Unsupported) -> str | None:
+    return str(error) if isinstance(error, Hooked) and torch.is_grad_enabled() else None
 
 
-def at_work(module: nn.Module) -> Swap | None:
-    """The module's swap, unless this call is none of our business.
+def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """The handler of every swapped layer.
 
     torch.compile does better with the stock formulas, and inference, `generate` with it, keeps its exact results.
     A checkpointed layer runs again in another thread, and must get the same answer: there gradients are on.
     """
-    if is_traced() or not (module.training or torch.is_grad_enabled() or local.call is not None):
-        return None
-    return module.__dict__.get(SWAP)
+    is_wanted = not is_traced() and (module.training or torch.is_grad_enabled() or local.call is not None)
+    if is_wanted and (swap := module.__dict__.get(SWAP)) is not None:
+        try:
+            swap.require_unhooked()
+            return swap.run(swap, module, args, kwargs)
+        except Unsupported as error:
+            swap.fall_back(error)
+    return binding.call_inner(module, *args, **kwargs)
 
 
 def is_plain(tensor: Any) -> bool:
@@ -93,8 +82,7 @@ def is_plain(tensor: Any) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and tensor.is_floating_point() and not tensor.is_meta
 
 
-def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    return args[0] if len(args) == 1 and not kwargs and is_plain(args[0]) and args[0].dim() else None
-
-
-NOT_ONE_TENSOR = "it is not called with one plain tensor"
+def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    if len(args) != 1 or kwargs or not is_plain(args[0]) or not args[0].dim():
+        raise Unsupported("it is not called with one plain tensor")
+    return args[0]

@@ -4,7 +4,6 @@ Trainer has no hook for these needs, so three of its methods are wrapped, once f
 patched they go straight to the original.
 """
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -12,12 +11,12 @@ from typing import Any
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_pt_utils import LabelSmoother
 
+from logitless.compat.wrapping import for_each_subclass, wrap_once
+from logitless.hf.context import local
 from logitless.hf.forward import Smoothing
-from logitless.hf.head.call import local
-from logitless.hf.head.loss import loss_function
-from logitless.hf.report import UnsupportedModelError
-from logitless.hf.state import examine, patched_within, state_of
-from logitless.hf.trainers import subclasses
+from logitless.hf.state import patched_within, state_of
+from logitless.hf.trainers.trl.trainers import adopt
+from logitless.ops.checks import IGNORE_INDEX
 
 try:
     from transformers.trainer import Trainer
@@ -26,20 +25,23 @@ except ImportError:  # It imports every optional package that is installed. If o
 
 # Before transformers 5 the smoother took the mean of each micro-batch.
 _SMOOTHER_TAKES_COUNT = "num_items_in_batch" in inspect.signature(LabelSmoother.__call__).parameters
-_BYPASSED = "a training step went around the patch: the model was given no labels, or other code took over its forward"
+_NO_LABELS = (
+    "a training step gave the model no labels (pass it `labels` and use `output.loss`, or compute your own loss from "
+    "logitless.token_scores)"
+)
+_BYPASSED = (
+    "a training step went around the patch, since other code took over the model's forward (switch off that "
+    "library's fused loss, or for Liger call replace_liger)"
+)
 
 
 def install() -> None:
-    if Trainer is None:
-        return
-    subclasses.watch(Trainer)
-    wraps = {"prediction_step": _keeping_logits, "compute_loss": _smoothing_in_head, "training_step": _noticing_bypass}
-    for name, wrap in wraps.items():
-        method = getattr(Trainer, name)
-        if not getattr(method, "wrapped_by_logitless", False):
-            wrapper: Any = functools.wraps(method)(wrap(method))
-            wrapper.wrapped_by_logitless = True
-            setattr(Trainer, name, wrapper)
+    if Trainer is not None:
+        wrap_once(Trainer, "prediction_step", _keeping_logits)
+        wrap_once(Trainer, "compute_loss", _smoothing_in_head)
+        wrap_once(Trainer, "training_step", _noticing_bypass)
+        # TRL goes around a patched forward. Importing it to hook it would cost seconds for those who do not use it.
+        for_each_subclass(Trainer, adopt)
 
 
 def _keeping_logits(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -68,10 +70,11 @@ def _noticing_bypass(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(self, *args, **kwargs)
         state = state_of(model)
         report, before = state.report, state.report.fused_calls
+        state.was_called_without_labels = False
         loss = original(self, *args, **kwargs)
-        explained = state.logits_were_asked_for or report.fallbacks.keys() - {_BYPASSED}
+        explained = state.logits_were_asked_for or report.fallbacks.keys() - {_NO_LABELS, _BYPASSED}
         if report.fused and report.fused_calls == before and not explained:
-            report.fall_back(_BYPASSED)
+            report.fall_back(_NO_LABELS if state.was_called_without_labels else _BYPASSED)
         return loss
 
     return training_step
@@ -103,22 +106,22 @@ def _smoothing_in_head(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _head_can_smooth(trainer: Any, wrapped: Any, inputs: Any) -> bool:
-    """Also reports the calls whose labels Trainer takes away, which the model could not tell from inference."""
+    """Decide, and report the calls whose labels Trainer takes away, which the model could not tell from inference."""
     if (trainer.label_smoother is None and trainer.compute_loss_func is None) or "labels" not in inputs:
         return False
     model = patched_within(wrapped)
     if model is None or _under_sequence_parallelism(trainer):
         return False
     state = state_of(model)
-    reason = _obstacle(trainer, model, inputs)
+    reason = _unsupported_reason(trainer, model, inputs)
     if reason is not None:
         if not local.keep_logits:
             state.report.fall_back(reason)
         return False
-    if model._get_name() not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+    if type(model).__name__ not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
         state.report.note(
-            f"Trainer's own label smoothing would not shift the labels of a {model._get_name()}, a name that it does "
-            "not know as a causal LM. The patched model shifts them, as its own loss does."
+            f"Trainer's own label smoothing would not shift the labels of a {type(model).__name__}, a name that "
+            "it does not know as a causal LM. The patched model shifts them, as its own loss does."
         )
     return True
 
@@ -130,13 +133,13 @@ def _under_sequence_parallelism(trainer: Any) -> bool:
     return ulysses and trainer.model.training
 
 
-def _obstacle(trainer: Any, model: Any, inputs: Any) -> str | None:
+def _unsupported_reason(trainer: Any, model: Any, inputs: Any) -> str | None:
     smoother = trainer.label_smoother
     if trainer.compute_loss_func is not None:
-        return "Trainer's compute_loss_func reads the logits"
+        return "Trainer's compute_loss_func reads the logits (a `compute_loss` on logitless.token_scores would not)"
     if trainer.args.n_gpu > 1:
         return "under nn.DataParallel Trainer smooths the labels of all replicas together"
-    if type(smoother) is not LabelSmoother or smoother.ignore_index != -100:
+    if type(smoother) is not LabelSmoother or smoother.ignore_index != IGNORE_INDEX:
         return "Trainer has a label smoother of its own"
     if "shift_labels" in inputs or "ignore_index" in inputs:
         return "Trainer's label smoother disregards the batch's shift_labels and ignore_index"
@@ -144,10 +147,6 @@ def _obstacle(trainer: Any, model: Any, inputs: Any) -> str | None:
     outer = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     if model is not outer and not hasattr(outer, "peft_config"):
         return f"Trainer smooths the labels of {type(outer).__name__}, which only contains the patched model"
-    if model.loss_function is not loss_function:
-        return "its loss function was replaced"
-    try:
-        tail = examine(model, state_of(model))[1]
-    except UnsupportedModelError as error:
-        return str(error)
-    return None if tail.shifts else "Trainer's label smoother shifts labels that this model takes as aligned"
+    reason, transform, *_ = state_of(model).examine()
+    is_aligned = transform is not None and not transform.shifts
+    return reason or ("Trainer's label smoother shifts labels that this model takes as aligned" if is_aligned else None)

@@ -7,26 +7,23 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from logitless.compat import wrapping as seams
+from logitless.compat import wrapping
 
 
 def install() -> None:
-    liger = seams.require("arctic_training.model.liger_factory", "LigerModelFactory").LigerModelFactory
-    plain = seams.require("arctic_training.model.hf_factory", "HFModelFactory").HFModelFactory
-    base = seams.require("arctic_training.model.factory", "ModelFactory").ModelFactory
+    liger = wrapping.require("arctic_training.model.liger_factory", "LigerModelFactory").LigerModelFactory
+    plain = wrapping.require("arctic_training.model.hf_factory", "HFModelFactory").HFModelFactory
+    base = wrapping.require("arctic_training.model.factory", "ModelFactory").ModelFactory
     if "create_model" not in vars(liger) or "__call__" not in vars(base):
-        raise seams.moved("arctic_training", "its factories no longer make a model through create_model")
-    if getattr(base.__call__, "patches_with_logitless", False):
-        return
+        raise wrapping.moved("arctic_training", "its factories no longer make a model through create_model")
     liger.create_model = plain.create_model
-    base.__call__ = _patching(base.__call__, liger)
+    wrapping.wrap_once(base, "__call__", functools.partial(_patching, liger))
 
 
-def _patching(make: Callable[[Any], Any], liger: type) -> Callable[[Any], Any]:
+def _patching(liger: type, make: Callable[[Any], Any]) -> Callable[[Any], Any]:
     # Printing the recipe's line should not wait for transformers.
     from logitless.integrations.switches import switch_on
 
-    @functools.wraps(make)
     def make_and_patch(factory: Any) -> Any:
         config = factory.trainer.config
         if config.model.type != "liger":
@@ -37,5 +34,4 @@ def _patching(make: Callable[[Any], Any], liger: type) -> Callable[[Any], Any]:
             switch_on(model, dict.fromkeys(("swiglu", "geglu"), not config.tiled_mlp_compute))
         return model
 
-    make_and_patch.patches_with_logitless = True  # type: ignore[attr-defined]
     return make_and_patch

@@ -44,12 +44,12 @@ def _check(gate: Tensor, up: Tensor | None) -> None:
         raise ValueError(f"a packed gate and up need an even last dimension, got shape {list(gate.shape)}")
 
 
-def gated(gate: Tensor, up: Tensor | None, activation: str, private: bool = False) -> Tensor:
-    """`swiglu` or `geglu` without the checks.
+def gated(gate: Tensor, up: Tensor | None, activation: str, owns_grad: bool = False) -> Tensor:
+    """Compute `swiglu` or `geglu` without the checks.
 
-    `private` promises that nothing else will hold the result's gradient, so that the gate's can take its memory.
+    `owns_grad` promises that nothing else will hold the result's gradient, so that the gate's can take its memory.
     """
-    return formula(gate, up, activation) if is_traced() else _Gated.apply(gate, up, activation, private)
+    return formula(gate, up, activation) if is_traced() else _Gated.apply(gate, up, activation, owns_grad)
 
 
 def formula(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
@@ -58,7 +58,7 @@ def formula(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
 
 
 def product(inputs: Sequence[LoraOutput], activation: str) -> Tensor:
-    """From gate and up, or one sum that packs them. For use inside a Function."""
+    """Gate inside a Function. `inputs` are gate and up `[..., width]`, or one that packs them."""
     if not _has_kernels(inputs):
         return formula(*_totals(inputs), activation)
     from logitless.kernels.layers import glu as kernel
@@ -74,35 +74,37 @@ def gradients(
     dout: LoraOutput,
     activation: str,
     *,
-    spare_inputs: bool,
-    spare_dout: bool,
-    again: bool = False,
+    reuse_inputs: bool,
+    reuse_dout: bool,
+    recompute_output: bool = False,
 ) -> tuple[list[Tensor], Tensor | None]:
-    """The gradient of each input, and the product if it is wanted `again`. What is spare may be overwritten."""
+    """Return each input's gradient and, with `recompute_output`, the product. `reuse_*` allow writing into those."""
     if not _has_kernels([*inputs, dout]):
         gate, up = _totals(inputs)
-        return _gradients(gate, up, total(dout), activation), formula(gate, up, activation) if again else None
+        return _gradients(gate, up, total(dout), activation), formula(
+            gate, up, activation
+        ) if recompute_output else None
     from logitless.kernels.layers import glu as kernel
 
     if not dout.base.is_contiguous():
         dout = dout._replace(base=dout.base.contiguous())
     bases = [each.base for each in inputs]
-    if spare_inputs and bases[0].is_contiguous() and bases[-1].is_contiguous():
+    if reuse_inputs and bases[0].is_contiguous() and bases[-1].is_contiguous():
         results = [each.detach() for each in bases]
         torch.autograd.graph.increment_version(results)  # Should any node still need them, it will raise.
-    elif spare_dout and not again and len(bases) == 2:
+    elif reuse_dout and not recompute_output and len(bases) == 2:
         results = [dout.base, torch.empty_like(dout.base)]
     else:
         results = [each.new_empty(each.shape) for each in bases]
-    out = None if not again else dout.base if spare_dout else torch.empty_like(dout.base)
+    out = None if not recompute_output else dout.base if reuse_dout else torch.empty_like(dout.base)
     (first, second), (dgate, dup) = _gate_and_up(inputs), results if len(results) == 2 else _halves(results[0])
     kernel.backward(first, second, dout, dgate, dup, out, activation)
     return results, out
 
 
-def _has_kernels(sums: Sequence[LoraOutput]) -> bool:
-    """A sum's factors come from where its base does."""
-    return has_kernels(*[each.base for each in sums])
+def _has_kernels(inputs: Sequence[LoraOutput]) -> bool:
+    """Look at the bases alone, since LoRA's factors come from where those do."""
+    return has_kernels(*[each.base for each in inputs])
 
 
 def _totals(inputs: Sequence[LoraOutput]) -> tuple[Tensor, Tensor | None]:
@@ -131,7 +133,7 @@ def _halves(packed: Tensor) -> Sequence[Tensor]:
 
 
 def _gate_and_up(inputs: Sequence[LoraOutput]) -> list[LoraOutput]:
-    """As the kernels take them: views with one contiguous row for each token, or copies where there is no such view."""
+    """Make views with one contiguous row for each token, or copies where there is no such view."""
     halves = inputs[0].halves() if len(inputs) == 1 else inputs
     return [each if each.base.is_contiguous() else each._replace(base=_in_rows(each.base)) for each in halves]
 
@@ -143,13 +145,13 @@ def _in_rows(x: Tensor) -> Tensor:
 
 class _Gated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor | None, activation: str, private: bool) -> Tensor:
-        ctx.activation, ctx.private = activation, private
+    def forward(ctx: Any, gate: Tensor, up: Tensor | None, activation: str, owns_grad: bool) -> Tensor:
+        ctx.activation, ctx.owns_grad = activation, owns_grad
         ctx.save_for_backward(gate, up)
         return product([LoraOutput(each) for each in (gate, up) if each is not None], activation)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> Any:
         inputs = [LoraOutput(each) for each in ctx.saved_tensors if each is not None]
-        results, _ = gradients(inputs, LoraOutput(dout), ctx.activation, spare_inputs=False, spare_dout=ctx.private)
+        results, _ = gradients(inputs, LoraOutput(dout), ctx.activation, reuse_inputs=False, reuse_dout=ctx.owns_grad)
         return *results, *[None] * (4 - len(results))

@@ -1,6 +1,5 @@
-"""`base + down @ up * scale`, LoRA's update, in one pass over base and none over its gradient."""
+"""`base + xa @ lora_b.T * scale`, LoRA's update, in one pass over base and none over its gradient."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,76 +7,74 @@ from torch import Tensor
 
 from logitless.kernels.layers.types import LoraOutput
 from logitless.ops.backend import has_kernels
-from logitless.ops.layers.saving import Witness, new_link
+from logitless.ops.layers.saving import Compute, VersionGuard, deferred_output
 from logitless.ops.matmul import as_matrix
 
 
-def add_low_rank(
-    compute_base: Callable[[], Tensor], down: Tensor, up: Tensor, scale: float = 1.0, witness: Witness | None = None
+def add_lora(
+    compute_base: Compute, xa: Tensor, b: Tensor, scale: float = 1.0, guard: VersionGuard | None = None
 ) -> Tensor:
-    """`down` is `[..., rank]` and `up` is `[rank, width]`, of one dtype. The sum has the base's dtype.
+    """Add `xa` `[..., rank]` times `b` `[rank, outputs]` to a base that another module computes, in the base's dtype.
 
     The factors are saved before the base is computed. Checkpointing stops recomputing at the last tensor saved, so
-    it can skip the base product of a block's last projection, as it does without LoRA. A `witness` is checked before
+    it can skip the base matmul of a block's last projection, as it does without LoRA. `guard` is checked before
     the factors get their gradients.
     """
-    link = _Factors.apply(down, up, scale, witness)
+    update = _Update.apply(xa, b, scale, guard)
     base = compute_base()
-    if type(base) is not Tensor or base.shape != link.shape or base.device != link.device:
-        return (base + down @ up * scale).to(base.dtype)
-    return _Add.apply(base, link, down.detach(), up.detach(), scale)
+    if type(base) is not Tensor or base.shape != update.shape or base.device != update.device:
+        return (base + xa @ b * scale).to(base.dtype)
+    return _Add.apply(base, update, xa.detach(), b.detach(), scale)
 
 
-def total(parts: LoraOutput) -> Tensor:
-    """For use inside a Function."""
-    base, down, up, scale = parts
-    if down is None or up is None:
+def total(output: LoraOutput) -> Tensor:
+    """Add the update to the base, inside a Function."""
+    base, xa, lora_b, scale = output
+    if xa is None or lora_b is None:
         return base
-    if not has_kernels(base, down, up):
-        return (base + down @ up.T * scale).to(base.dtype)
+    if not has_kernels(base, xa, lora_b):
+        return (base + xa @ lora_b.T * scale).to(base.dtype)
     from logitless.kernels.layers import lora as kernel
 
-    return kernel.add(base, down, up, scale)
+    return kernel.add(base, xa, lora_b, scale)
 
 
-def factor_gradients(parts: LoraOutput, needs: Sequence[bool], gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    """Of down and of up, where needed. `gradient` is the sum's, as a matrix."""
-    _, down, up, scale = parts
-    if down is None or up is None:
-        return None, None
-    ddown = scaled_product(gradient, up, scale).view(down.shape) if needs[0] else None
-    return ddown, scaled_product(gradient.T, as_matrix(down), scale) if needs[1] else None
+def output_grads(output: LoraOutput, needs: LoraOutput, dy: Tensor) -> tuple[Tensor | None, ...]:
+    """Return the gradients of the base, xa and B, where `needs` has True, from `dy`, that of their total."""
+    _, xa, lora_b, scale = output
+    if xa is None or lora_b is None:
+        return dy, None, None
+    dxa = scaled_matmul(as_matrix(dy), lora_b, scale).view(xa.shape) if needs.xa else None
+    return dy, dxa, scaled_matmul(as_matrix(dy).T, as_matrix(xa), scale) if needs.lora_b else None
 
 
-def scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
-    """Scaled before it is rounded, so that a small scale cannot come too late for fp16."""
+def scaled_matmul(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    """Scale before rounding, so that a small scale cannot come too late for fp16."""
     return torch.addmm(left.new_empty(()), left, right, beta=0, alpha=scale)
 
 
-class _Factors(torch.autograd.Function):
+class _Update(torch.autograd.Function):
     """Stands for the update in the graph, without computing it."""
 
     @staticmethod
-    def forward(ctx: Any, down: Tensor, up: Tensor, scale: float, witness: Witness | None) -> Tensor:
-        ctx.scale, ctx.witness = scale, witness
-        ctx.save_for_backward(down, up)
-        return new_link(down, up.shape[1])
+    def forward(ctx: Any, xa: Tensor, b: Tensor, scale: float, guard: VersionGuard | None) -> Tensor:
+        ctx.scale, ctx.guard = scale, guard
+        ctx.save_for_backward(xa, b)
+        return deferred_output(xa, b.shape[1])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        if ctx.witness is not None:
-            ctx.witness.check()
-        down, up = ctx.saved_tensors
-        ddown, dup = factor_gradients(
-            LoraOutput(gradient, down, up.T, ctx.scale), ctx.needs_input_grad, as_matrix(gradient)
-        )
-        return ddown, None if dup is None else dup.T, None, None
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        if ctx.guard is not None:
+            ctx.guard.check()
+        (xa, b), needs = ctx.saved_tensors, LoraOutput(dy, *ctx.needs_input_grad[:2])
+        _, dxa, db = output_grads(LoraOutput(dy, xa, b.T, ctx.scale), needs, dy)
+        return dxa, None if db is None else db.T, None, None
 
 
 class _Add(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, base: Tensor, link: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-        return total(LoraOutput(base, down, up.T, scale))
+    def forward(ctx: Any, base: Tensor, update: Tensor, xa: Tensor, b: Tensor, scale: float) -> Tensor:
+        return total(LoraOutput(base, xa, b.T, scale))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

@@ -1,77 +1,99 @@
-"""A whole gated MLP from its weights, with or without LoRA, in one pass over its wide tensors each way.
+"""A whole gated MLP from its projections, in one pass over its `[tokens, intermediate]` tensors each way.
 
-The forward keeps only gate and up. The backward's pass writes their gradients in their place, and the product, which
-the last projection's gradient needs, in place of its own gradient. So three wide tensors exist at a time.
+The forward keeps only gate and up. The backward writes their gradients in their place, and the product, which the down
+projection's gradient needs, in place of the product's own gradient. So three such tensors exist at a time.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from logitless.compat.autograd import retains_graph, saves_privately
 from logitless.kernels.layers.types import LoraOutput
-from logitless.ops.backend import without_autocast
-from logitless.ops.layers import glu as gated
-from logitless.ops.layers.lora import factor_gradients
-from logitless.ops.layers.projection import Linear, sums
-from logitless.ops.layers.saving import Compute, Witness, apply_saving_first, result_or_link, saving_hooks
-from logitless.ops.matmul import as_matrix
+from logitless.ops.layers import glu
+from logitless.ops.layers.lora import output_grads, total
+from logitless.ops.layers.projection import (
+    PerTensor,
+    Projection,
+    Spec,
+    flatten,
+    grad_tensors,
+    grad_xa,
+    project,
+    project_together,
+    rows,
+    unflatten,
+)
+from logitless.ops.layers.saving import Deferred, VersionGuard, apply_saving_first, now_or_later, without_autocast
 
 
-def mlp(x: Tensor, first: Sequence[Linear], last: Linear, activation: str, witness: Witness | None = None) -> Tensor:
-    """`first` are the projections to gate and to up, or one that packs them in that order."""
-    inputs = sums(x, first, witness)
+def mlp(x: Tensor, projections: Sequence[Projection], activation: str, guard: VersionGuard | None = None) -> Tensor:
+    """Compute `down(activation(gate(x)) * up(x))`, for x `[..., hidden]`.
 
-    def compute() -> Tensor:
-        product = gated.product(inputs, activation)
-        return last.result(product, last.down(product))
-
-    scales, tensors = [last.scale, *[each.scale for each in inputs]], [part for each in inputs for part in each[:3]]
-    return apply_saving_first(_Gating, compute, activation, scales, *last[:4], *tensors)
-
-
-def _is_unseen() -> bool:
-    """Whether no code but autograd's and checkpointing's can keep a tensor that is made and saved now."""
-    hooks = saving_hooks()
-    is_known = hooks is None or getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
-    return is_known and not torch._C._len_torch_dispatch_stack()
+    `projections` are gate, up and down, or one that packs gate and up in that order, and down.
+    """
+    # Two autograd nodes and not one: a second derivative reaches x through the first, which then need not save x.
+    gate_up, (specs, tensors) = project_together(x, projections[:-1], guard), flatten(projections[-1:])
+    scales, parts = [each.scale for each in gate_up], [part for each in gate_up for part in each[:-1]]
+    return apply_saving_first(_GateAndProject, activation, scales, specs, *parts, *tensors)
 
 
-def _in_threes(values: Sequence[Any]) -> list[Sequence[Any]]:
-    return [values[start : start + 3] for start in range(0, len(values), 3)]
+def mlp_forward(gate_up: Sequence[LoraOutput], down: Projection, activation: str) -> Tensor:
+    """Map gate and up `[..., intermediate]` to the MLP's output `[..., hidden]`."""
+    return total(project(glu.product(gate_up, activation), down))
 
 
-class _Gating(torch.autograd.Function):
-    """Takes the last projection's four tensors, and then the three of each input's sum."""
+def mlp_backward(
+    gate_up: Sequence[LoraOutput], down: Projection, activation: str, dy: Tensor, needs: PerTensor, reuse_inputs: bool
+) -> tuple[list[Tensor], PerTensor]:
+    """Return the gradients of gate and up, and of down's tensors, from `dy` `[tokens, hidden]`."""
+    tokens, dxa, dproduct = gate_up[0].base.shape[:-1], grad_xa(down, dy), down.weight.grad_input(dy)
+    dout = LoraOutput(dproduct.view(*tokens, dproduct.shape[-1]))
+    if dxa is not None and down.lora is not None:
+        dout = LoraOutput(dout.base, dxa.view(*tokens, dxa.shape[-1]), down.lora.a.T)
+    dgate_up, product = glu.gradients(
+        gate_up, dout, activation, reuse_inputs=reuse_inputs, reuse_dout=True, recompute_output=any(needs)
+    )
+    xa = F.linear(rows(product), down.lora.a) if needs.b and down.lora else None
+    return dgate_up, grad_tensors(down, needs, rows(product), xa, dy, dxa)
+
+
+class _GateAndProject(torch.autograd.Function):
+    """Takes the base, xa and B of gate and of up, and then down's tensors."""
 
     @staticmethod
-    def forward(ctx: Any, compute: Compute | None, activation: str, scales: list[float], *tensors: Any) -> Tensor:
-        weight, _, first, second, gate, *rest = tensors
-        ctx.activation, ctx.scales, ctx.is_unseen = activation, scales, _is_unseen()
-        ctx.save_for_backward(weight, first, second, gate, *rest)
-        return result_or_link(compute, gate, weight.shape[0])
+    def forward(
+        ctx: Any, later: Deferred, activation: str, scales: list[float], specs: list[Spec], *tensors: Any
+    ) -> Any:
+        ctx.activation, ctx.scales, ctx.specs, ctx.device = activation, scales, specs, tensors[0].device
+        ctx.may_overwrite = saves_privately()
+        ctx.save_for_backward(*tensors)
+        gate_up, down = _operands(scales, specs, tensors)
+        compute = functools.partial(mlp_forward, gate_up, down, activation)
+        return (now_or_later(later, compute, tensors[0], down.weight.outputs),)
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, dy: Tensor) -> Any:
-        (weight, first, second, *parts), (scale, *scales) = ctx.saved_tensors, ctx.scales
-        last_needs, input_needs = ctx.needs_input_grad[3:7], _in_threes(ctx.needs_input_grad[7:])
-        last, shape, dy = Linear(weight, None, first, second, scale), dy.shape[:-1], as_matrix(dy)
-        inputs = [LoraOutput._make([*each, scale]) for each, scale in zip(_in_threes(parts), scales, strict=True)]
+        gate_up, down = _operands(ctx.scales, ctx.specs, ctx.saved_tensors)
+        needs, down_needs = _grouped(ctx.scales, ctx.needs_input_grad[4:])
         # The graph of a second derivative saves gate and up itself, and may outlast this node's.
-        ctx.is_unseen = ctx.is_unseen and _is_unseen() and not torch.is_grad_enabled()
-        is_spare = ctx.is_unseen and not torch._C._autograd._get_current_graph_task_keep_graph()
-        ddown, dproduct = last.down_gradient(dy), (dy @ weight).view(*shape, weight.shape[1])
-        dout = (
-            LoraOutput(dproduct) if ddown is None else LoraOutput(dproduct, ddown.view(*shape, first.shape[0]), first.T)
-        )
-        dinputs, product = gated.gradients(
-            inputs, dout, ctx.activation, spare_inputs=is_spare, spare_dout=True, again=any(last_needs)
-        )
-        product = None if product is None else as_matrix(product)
-        down = last.down(product) if product is not None and last_needs[3] else None
-        results = last.gradients(last_needs, product, down, dy, ddown)
-        for each, needs, gradient in zip(inputs, input_needs, dinputs, strict=True):
-            results += gradient, *factor_gradients(each, needs[1:], as_matrix(gradient))
-        return None, None, None, *results
+        ctx.may_overwrite = ctx.may_overwrite and saves_privately() and not torch.is_grad_enabled()
+        reuse_inputs = ctx.may_overwrite and not retains_graph()
+        dbases, ddown = mlp_backward(gate_up, down, ctx.activation, rows(dy), PerTensor(*down_needs), reuse_inputs)
+        grads = [each for group in zip(gate_up, needs, dbases, strict=True) for each in output_grads(*group)]
+        return None, None, None, None, *grads, *ddown
+
+
+def _grouped(scales: Sequence[float], values: Sequence[Any]) -> tuple[list[LoraOutput], Sequence[Any]]:
+    left = iter(values)
+    return [LoraOutput(next(left), next(left), next(left), scale) for scale in scales], list(left)
+
+
+def _operands(scales: list[float], specs: list[Spec], tensors: Sequence[Any]) -> tuple[list[LoraOutput], Projection]:
+    gate_up, down = _grouped(scales, tensors)
+    return gate_up, unflatten(specs, down)[0]

@@ -1,6 +1,7 @@
-"""Linear layers that share an input, as LoRA's base and first factor do.
+"""A linear layer with its bias and its LoRA, forward and backward.
 
-Autograd would write each one's gradient of that input and then add them. Here each product adds to the last one's.
+Where layers share an input, as LoRA's base and A do, autograd would write each one's gradient of that input and then
+add them up. Here each matmul adds to the last one's result.
 """
 
 from collections.abc import Sequence
@@ -11,114 +12,170 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from logitless.kernels.layers.types import LoraOutput
-from logitless.ops.backend import is_readable, without_autocast
-from logitless.ops.layers.lora import add_low_rank, scaled_product, total
-from logitless.ops.layers.saving import Compute, Witness, apply_saving_first, result_or_link
+from logitless.ops.layers.lora import scaled_matmul, total
+from logitless.ops.layers.saving import Deferred, VersionGuard, apply_saving_first, now_or_later, without_autocast
+from logitless.ops.layers.weights import Dense, Weight
 from logitless.ops.matmul import as_matrix
 
 
-class Linear(NamedTuple):
-    """`x @ weight.T + bias + x @ first.T @ second.T * scale`. All have x's dtype."""
-
-    weight: Tensor
-    bias: Tensor | None
-    first: Tensor | None = None
-    second: Tensor | None = None
-    scale: float = 1.0
-
-    def down(self, x: Tensor) -> Tensor | None:
-        return None if self.first is None else F.linear(x, self.first)
-
-    def result(self, x: Tensor, down: Tensor | None) -> Tensor:
-        """For use inside a Function, as are the rest."""
-        return total(LoraOutput(F.linear(x, self.weight, self.bias), down, self.second, self.scale))
-
-    def down_gradient(self, dy: Tensor) -> Tensor | None:
-        return None if self.second is None else scaled_product(dy, self.second, self.scale)
-
-    def gradients(self, needs: Sequence[bool], x: Any, down: Any, dy: Tensor, ddown: Any) -> list[Tensor | None]:
-        """Of the four tensors, where needed, from matrices."""
-        return [*_own_gradients(needs, x, dy, ddown), scaled_product(dy.T, down, self.scale) if needs[3] else None]
+class Lora(NamedTuple):
+    a: Tensor
+    """`[rank, inputs]`"""
+    b: Tensor
+    """`[outputs, rank]`"""
+    scale: float
 
 
-def adapted(x: Tensor, linear: Linear, witness: Witness | None) -> Tensor:
-    """A layer with LoRA. A `witness` is checked before any gradient is computed."""
-    weight, bias, first, second, scale = linear
-    assert first is not None and second is not None
-    if torch.is_grad_enabled() and not (first.requires_grad or weight.requires_grad):  # Then x need not be saved.
-        return add_low_rank(lambda: F.linear(x, weight, bias), F.linear(x, first), second.T, scale)
-    with torch.no_grad():
-        down = linear.down(x)
-    return apply_saving_first(_Adapted, lambda: linear.result(x, down), x, down, witness, *linear)
+class Projection(NamedTuple):
+    """`x @ weight.T + bias + x @ a.T @ b.T * scale`, computed in x's dtype."""
+
+    weight: Weight
+    bias: Tensor | None = None
+    lora: Lora | None = None
 
 
-def sums(x: Tensor, linears: Sequence[Linear], witness: Witness | None) -> list[LoraOutput]:
-    """Each layer's result, with its update left for the next kernel to add."""
-    results = _Shared.apply(x, witness, *[tensor for each in linears for tensor in each[:3]])
+class PerTensor(NamedTuple):
+    """One value for each of a projection's tensors: the tensor, whether it needs a gradient, or that gradient."""
+
+    weight: Any
+    bias: Any
+    a: Any
+    b: Any
+
+
+Spec = tuple[Weight, float | None]
+"""What is left of a projection without its tensors: the kind of weight, and LoRA's scale if there is one."""
+
+
+def flatten(projections: Sequence[Projection]) -> tuple[list[Spec], list[Tensor | None]]:
+    """Take the tensors out, since autograd sees only those that are arguments of their own."""
+    specs, tensors = list[Spec](), list[Tensor | None]()
+    for weight, bias, lora in projections:
+        a, b, scale = lora or (None, None, None)
+        specs.append((weight.with_tensor(None), scale))
+        tensors += weight.tensor, bias, a, b
+    return specs, tensors
+
+
+def unflatten(specs: Sequence[Spec], tensors: Sequence[Any]) -> list[Projection]:
     return [
-        LoraOutput(results[2 * at], results[2 * at + 1], each.second, each.scale) for at, each in enumerate(linears)
+        Projection(weight.with_tensor(each.weight), each.bias, None if scale is None else Lora(each.a, each.b, scale))
+        for (weight, scale), each in zip(specs, by_projection(tensors), strict=True)
     ]
 
 
-def _own_gradients(needs: Sequence[bool], x: Any, dy: Any, ddown: Any) -> list[Tensor | None]:
-    """Of a layer's weight, bias and first factor."""
-    return [dy.T @ x if needs[0] else None, dy.sum(0) if needs[1] else None, ddown.T @ x if needs[2] else None]
+def by_projection(values: Sequence[Any]) -> list[PerTensor]:
+    """Group values that are in the order of `flatten`'s tensors."""
+    return list(map(PerTensor, *[iter(values)] * len(PerTensor._fields)))
 
 
-def _input_gradient(pairs: Sequence[tuple[Any, Any]]) -> Tensor:
-    """The sum of each `gradient @ weight`. Give the thin ones first, as a large product hides the time of adding."""
-    (dy, weight), *rest = [pair for pair in pairs if pair[1] is not None]
-    dx = dy @ weight
-    for dy, weight in rest:
-        # A batch of gradients, or one that is a subclass, has no product in place.
-        dx = dx.addmm_(dy, weight) if is_readable(dy) else dx + dy @ weight
+def project(x: Tensor, projection: Projection) -> LoraOutput:
+    """Multiply `x` `[..., inputs]`, and leave LoRA's update for the next kernel to add."""
+    weight, bias, lora = projection
+    return with_lora(weight.forward(x, bias), None if lora is None else F.linear(x, lora.a), projection)
+
+
+def with_lora(base: Tensor, xa: Tensor | None, projection: Projection) -> LoraOutput:
+    return LoraOutput(base) if projection.lora is None else LoraOutput(base, xa, *projection.lora[1:])
+
+
+def grad_xa(projection: Projection, dy: Tensor) -> Any:
+    """Map `dy` `[tokens, outputs]` to `[tokens, rank]`, or to None without LoRA."""
+    return None if projection.lora is None else scaled_matmul(dy, projection.lora.b, projection.lora.scale)
+
+
+def grad_tensors(projection: Projection, needs: PerTensor, x: Any, xa: Any, dy: Tensor, dxa: Any) -> PerTensor:
+    """Return the gradients that are needed. The four activations have one row for each token."""
+    return PerTensor(
+        projection.weight.grad_weight(dy, x) if needs.weight else None,
+        dy.sum(0) if needs.bias else None,
+        dxa.T @ x if needs.a else None,
+        scaled_matmul(dy.T, xa, projection.lora.scale) if needs.b and projection.lora else None,
+    )
+
+
+def grad_input(projections: Sequence[Projection], dys: Sequence[Tensor], dxas: Sequence[Any]) -> Tensor:
+    """Add up the gradients `[tokens, inputs]` of a shared input. Thin matmuls go first, as large ones hide adding."""
+    dx: Any = None
+    for projection, dxa in zip(projections, dxas, strict=True):
+        if projection.lora is not None:
+            dx = Dense(projection.lora.a).grad_input(dxa, dx)
+    for projection, dy in zip(projections, dys, strict=True):
+        dx = projection.weight.grad_input(dy, dx)
     return dx
 
 
-class _Adapted(torch.autograd.Function):
+def linear(x: Tensor, projection: Projection, guard: VersionGuard | None = None) -> Tensor:
+    """Apply the projection as one autograd node. `guard` is checked before x is used for a gradient."""
+    specs, tensors = flatten([projection])
+    return apply_saving_first(_Linear, x, guard, specs, *tensors)
+
+
+def project_together(x: Tensor, projections: Sequence[Projection], guard: VersionGuard | None) -> list[LoraOutput]:
+    """Apply `project` for each projection, as one autograd node that adds up their gradients of x."""
+    specs, tensors = flatten(projections)
+    outputs = _Together.apply(x, guard, specs, *tensors)
+    return list(map(with_lora, outputs[: len(specs)], outputs[len(specs) :], projections))
+
+
+def rows(tensor: Tensor | None) -> Any:
+    return None if tensor is None else as_matrix(tensor)
+
+
+def _keep(ctx: Any, x: Tensor, guard: Any, specs: list[Spec], needs: Sequence[bool]) -> Tensor | None:
+    """Put on `ctx` what is no tensor, and return x if a gradient will need it."""
+    ctx.specs, ctx.needs, ctx.shape, ctx.device = specs, by_projection(needs), x.shape, x.device
+    needs_x = any(each.weight or each.a for each in ctx.needs)
+    ctx.guard = guard if needs_x else None
+    return x if needs_x else None
+
+
+class _Linear(torch.autograd.Function):
+    """Also returns xa, so that a second derivative can reach x through it without x being saved."""
+
     @staticmethod
-    def forward(ctx: Any, compute: Compute | None, x: Tensor, down: Tensor, witness: Any, *linear: Any) -> Tensor:
-        weight, _, first, second, ctx.scale = linear
-        ctx.witness = witness
-        ctx.save_for_backward(x, down, weight, first, second)
-        return result_or_link(compute, x, weight.shape[0])
+    def forward(ctx: Any, later: Deferred, x: Tensor, guard: Any, specs: list[Spec], *tensors: Any) -> Any:
+        ((weight, bias, lora),) = (projection,) = unflatten(specs, tensors)
+        xa = None if lora is None else F.linear(x, lora.a)
+        ctx.dtype = x.dtype
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(_keep(ctx, x, guard, specs, ctx.needs_input_grad[4:]), xa, *tensors)
+        y = now_or_later(later, lambda: total(with_lora(weight.forward(x, bias), xa, projection)), x, weight.outputs)
+        return y, xa
 
     @staticmethod
     @without_autocast
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        if ctx.witness is not None:
-            ctx.witness.check()
-        (x, down, weight, first, second), needs = ctx.saved_tensors, ctx.needs_input_grad
-        linear, rows, dy = Linear(weight, None, first, second, ctx.scale), as_matrix(x), as_matrix(dy)
-        down = linear.down(rows) if torch.is_grad_enabled() else as_matrix(down)  # A second derivative needs its graph.
-        ddown = linear.down_gradient(dy)
-        dx = _input_gradient([(ddown, first), (dy, weight)]).view(x.shape) if needs[1] else None
-        return None, dx, None, None, *linear.gradients(needs[4:], rows, down, dy, ddown), None
+    def backward(ctx: Any, dy: Any, dxa: Tensor | None) -> Any:
+        if ctx.guard is not None:
+            ctx.guard.check()
+        x, xa, *tensors = ctx.saved_tensors
+        (projection,) = unflatten(ctx.specs, tensors)
+        if dy is None:  # A second derivative has reached only xa.
+            dy = torch.zeros(*ctx.shape[:-1], projection.weight.outputs, dtype=ctx.dtype, device=ctx.device)
+        dy = as_matrix(dy)
+        dxa = grad_xa(projection, dy) if dxa is None else grad_xa(projection, dy) + as_matrix(dxa)
+        dx = grad_input([projection], [dy], [dxa]).view(ctx.shape) if ctx.needs_input_grad[1] else None
+        return None, dx, None, None, *grad_tensors(projection, ctx.needs[0], rows(x), rows(xa), dy, dxa)
 
 
-class _Shared(torch.autograd.Function):
-    """From x and each layer's weight, bias and first factor, to each layer's base and down."""
+class _Together(torch.autograd.Function):
+    """Returns every base and then every xa. Whoever adds the update gives B its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, witness: Witness | None, *tensors: Any) -> Any:
-        weights, firsts, needs = tensors[::3], tensors[2::3], ctx.needs_input_grad[2:]
-        needs_x = any(needs[::3]) or any(needs[2::3])
-        ctx.witness, ctx.shape = witness if needs_x else None, x.shape
-        ctx.save_for_backward(x if needs_x else None, *firsts, *weights)
-        results: list[Tensor | None] = []
-        for weight, bias, first in zip(weights, tensors[1::3], firsts, strict=True):
-            results += F.linear(x, weight, bias), None if first is None else F.linear(x, first)
-        return tuple(results)
+    def forward(ctx: Any, x: Tensor, guard: Any, specs: list[Spec], *tensors: Any) -> Any:
+        ctx.save_for_backward(_keep(ctx, x, guard, specs, ctx.needs_input_grad[3:]), *tensors)
+        outputs = [project(x, each) for each in unflatten(specs, tensors)]
+        return *[each.base for each in outputs], *[each.xa for each in outputs]
 
     @staticmethod
     @without_autocast
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        if ctx.witness is not None:
-            ctx.witness.check()
-        (x, *firsts_and_weights), needs = ctx.saved_tensors, ctx.needs_input_grad
-        x, *matrices = [each if each is None else as_matrix(each) for each in (x, *gradients)]
-        dys, ddowns, results = matrices[::2], matrices[1::2], []
-        for at, dy in enumerate(dys):
-            results += _own_gradients(needs[2 + 3 * at :], x, dy, ddowns[at])
-        pairs = list(zip(ddowns + dys, firsts_and_weights, strict=True))
-        return _input_gradient(pairs).view(ctx.shape) if needs[0] else None, None, *results
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        if ctx.guard is not None:
+            ctx.guard.check()
+        (x, *tensors), matrices = ctx.saved_tensors, list(map(rows, gradients))
+        projections, dtensors = unflatten(ctx.specs, tensors), list[Any]()
+        dys, dxas = matrices[: len(projections)], matrices[len(projections) :]
+        for projection, needs, dy, dxa in zip(projections, ctx.needs, dys, dxas, strict=True):
+            dtensors += grad_tensors(projection, needs._replace(b=False), rows(x), None, dy, dxa)
+        dx = grad_input(projections, dys, dxas).view(ctx.shape) if ctx.needs_input_grad[0] else None
+        return dx, None, None, *dtensors

@@ -8,7 +8,7 @@ from torch import Tensor
 from logitless.kernels.tiles import WIDEST_NORM
 from logitless.ops import checks
 from logitless.ops.backend import has_kernels, is_traced, upcast
-from logitless.ops.layers.saving import Witness
+from logitless.ops.layers.saving import VersionGuard
 
 
 class Norm(NamedTuple):
@@ -52,7 +52,7 @@ def rms_norm(  # type: ignore[misc]
 
 
 def normalise(x: Tensor, weight: Tensor | None, norm: Norm, residual: Tensor | None = None) -> Any:
-    """`rms_norm` without the checks."""
+    """Compute `rms_norm` without the checks."""
     if is_traced():
         y, total = formula(x, weight, norm, residual)
     else:
@@ -104,13 +104,13 @@ class _Normalise(torch.autograd.Function):
             y, total = kernel.forward(x, scale, _laid_out_as(x, residual), *norm)
         else:
             y, total = formula(x, weight, norm, residual)
-        ctx.norm, ctx.witness = norm, Witness(x if total is None else total, "rms_norm")
+        ctx.norm, ctx.guard = norm, VersionGuard(x if total is None else total, "rms_norm")
         ctx.save_for_backward(x if total is None else total, weight)
         return y, total
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, dtotal: Tensor | None) -> Any:
-        ctx.witness.check()
+        ctx.guard.check()
         (x, weight), norm, trains = ctx.saved_tensors, ctx.norm, ctx.needs_input_grad[1]
         if x.shape[-1] <= WIDEST_NORM and has_kernels(x, weight, dy, dtotal):
             from logitless.kernels.layers import rms_norm as kernel

@@ -40,13 +40,13 @@ def rope(
     if unsqueeze_dim not in (1, 2):
         raise ValueError(f"unsqueeze_dim must be 1 or 2, got {unsqueeze_dim!r}")
     checks.check_dtype(dtype)
-    if problem := misfit(q, k, cos, sin, unsqueeze_dim == 1):
+    if problem := shape_error(q, k, cos, sin, unsqueeze_dim == 1):
         raise ValueError(problem)
-    return turn(q, k, cos, sin, Rotation(unsqueeze_dim == 1, bool(interleaved), (dtype or q.dtype, dtype or k.dtype)))
+    return rotate(q, k, cos, sin, Rotation(unsqueeze_dim == 1, bool(interleaved), (dtype or q.dtype, dtype or k.dtype)))
 
 
-def misfit(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_first: bool) -> str | None:
-    """What is wrong with these tensors' shapes or devices, if anything."""
+def shape_error(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_first: bool) -> str | None:
+    """Say what is wrong with these tensors' shapes or devices, if anything."""
     axis, q_shape, k_shape, table = 2 if heads_first else 1, q.shape, k.shape, cos.shape
     if len(q_shape) != 4 or len(k_shape) != 4 or (q_shape[::3], q_shape[axis]) != (k_shape[::3], k_shape[axis]):
         return f"q and k must have four dimensions and differ only in their heads, got {[*q_shape]} and {[*k_shape]}"
@@ -60,14 +60,14 @@ def misfit(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_first: bool) ->
     return None
 
 
-def turn(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-    """`rope` without the checks."""
+def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+    """Compute `rope` without the checks."""
     if is_traced() or cos.requires_grad or sin.requires_grad:
         return formula(q, k, cos, sin, rotation)
     if not rotation.heads_first:
-        q, k = turn(q.transpose(1, 2), k.transpose(1, 2), cos, sin, rotation._replace(heads_first=True))
+        q, k = rotate(q.transpose(1, 2), k.transpose(1, 2), cos, sin, rotation._replace(heads_first=True))
         return q.transpose(1, 2), k.transpose(1, 2)
-    return _Turn.apply(q, k, cos, sin, rotation)
+    return _Rotate.apply(q, k, cos, sin, rotation)
 
 
 def formula(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation, backward: bool = False) -> Any:
@@ -76,20 +76,20 @@ def formula(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation, 
     results = []
     for x, dtype in zip((upcast(q), upcast(k)), rotation.dtypes, strict=True):
         x, rest = x.split([turned, x.shape[-1] - turned], -1)
-        crossed = -_quarter_turn(x * sin, rotation) if backward else _quarter_turn(x, rotation) * sin
+        crossed = -_rotate_half(x * sin, rotation) if backward else _rotate_half(x, rotation) * sin
         y = (x * cos).to(dtype) + crossed.to(dtype) if rotation.stepwise else x * cos + crossed
         results.append((torch.cat([y, rest], -1) if rest.shape[-1] else y).to(dtype))
     return tuple(results)
 
 
-def _quarter_turn(x: Tensor, rotation: Rotation) -> Tensor:
+def _rotate_half(x: Tensor, rotation: Rotation) -> Tensor:
     if rotation.interleaved:
         return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
     first, second = x.chunk(2, -1)
     return torch.cat([-second, first], -1)
 
 
-def _either_way(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation, backward: bool) -> Any:
+def _rotate_pair(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation, backward: bool) -> Any:
     if torch.float64 in rotation.dtypes or not has_kernels(q, k, cos, sin):
         return formula(q, k, cos, sin, rotation, backward)
     from logitless.kernels.layers import rope as kernel
@@ -97,12 +97,12 @@ def _either_way(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotati
     return kernel.turn(q, k, cos, sin, rotation.dtypes, rotation.interleaved, rotation.stepwise, backward)
 
 
-class _Turn(torch.autograd.Function):
+class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> Any:
         ctx.back = Rotation(rotation.heads_first, rotation.interleaved, (q.dtype, k.dtype))
         ctx.save_for_backward(cos, sin)
-        q_out, k_out = _either_way(q, k, cos, sin, rotation, backward=False)
+        q_out, k_out = _rotate_pair(q, k, cos, sin, rotation, backward=False)
         # Eager torch gives a contiguous result for a contiguous input, and callers may view it as such.
         q_out, k_out = (
             q_out.contiguous() if q.is_contiguous() else q_out,
@@ -115,4 +115,4 @@ class _Turn(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> Any:
         cos, sin = ctx.saved_tensors
-        return *_either_way(dq, dk, cos, sin, ctx.back, backward=True), None, None, None
+        return *_rotate_pair(dq, dk, cos, sin, ctx.back, backward=True), None, None, None

@@ -1,9 +1,6 @@
-"""Saving for the backward pass first, and computing the result afterwards.
+"""What the layer ops save for the backward pass, and when."""
 
-Checkpointing stops recomputing at the last tensor saved, but a Function saves only when its forward has ended. So one
-Function saves and returns a link, which has the result's shape and no memory, and a second computes the result.
-"""
-
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,62 +8,83 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from logitless.compat.autograd import count_dispatch_modes, is_in_backward, may_hook_saving, version
+from logitless.ops.backend import autocast_dtype
+
 Compute = Callable[[], Tensor]
+Deferred = list[Compute] | None
+"""Where a Function leaves its last step undone, or None if it is to finish."""
 
 
-def new_link(like: Tensor, width: int) -> Tensor:
-    return like.new_empty_strided((*like.shape[:-1], width), (0,) * like.dim())
+def apply_saving_first(function: Any, *arguments: Any) -> Tensor:
+    """Apply a Function whose first output comes from `now_or_later`, and return that output.
 
-
-def result_or_link(compute: Compute | None, like: Tensor, width: int) -> Tensor:
-    """What the forward of a Function that is given to `apply_saving_first` returns."""
-    # A Function's result that is a view, as `F.linear`'s can be, may not be edited in place.
-    return new_link(like, width) if compute is None else compute().detach()
-
-
-def apply_saving_first(function: Any, compute: Compute, *arguments: Any) -> Tensor:
-    """Outside a backward pass nothing is being recomputed, and the host is spared the second Function.
-
-    But not under a dispatch mode: that of selective checkpointing must see the same ops in both passes.
+    Checkpointing stops recomputing at the last tensor saved, but a Function saves only when its forward has ended. So
+    in a recomputation the Function defers its output, and a second one computes it, if checkpointing has not stopped
+    by then. Selective checkpointing, which is a dispatch mode, must see the same ops in both passes.
     """
-    if torch._C._current_graph_task_id() == -1 and not torch._C._len_torch_dispatch_stack():
-        return function.apply(compute, *arguments)
-    return _Fill.apply(function.apply(None, *arguments), compute)
+    later: Deferred = [] if is_in_backward() or count_dispatch_modes() else None
+    output = function.apply(later, *arguments)[0]
+    return _Fill.apply(output, later[0]) if later else output
+
+
+def now_or_later(later: Deferred, compute: Compute, like: Tensor, width: int) -> Tensor:
+    if later is None:
+        return compute().detach()  # A Function's output that is a view, as `F.linear`'s can be, may not be edited.
+    later.append(compute)
+    return deferred_output(like, width)
+
+
+def deferred_output(like: Tensor, width: int) -> Tensor:
+    """Make a `[..., width]` tensor without memory, to stand in the graph for one that is computed later."""
+    return like.new_empty_strided((*like.shape[:-1], width), (0,) * like.dim())
 
 
 class _Fill(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, link: Tensor, compute: Compute) -> Tensor:
-        return result_or_link(compute, link, link.shape[-1])
+    def forward(ctx: Any, deferred: Tensor, compute: Compute) -> Tensor:
+        return compute().detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         return gradient, None
 
 
-def recomputing(tensor: Tensor, again: Callable[[], Tensor]) -> AbstractContextManager[Any]:
-    """Within this, autograd saves `again` wherever it would save `tensor` or a view of it.
+def without_autocast(backward: Callable[..., Any]) -> Any:
+    """Keep the saved dtypes in a backward pass on `ctx.device` that is started under another autocast."""
+
+    @functools.wraps(backward)
+    def run(ctx: Any, *gradients: Tensor | None) -> Any:
+        if autocast_dtype(ctx.device) is None:
+            return backward(ctx, *gradients)
+        with torch.autocast(ctx.device.type, enabled=False):
+            return backward(ctx, *gradients)
+
+    return run
+
+
+def recomputing(tensor: Tensor, compute: Compute) -> AbstractContextManager[Any]:
+    """Have autograd call `compute` in the backward pass wherever it would save `tensor` or a view of it.
 
     Checkpointing and offloading already decide what is saved, through hooks that ours would hide. They are left to it.
     """
-    if not tensor.requires_grad or not tensor.numel() or _others_decide():
+    if not tensor.requires_grad or not tensor.numel() or not may_hook_saving():
         return nullcontext()
     # Not the tensor itself: autograd keeps these two functions for as long as anything that they packed.
-    storage, dtype, version = tensor.untyped_storage()._cdata, tensor.dtype, tensor._version
+    identity = _identity(tensor)
 
     def pack(saved: Tensor) -> tuple[Any, ...]:
-        is_ours = type(saved) is Tensor and saved.layout == torch.strided and saved.untyped_storage()._cdata == storage
-        if is_ours and (saved.dtype, saved._version) == (dtype, version):
+        if type(saved) is Tensor and saved.layout == torch.strided and _identity(saved) == identity:
             return None, (saved.shape, saved.stride(), saved.storage_offset())
         # A parameter stays itself, since ZeRO-3 swaps its data. An output must not hold on to its own node.
-        return saved if saved.is_leaf else saved.detach(), saved._version
+        return saved if saved.is_leaf else saved.detach(), version(saved)
 
     def unpack(packed: tuple[Any, ...]) -> Tensor:
         saved, detail = packed
         if saved is None:
             with torch.no_grad():
-                return again().as_strided(*detail)
-        if saved._version != detail:  # Autograd leaves this check to the hooks.
+                return compute().as_strided(*detail)
+        if version(saved) != detail:  # Autograd leaves this check to the hooks.
             raise RuntimeError(
                 f"a tensor of shape {list(saved.shape)} that is needed for gradient computation has been modified by "
                 "an inplace operation"
@@ -76,28 +94,25 @@ def recomputing(tensor: Tensor, again: Callable[[], Tensor]) -> AbstractContextM
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
-def _others_decide() -> bool:
-    autograd: Any = torch._C._autograd
-    return not autograd._saved_tensors_hooks_is_enabled() or saving_hooks() is not None
+def _identity(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.untyped_storage().data_ptr(), tensor.dtype, version(tensor)
 
 
-def saving_hooks() -> Any:
-    """The pair of functions that packs and unpacks what autograd saves now, or None."""
-    autograd: Any = torch._C._autograd
-    return autograd._top_saved_tensors_default_hooks(True)
+class VersionGuard:
+    """Notices that a saved tensor was changed in place, which autograd does not under checkpointing or offloading.
 
+    It matters where we save a tensor itself and the stock layer saves an fp32 copy, so that the change is legal there.
+    """
 
-class Witness:
     def __init__(self, tensor: Tensor, kind: str) -> None:
-        self.kind, self.counter = kind, None
-        if not tensor.is_inference():
-            # It shares the tensor's count of changes, but not its memory.
-            self.counter = tensor.detach()
-            self.counter.data = tensor.new_empty(0)
-            self.version = self.counter._version
+        self.kind, self.version = kind, version(tensor)
+        if self.version is not None:
+            # It shares the tensor's version counter, but not its memory.
+            self.alias = tensor.detach()
+            self.alias.data = tensor.new_empty(0)
 
     def check(self) -> None:
-        if self.counter is not None and self.counter._version != self.version:
+        if self.version is not None and version(self.alias) != self.version:
             raise RuntimeError(
                 f"logitless: the input of {self.kind} was changed in place, and its backward pass needs it as it was. "
                 f"Change a copy, or leave {self.kind!r} out of the `layers` given to logitless.patch."

@@ -6,7 +6,6 @@ the length of a patched student's step. The teacher takes no gradient, so its we
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -19,12 +18,13 @@ from torch import Tensor
 from logitless.compat.wrapping import rebound
 from logitless.hf.head import sharding
 from logitless.hf.head.call import Request
-from logitless.hf.head.loss import tied
-from logitless.hf.head.transform import Tail
-from logitless.hf.scores import IGNORED, answered, open_call
+from logitless.hf.head.loss import depend_on_placeholder
+from logitless.hf.head.transform import LogitTransform
+from logitless.hf.scores import answered, open_call
 from logitless.hf.state import patched_within, state_of
-from logitless.hf.trainers.trl import internals as seam
-from logitless.hf.trainers.trl.fallback import head_obstacle, leave_to_trl, require_no_adapter
+from logitless.hf.trainers.trl import internals
+from logitless.hf.trainers.trl.fallback import leave_to_trl, require_no_adapter
+from logitless.ops.checks import IGNORE_INDEX
 from logitless.ops.head.dispatch import Result, project
 from logitless.ops.head.labels import Targets
 from logitless.ops.head.objective import LossOptions
@@ -38,10 +38,9 @@ _PARAMETERS = {
 }
 
 
-def adopt(cls: Any) -> None:
-    original, module = cls.compute_loss, sys.modules[cls.__module__]
+def in_head(module: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the `compute_loss` of the trainer that `module` defines."""
 
-    @functools.wraps(original)
     def compute_loss(self: Any, *args: Any, **kwargs: Any) -> Any:
         student = patched_within(self.model)
         if student is None:
@@ -49,16 +48,16 @@ def adopt(cls: Any) -> None:
             return original(self, *args, **kwargs)
         try:
             divergence = _Divergence(student, module)
-        except seam.SeamError as error:
+        except internals.UnknownInternals as error:
             leave_to_trl(student, str(error))
             return original(self, *args, **kwargs)
         with rebound(module, _LOSS, divergence), _with_a_bias(student.get_output_embeddings()):
             loss = original(self, *args, **kwargs)
         if not divergence.called:
-            leave_to_trl(student, str(seam.SeamError(f"the trainer did not call {_LOSS}")))
+            leave_to_trl(student, str(internals.UnknownInternals(f"the trainer did not call {_LOSS}")))
         return loss
 
-    cls.compute_loss = compute_loss
+    return compute_loss
 
 
 @contextlib.contextmanager
@@ -78,7 +77,7 @@ def _with_a_bias(head: Any) -> Iterator[None]:
 class _Request(Request):
     teacher: Teacher | None = None
 
-    def answer(self, head: Head, targets: Targets, link: Tensor, fp8: bool) -> Result:
+    def answer(self, head: Head, targets: Targets, placeholder: Tensor, fp8: bool) -> Result:
         assert self.teacher is not None
         head = dataclasses.replace(head, temperature=self.teacher.head.temperature)
         divisor = self.divisor.to(head.hidden.device).reshape(()) if isinstance(self.divisor, Tensor) else self.divisor
@@ -89,7 +88,7 @@ class _Request(Request):
             teacher=self.teacher,
             divisor=divisor,
             outputs=self.outputs,
-            placeholder=link,
+            placeholder=placeholder,
             fp8=fp8,
         )
 
@@ -102,13 +101,13 @@ class _Divergence:
         self.theirs = _require(module, _LOSS)
         self.gather = _require(sys.modules.get("trl.trainer.utils"), _GATHER)
         self.signature = inspect.signature(self.theirs)
-        seam.require_same(f"the parameters of {_LOSS}", set(self.signature.parameters), _PARAMETERS)
+        internals.require_same(f"the parameters of {_LOSS}", set(self.signature.parameters), _PARAMETERS)
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
         self.called = True
         given = self.signature.bind(*args, **kwargs)
         given.apply_defaults()
-        if reason := self._obstacle():
+        if reason := self._unsupported_reason():
             leave_to_trl(self.student, reason)
             return self.theirs(*args, **kwargs)
         with self.gather(given.arguments["teacher_lm_head_weight"], given.arguments["teacher_lm_head_bias"]):
@@ -117,24 +116,24 @@ class _Divergence:
             require_no_adapter(self.student, "the head could not be fused")
         return answer or self.theirs(*args, **kwargs)
 
-    def _obstacle(self) -> str | None:
+    def _unsupported_reason(self) -> str | None:
         if (getattr(self.student, "tp_size", None) or 1) > 1:
             return "a divergence needs the whole vocabulary, and the student is tensor parallel"
-        return head_obstacle(self.student)
+        return state_of(self.student).examine().unsupported_reason
 
     def _compute(self, given: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor] | None:
-        """None if the head declines, which it has then reported."""
+        """Return None if the head declines, which it has then reported."""
         counted = given["completion_mask"] != 0
         teacher = Teacher(_teacher_head(given), given["beta"])
         request = _Request(LossOptions(), given["num_items_in_batch"], ("entropy",), teacher)
-        call = open_call(self.student, state_of(self.student), request, torch.where(counted, 0, IGNORED))
+        call = open_call(self.student, state_of(self.student), request, torch.where(counted, 0, IGNORE_INDEX), {})
         # The model's own code does not run between TRL's hidden states and this loss, so TRL's account of it holds.
-        call.tail = Tail(given["student_logit_scale"], given["student_final_logit_softcapping"])
-        link = answered(call, self.student.get_output_embeddings(), given["student_hidden_states"])
+        call.transform = LogitTransform(given["student_logit_scale"], given["student_final_logit_softcapping"])
+        placeholder = answered(call, self.student.get_output_embeddings(), given["student_hidden_states"])
         if call.result is None:
             return None
-        call.tail = Tail()  # Nor does it run on the link.
-        loss = tied(call, call.result.value, sharding.whole(link))
+        call.transform = LogitTransform()  # Nor does it run on the placeholder.
+        loss = depend_on_placeholder(call, call.result.value, placeholder)
         return loss, call.result.outputs["entropy"].detach().sum(), counted.sum()
 
 
@@ -154,5 +153,5 @@ def _teacher_head(given: dict[str, Any]) -> Head:
 
 def _require(module: Any, name: str) -> Callable[..., Any]:
     if not hasattr(module, name):
-        raise seam.SeamError(f"{name} has moved")
+        raise internals.UnknownInternals(f"{name} has moved")
     return getattr(module, name)

@@ -2,16 +2,8 @@
 
 from typing import Any
 
-from logitless.hf.report import UnsupportedModelError
-from logitless.hf.state import examine, state_of
-
-
-def head_obstacle(model: Any) -> str | None:
-    try:
-        examine(model, state_of(model))
-    except UnsupportedModelError as error:
-        return str(error)
-    return None
+from logitless.hf.errors import UnsupportedModelError
+from logitless.hf.state import state_of
 
 
 def leave_to_trl(model: Any, reason: str) -> None:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from logitless.compat.wrapping import rebound
-from logitless.hf.head.call import local
+from logitless.hf.context import local
 from logitless.hf.scores import Scoring, TokenScores
 from logitless.hf.state import is_patched, require_patched, state_of
-from logitless.hf.trainers.trl import internals as seam
-from logitless.hf.trainers.trl.fallback import head_obstacle, leave_to_trl, require_no_adapter
+from logitless.hf.trainers.trl import internals
+from logitless.hf.trainers.trl.fallback import leave_to_trl, require_no_adapter
 
 
 def connect(model: nn.Module, *, uniform_upstream: bool = False) -> None:
@@ -24,32 +24,35 @@ def connect(model: nn.Module, *, uniform_upstream: bool = False) -> None:
     """
     patched = require_patched(model)
     first = outermost_head(patched)
-    if isinstance(first, _Front):
+    if isinstance(first, _ForwardWrapper):
         first.uniform_upstream = uniform_upstream
         return
     try:
         if first is None:
-            raise seam.SeamError("no head from add_fused_lm_head was found on it")
-        front = _Front(patched, seam.read(first), uniform_upstream)
-    except seam.SeamError as error:
+            raise internals.UnknownInternals("no head from add_fused_lm_head was found on it")
+        wrapper = _ForwardWrapper(patched, internals.read(first), uniform_upstream)
+    except internals.UnknownInternals as error:
         leave_to_trl(patched, str(error))
     else:
-        patched.forward = types.MethodType(_as_function(front), patched)
+        patched.forward = types.MethodType(_as_function(wrapper), patched)
 
 
 def outermost_head(model: Any) -> Any:
-    return next((each for each in seam.wrappers(model) if isinstance(each, _Front) or seam.is_head(each)), None)
+    return next(
+        (each for each in internals.wrappers(model) if isinstance(each, _ForwardWrapper) or internals.is_head(each)),
+        None,
+    )
 
 
-class _Front:
+class _ForwardWrapper:
     """Bound to a model as its forward. The request goes on through the other wrappers, for autocast may be one."""
 
     __slots__ = ("__signature__", "beneath", "owners", "settings", "uniform_upstream")
     __name__ = "forward"
 
-    def __init__(self, model: Any, settings: seam.Settings, uniform_upstream: bool) -> None:
+    def __init__(self, model: Any, settings: internals.Settings, uniform_upstream: bool) -> None:
         self.beneath, self.settings, self.uniform_upstream = model.forward, settings, uniform_upstream
-        self.owners = [each for each in map(seam.owner, seam.wrappers(model)) if each is not None]
+        self.owners = [each for each in map(internals.owner, internals.wrappers(model)) if each is not None]
         self.__signature__ = inspect.signature(type(model).forward)  # Trainer and `generate` read it.
 
     def __call__(self, model: Any, /, *args: Any, **inputs: Any) -> Any:
@@ -89,29 +92,30 @@ class _Front:
         if not is_patched(model):
             require_no_adapter(model, "the model is not patched")
             return False
-        reason = self._obstacle(model)
+        reason = self._unsupported_reason(model)
         if reason is not None:
             leave_to_trl(model, reason)
         return reason is None
 
-    def _obstacle(self, model: Any) -> str | None:
+    def _unsupported_reason(self, model: Any) -> str | None:
         if any(each is not model for each in self.owners):
             return "it was copied from a model that had TRL's head, and its forward still runs that model"
         if self.settings.in_fp32:
             return "cast_lm_head_to_fp32 is set"
         if not state_of(model).shifts_labels():
             return "TRL shifts labels that this model takes as aligned"
+        is_linear = isinstance(model.get_output_embeddings(), nn.Linear)
         # TRL's head reads only a weight and a bias. Any other head that cannot be fused has to build its logits.
-        return head_obstacle(model) if isinstance(model.get_output_embeddings(), nn.Linear) else None
+        return state_of(model).examine().unsupported_reason if is_linear else None
 
 
-def _as_function(front: _Front) -> Any:
+def _as_function(wrapper: _ForwardWrapper) -> Any:
     """torch.compile cannot trace a method that is made of any other callable."""
 
     def forward(model: Any, /, *args: Any, **inputs: Any) -> Any:
-        return front(model, *args, **inputs)
+        return wrapper(model, *args, **inputs)
 
-    vars(forward).update(__wrapped__=front, __signature__=front.__signature__)
+    vars(forward).update(__wrapped__=wrapper, __signature__=wrapper.__signature__)
     return forward
 
 

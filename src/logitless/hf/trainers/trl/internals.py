@@ -1,7 +1,7 @@
 """Finding TRL's head among the wrappers of a model's forward, and reading what it was asked to compute.
 
-None of this is TRL's public interface. So whatever differs from what is expected counts as a moved seam: a new
-option would otherwise be dropped without a word.
+None of this is TRL's public interface. So whatever differs from what is expected is refused: a new option would
+otherwise be dropped without a word.
 """
 
 import dataclasses
@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from logitless.hf import binding
+from logitless.hf.errors import Unsupported
+from logitless.hf.hooks import origin
 
 TESTED = "1.20"
 _OPTIONS = {"model", "temperature", "cast_lm_head_to_fp32", "outputs"}
@@ -25,12 +27,20 @@ _OUTPUTS = {"log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
 _FIELDS = {*_OUTPUTS, "loss", "score_log_probs", "label_mask", "aux_loss"}
 
 
-class SeamError(Exception):
+class UnknownInternals(Unsupported):
     """TRL is not built as expected."""
 
     def __init__(self, what: str) -> None:
-        version = getattr(sys.modules.get("trl"), "__version__", "of an unknown version")
-        super().__init__(f"{what} in TRL {version} (logitless is tested with TRL {TESTED})")
+        super().__init__(f"{what} in TRL {version()}", f"logitless is tested with TRL {TESTED}")
+
+
+def version() -> str:
+    return getattr(sys.modules.get("trl"), "__version__", "of an unknown version")
+
+
+def has_head() -> bool:
+    """Tell whether the TRL in use is new enough to give models a head of its own."""
+    return hasattr(sys.modules.get("trl.trainer.utils"), "add_fused_lm_head")
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,7 @@ class Settings:
 
 
 def wrappers(model: Any) -> Iterator[Any]:
-    """The callables that a call of the model passes through, outermost first."""
+    """Yield the callables that a call of the model passes through, outermost first."""
     layer = vars(model).get("forward")
     while layer is not None:
         yield layer
@@ -54,7 +64,7 @@ def wrappers(model: Any) -> Iterator[Any]:
 
 
 def owner(layer: Any) -> Any:
-    """The module that this callable runs, if it is bound to one."""
+    """Return the module that this callable runs, if it is bound to one."""
     if isinstance(layer, functools.partial):
         return next(iter(layer.args), None)
     return getattr(layer, "__self__", None)
@@ -65,15 +75,15 @@ def _beneath(layer: Any, model: Any) -> Any:
         return layer.__func__
     if is_head(layer):
         return _closure(layer).get("original_forward")
-    if binding.origin(layer) == binding.__name__:
-        return binding.inner_forward(model)
+    if origin(layer) == binding.__name__:
+        return vars(model).get(binding.INNER)
     return layer.beneath if hasattr(type(layer), "beneath") else getattr(layer, "__wrapped__", None)
 
 
 def is_head(layer: Any) -> bool:
     return (
         isinstance(layer, types.FunctionType)
-        and binding.origin(layer).startswith("trl.")
+        and origin(layer).startswith("trl.")
         and "fused_lm_head" in _keywords(layer)
     )
 
@@ -82,7 +92,7 @@ def read(head: types.FunctionType) -> Settings:
     held, module = _closure(head), head.__globals__
     installer, output_class = module.get("add_fused_lm_head"), module.get("FusedCausalLMOutput")
     if installer is None or not (isinstance(output_class, type) and dataclasses.is_dataclass(output_class)):
-        raise SeamError("add_fused_lm_head or FusedCausalLMOutput has moved")
+        raise UnknownInternals("add_fused_lm_head or FusedCausalLMOutput has moved")
     require_same("the options of add_fused_lm_head", set(inspect.signature(installer).parameters), _OPTIONS)
     require_same("the keywords of the fused forward", _keywords(head), _KEYWORDS)
     require_same("the fields of FusedCausalLMOutput", {each.name for each in dataclasses.fields(output_class)}, _FIELDS)
@@ -94,7 +104,7 @@ def read(head: types.FunctionType) -> Settings:
 
 def require_same(what: str, found: set[str], expected: set[str]) -> None:
     if found != expected:
-        raise SeamError(f"{what} differ by {', '.join(sorted(found ^ expected))}")
+        raise UnknownInternals(f"{what} differ by {', '.join(sorted(found ^ expected))}")
 
 
 def _keywords(function: types.FunctionType) -> set[str]:

@@ -8,10 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from logitless.compat.wrapping import rebound
-from logitless.hf import patch
+from logitless.compat.wrapping import rebound, wrap_once
+from logitless.hf.apply import apply
+from logitless.hf.context import local
+from logitless.hf.options import PatchOptions
 from logitless.hf.state import patched_within, state_of
-from logitless.hf.trainers.trl import distillation
+from logitless.hf.trainers.trl import distillation, internals
 from logitless.hf.trainers.trl.forward import connect, outermost_head
 
 _SCORING = {"SFTTrainer", "DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer"}
@@ -20,63 +22,69 @@ _ENTRIES = ("train", "evaluate", "predict", "_precompute_ref_logps")
 
 
 def adopt(cls: Any) -> None:
-    if vars(cls).get("_adopted_by_logitless"):
+    if not cls.__module__.startswith("trl."):
         return
-    cls._adopted_by_logitless = True
     if cls.__name__ in {*_SCORING, "DistillationTrainer"} and cls.__module__.startswith("trl.trainer."):
-        cls.__init__ = _allowing_adapters(cls.__init__, sys.modules[cls.__module__])
+        module = sys.modules[cls.__module__]
+        wrap_once(cls, "__init__", functools.partial(_allowing_adapters, module))
         if cls.__name__ == "DistillationTrainer":
-            distillation.adopt(cls)
-    for name in _ENTRIES:
-        # An entry that the class inherits from TRL's base trainer has been wrapped there.
-        if hasattr(cls, name) and (name in vars(cls) or not hasattr(getattr(cls, name), "connects_logitless")):
-            setattr(cls, name, _connecting(cls, name))
+            wrap_once(cls, "compute_loss", functools.partial(distillation.in_head, module))
+    for name in filter(functools.partial(hasattr, cls), _ENTRIES):
+        wrap_once(cls, name, _connecting)
 
 
-def _allowing_adapters(original: Callable[..., None], module: Any) -> Callable[..., None]:
+def _allowing_adapters(module: Any, original: Callable[..., None]) -> Callable[..., None]:
     """The constructor refuses a head that is an instance of `BaseTunerLayer`. Nothing is an instance of `()`."""
 
-    @functools.wraps(original)
     def construct(self: Any, *args: Any, **kwargs: Any) -> None:
         model = args[0] if args else kwargs.get("model")
         # The cast replaces the head's forward with one that would ignore an adapter, so there the refusal stands.
         casts = any(getattr(each, "cast_lm_head_to_fp32", False) is True for each in (*args, *kwargs.values()))
         allowed = _patched(model) is not None and not casts and hasattr(module, "BaseTunerLayer")
-        with rebound(module, "BaseTunerLayer", ()) if allowed else contextlib.nullcontext():
+        with rebound(module, "BaseTunerLayer", ()) if allowed and internals.has_head() else contextlib.nullcontext():
             original(self, *args, **kwargs)
         _connect_models(self)
 
     return construct
 
 
-def _connecting(cls: Any, name: str) -> Callable[..., Any]:
-    own = vars(cls).get(name)
-
-    @functools.wraps(getattr(cls, name))
+def _connecting(original: Callable[..., Any]) -> Callable[..., Any]:
     def enter(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _connect_models(self)
-        # An inherited method is looked up on each call, since other libraries replace Trainer's.
-        return getattr(super(cls, self), name)(*args, **kwargs) if own is None else own(self, *args, **kwargs)
+        needs_logits = _connect_models(self)
+        with rebound(local, "keep_logits", True) if needs_logits else contextlib.nullcontext():
+            return original(self, *args, **kwargs)
 
-    enter.connects_logitless = True  # type: ignore[attr-defined]
     return enter
 
 
-def _connect_models(trainer: Any) -> None:
+def _connect_models(trainer: Any) -> bool:
+    """Have the trainer's patched models answer for TRL's head. Return whether it will read their logits instead."""
     policy, reference = _patched(trainer.model), getattr(trainer, "ref_model", None)
     kinds = {cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.trainer.")}
+    if not internals.has_head():
+        return policy is not None and _reads_logits(trainer, policy)
     if policy is not None and (kinds & _SCORING or outermost_head(policy) is not None):
-        report = state_of(policy).report
+        state = state_of(policy)
         plain_sft = "SFTTrainer" in kinds and getattr(trainer.args, "loss_type", None) == "nll"
         connect(policy, uniform_upstream=plain_sft)
         if plain_sft and (trainer.label_smoother is not None or trainer.compute_loss_func is not None):
-            report.fall_back("SFTTrainer's label smoothing or compute_loss_func reads the logits")
+            state.report.fall_back("SFTTrainer's label smoothing or compute_loss_func reads the logits")
         if isinstance(reference, nn.Module) and _patched(reference) is None:
             # With the policy's layers it rounds as the policy does, so that equal weights give a log-ratio of 0.
-            patch(reference, layers=state_of(policy).layer_kinds, strict=report.strict)
+            apply(reference, PatchOptions(layers=state.options.layers, strict=state.options.strict), state.restore)
     reference = _patched(reference)
     if reference is not None and (kinds & _SCORING or outermost_head(reference) is not None):
         connect(reference)
+    return False
+
+
+def _reads_logits(trainer: Any, policy: Any) -> bool:
+    """A TRL from before it had a head of its own reads them, unless it believes that Liger has patched the model."""
+    if getattr(trainer.args, "use_liger_kernel", False):
+        return False
+    remedy = f"upgrade to TRL {internals.TESTED}, or call replace_liger and set use_liger_kernel"
+    state_of(policy).report.fall_back(f"the trainers of TRL {internals.version()} read the logits ({remedy})")
+    return True
 
 
 def _patched(model: Any) -> Any:

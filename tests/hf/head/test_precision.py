@@ -8,7 +8,7 @@ from logitless.hf.scores import Scoring
 from logitless.integrations.switches import switch_on
 from logitless.ops.head import routes
 from tests.hf import tiny
-from tests.hf.test_layers import batch, on_device
+from tests.hf.models import batch, on_device
 from tests.ops.head.fp8_calls import matmuls  # noqa: F401
 from tests.ops.setups import HOPPER
 

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import logitless
 from logitless.hf import FallbackWarning
 from tests.hf import tiny
-from tests.hf.test_layers import subclass, with_lora
+from tests.hf.models import subclass, with_lora
 
 
 @pytest.mark.parametrize("kind", ["rms_norm", "lora"])
@@ -79,7 +79,7 @@ def test_a_global_hook_still_sees_the_activation():
     activation = type(stock.model.layers[0].mlp.act_fn)
     tiny.assert_same_step(stock, patched)
     hook = nn.modules.module.register_module_forward_hook(lambda m, _, y: 2 * y if isinstance(m, activation) else y)
-    with hook, pytest.warns(FallbackWarning, match="watches the head's output"):
+    with hook, pytest.warns(FallbackWarning, match="watches the head"):
         tiny.assert_same_step(stock, patched, fused=False)
 
 

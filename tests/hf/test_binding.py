@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import io
 import pickle
 import subprocess
 import sys
@@ -15,7 +16,9 @@ import torch
 import transformers
 
 import logitless
-from logitless.hf.head.call import local
+from logitless.hf.context import local
+from logitless.hf.patching import options_of
+from logitless.integrations.switches import switch_on
 from tests.hf import tiny
 
 
@@ -102,7 +105,7 @@ def test_unpickled_in_a_new_process(tmp_path):
         "model, batch = torch.load(sys.argv[1], weights_only=False)\n"
         "output = model(**batch)\n"
         "print(output.loss.item(), type(output.logits).__name__)\n"
-        "print(transformers.Trainer.prediction_step.wrapped_by_logitless)"
+        "print(hasattr(transformers.Trainer.prediction_step, '__wrapped__'))"
     )
     words = subprocess.check_output([sys.executable, "-c", program, tmp_path / "model.pt"], text=True).split()
     assert float(words[0]) == pytest.approx(stock(**tiny.batch()).loss.item())
@@ -256,3 +259,29 @@ def test_under_the_autocast_wrapper_of_accelerate(accelerator, patch_first):
     report = logitless.patch(model)
     assert tiny.is_fused(accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**tiny.batch()))
     assert report.fused_calls == 1
+
+
+@pytest.mark.parametrize("through_liger", [False, True])
+def test_a_pickle_names_only_the_stable_function_and_the_report(through_liger):
+    model = peft.get_peft_model(tiny.model("gemma2"), peft.LoraConfig(target_modules=["up_proj", "lm_head"]))
+    report = switch_on(model, {}, logits_in_eval=True) if through_liger else logitless.patch(model, strict=True)
+    tiny.step(model, tiny.batch())
+    named = set()
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    stored = pickle.dumps(model)
+    loaded = Unpickler(io.BytesIO(stored)).load()
+    assert {name for name in named if "logitless" in name} == {"logitless.hf.restore_model", "logitless.hf.Report"}
+    assert b"_logitless" not in stored and options_of(loaded) == options_of(model)
+    logitless.unpatch(model)
+    tiny.assert_same_step(tiny.fill(model), tiny.fill(loaded))
+    assert logitless.patch(loaded).fused_calls == 2 and report.fused_calls == 1
+
+
+def test_a_copy_of_one_layer_is_a_stock_one():
+    stock, patched, _ = tiny.twins()
+    assert attributes(copy.deepcopy(patched.model.layers[0])) == attributes(stock.model.layers[0])

@@ -11,8 +11,7 @@ import transformers
 import logitless
 from logitless.hf import FallbackWarning
 from tests.hf import tiny
-
-ROWS = [{name: each[0] for name, each in tiny.batch(seed, rows=1).items()} for seed in range(8)]
+from tests.hf.models import ROWS
 
 
 @pytest.fixture
@@ -164,7 +163,7 @@ def test_label_smoothing_of_a_compiled_model(make):
 def test_a_forward_that_other_code_took_over_is_reported(make):
     stock, patched, report = tiny.twins()
     patched.forward = types.MethodType(type(patched).forward, patched)
-    with pytest.warns(FallbackWarning, match="a training step went around the patch") as caught:
+    with pytest.warns(FallbackWarning, match=r"gave the model no labels.*token_scores") as caught:
         assert_same_training(make(stock), make(patched))
     assert [each.category for each in caught].count(FallbackWarning) == 1
     assert (report.fused_calls, list(report.fallbacks.values())) == (0, [4])
@@ -184,7 +183,7 @@ class AsksForLogits(transformers.Trainer):
 def test_a_trainer_that_gives_the_model_no_labels_is_refused_when_strict(make):
     model = tiny.model()
     logitless.patch(model, strict=True)
-    with pytest.raises(logitless.UnsupportedModelError, match="a training step went around the patch"):
+    with pytest.raises(logitless.UnsupportedModelError, match=r"gave the model no labels.*token_scores"):
         make(model, KeepsTheLabels).train()
 
 

@@ -9,7 +9,7 @@ import transformers
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import logitless
-from logitless.hf import FallbackWarning
+from logitless.hf import FallbackWarning, LogitsSkippedError
 from tests.hf import tiny
 
 
@@ -19,10 +19,12 @@ class Custom(transformers.LlamaForCausalLM):
     def __init__(self, config, **steps):
         super().__init__(config)
         self.steps = steps
+        self.unseen_steps = {}  # Only for batches longer than a probe's.
         self.after_head = torch.nn.Identity()
 
     def forward(self, input_ids, attention_mask=None, labels=None, **kwargs):
-        step = lambda name, value, *more: self.steps.get(name, lambda value, *_: value)(value, *more)  # noqa: E731
+        steps = self.unseen_steps if input_ids.shape[1] > 4 and self.unseen_steps else self.steps
+        step = lambda name, value, *more: steps.get(name, lambda value, *_: value)(value, *more)  # noqa: E731
         hidden = self.model(input_ids, attention_mask).last_hidden_state
         logits = step("logits", self.after_head(self.lm_head(hidden)), self, hidden)
         if labels is None:
@@ -47,7 +49,7 @@ FUSABLE = {
 
 
 @pytest.mark.parametrize("steps", FUSABLE.values(), ids=FUSABLE)
-def test_a_tail_is_found_without_knowing_the_model(steps):
+def test_a_transform_is_found_without_knowing_the_model(steps):
     stock, patched = custom(**steps)
     logitless.patch(patched, strict=True)
     for seed in range(2):
@@ -165,7 +167,7 @@ def subclass_the_head(model):
 CHANGES = {
     "loss function": replace_loss,
     "a hook from": hook_the_head,
-    "forward was replaced": replace_head_forward,
+    "was replaced by code": replace_head_forward,
     "Normalised": subclass_the_head,
 }
 
@@ -221,7 +223,7 @@ def test_a_wrapped_forward_that_could_read_the_logits_stays_stock():
     models = tiny.model(), tiny.model()
     for model in models:
         model.forward = types.MethodType(forward, model)
-    assert_left_stock(*models, "forward was replaced")
+    assert_left_stock(*models, "was replaced by code")
 
 
 def test_a_config_changed_after_the_patch_is_followed():
@@ -236,12 +238,12 @@ def test_a_config_changed_after_the_patch_is_followed():
     "change", [lambda logits: logits * 1.001, lambda logits: logits.mul_(1.001)], ids=["copy", "in place"]
 )
 @pytest.mark.parametrize("when", ["first call", "later call", "evaluation", "compiled"])
-def test_a_tail_that_the_probe_could_not_see_is_an_error_before_the_step(when, change):
+def test_a_transform_that_the_probe_could_not_see_is_an_error_before_the_step(when, change):
     stock, patched = custom()
     logitless.patch(patched)
     if when != "first call":
         tiny.step(patched, tiny.batch())
-    patched.steps["logits"] = lambda logits, *_: change(logits)
+    patched.unseen_steps["logits"] = lambda logits, *_: change(logits)
     if when == "compiled":
         torch.compiler.reset()
         patched.compile(backend="aot_eager")
@@ -252,7 +254,7 @@ def test_a_tail_that_the_probe_could_not_see_is_an_error_before_the_step(when, c
         loss = patched(**tiny.batch()).loss
         assert when in ("later call", "compiled"), "the forward should have raised"
         loss.backward()
-    patched.steps.clear()
+    patched.unseen_steps.clear()
     tiny.assert_same_step(stock, patched)
 
 
@@ -263,7 +265,7 @@ LATE_STEPS = {
     "ran twice": {"logits": lambda logits, model, hidden: logits + model.lm_head(hidden)},
     "not the head's output": {"logits": lambda logits, *_: logits[:, 1:]},
     "trainable weights": {"logits": lambda logits, _, hidden: logits + (hidden - hidden.detach())[..., :1]},
-    "another term": {"loss": lambda loss, logits: loss + logits.square().mean()},
+    "without building the logits": {"loss": lambda loss, logits: loss + logits.square().mean()},
 }
 
 
@@ -271,15 +273,15 @@ LATE_STEPS = {
 def test_other_steps_that_the_probe_could_not_see_are_errors(words):
     _, patched = custom()
     logitless.patch(patched)
-    patched.steps.update(LATE_STEPS[words])
-    with pytest.raises(RuntimeError, match=words):
+    patched.unseen_steps.update(LATE_STEPS[words])
+    with pytest.raises((RuntimeError, LogitsSkippedError), match=words):
         tiny.step(patched, tiny.batch())
 
 
 def test_shift_labels_are_not_shifted_again_by_a_forward_that_copies_its_labels():
     stock, patched = custom()
     logitless.patch(patched)
-    patched.steps["labels"] = lambda labels, _: labels.clone()
+    patched.unseen_steps["labels"] = lambda labels, _: labels.clone()
     inputs = tiny.batch()
     alone = {"input_ids": inputs["input_ids"], "shift_labels": tiny.shifted(inputs["labels"]), "skip_logits": False}
     tiny.assert_same_step(stock, patched, alone, stock_inputs=inputs, fused=False)

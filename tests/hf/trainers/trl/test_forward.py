@@ -13,10 +13,9 @@ import logitless
 from logitless.hf import FallbackWarning, UnsupportedModelError
 from logitless.integrations.trl import connect
 from tests.hf import tiny
-from tests.hf.test_scores import Aligned, gradients, some_ids
-from tests.hf.test_trainer import ROWS
-from tests.integrations import trl_runs as runs
-from tests.integrations.test_trl_trainers import MIXTURE, lora
+from tests.hf.models import ROWS, Aligned, gradients, some_ids
+from tests.hf.trainers.trl import trl_runs as runs
+from tests.hf.trainers.trl.trl_runs import MIXTURE, lora
 
 distillation_trainer, utils = runs.distillation_trainer, runs.utils
 sft_trainer = pytest.importorskip("trl.trainer.sft_trainer")
@@ -108,7 +107,7 @@ def divergence_from_elsewhere(patcher):
         ("Distillation", divergence_from_elsewhere, "the trainer did not call _chunked_divergence_loss"),
     ],
 )
-def test_a_moved_seam(monkeypatch, kind, move, reason):
+def test_unknown_internals(monkeypatch, kind, move, reason):
     move(monkeypatch)
     want = runs.run(kind, runs.saved_model())
     with pytest.warns(FallbackWarning, match=f"{reason}.*is tested with TRL 1.20.*TRL's own head runs"):
@@ -138,11 +137,11 @@ from tests.hf import tiny
 model = tiny.model()
 report = logitless.patch(model)
 assert "trl" not in sys.modules and "logitless.integrations" not in sys.modules
-from tests.integrations import trl_runs
+from tests.hf.trainers.trl import trl_runs
 trl_runs.trainer("SFT", model).train()
 print("fused calls:", report.fused_calls)
 """
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[4]), prepend=os.pathsep)
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert f"fused calls: {2 * runs.STEPS}" in finished.stdout, finished.stderr
 

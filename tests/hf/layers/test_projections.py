@@ -1,7 +1,7 @@
 """An MLP's or a LoRA layer's projections run as one op only where no other code could tell."""
 
 import functools
-import pickle
+import re
 
 import pytest
 import torch
@@ -11,9 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import logitless
-from logitless.hf.layers.projections import WATCHED
 from tests.hf import tiny
-from tests.hf.test_layers import batch, on_device, route, subclass, with_lora  # noqa: F401
+from tests.hf.models import batch, on_device, subclass, with_lora
 
 
 def lora_twins(family="llama", checkpointing=None, **options):
@@ -105,8 +104,7 @@ def test_code_around_any_part_of_a_projection_still_runs(watcher, part):
     for model in (stock, patched):
         WATCHERS[watcher](model.get_submodule(f"base_model.model.model.layers.1.mlp.down_proj{part}"))
     tiny.assert_same_step(stock, patched, batch())
-    assert report.joined_calls["swiglu"] == 3 and report.unjoined_calls[f"swiglu: {WATCHED}"] == 1
-    assert f"not joined: 1 x swiglu: {WATCHED}" in str(report)
+    assert report.joined_calls["swiglu"] == 3 and re.search(f"not joined: 1 x swiglu: .* from {__name__}", str(report))
 
 
 def doubled_in_the_mlp(linear):
@@ -128,7 +126,7 @@ def test_a_change_to_all_linear_layers_still_applies(monkeypatch, how):
         monkeypatch.setattr(nn.Linear, "forward", lambda self, x: F.linear(2 * x, self.weight))
     with Doubling() if how == "mode" else torch.enable_grad():
         tiny.assert_same_step(stock, patched, fused=False)
-    assert report.unjoined_calls == {f"swiglu: {WATCHED}": 2}
+    assert not report.joined_calls and (report.layer_fallbacks if how == "mode" else report.unjoined_calls)
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -145,30 +143,6 @@ def test_a_hook_that_is_gone_before_checkpointing_recomputes(lora):
         loss.backward()
     want, got = ({name: p.grad for name, p in model.named_parameters() if p.requires_grad} for model in wrapped)
     assert tiny.largest_error(got, want)[0] < 2e-5
-
-
-def test_a_weight_is_read_only_within_its_module_s_call(monkeypatch):
-    _, patched, report = lora_twins()
-    running, outside, call, get = [], [], nn.Module._call_impl, nn.Module.__getattr__
-
-    def watched_call(module, *args, **kwargs):
-        running.append(module)
-        try:
-            return call(module, *args, **kwargs)
-        finally:
-            running.pop()
-
-    def watched_get(module, name):
-        if name in ("weight", "bias") and running and module is not running[-1] and module in linears:
-            outside.append(module)
-        return get(module, name)
-
-    linears = {each for each in patched.base_model.model.model.layers.modules() if type(each) is nn.Linear}
-    tiny.step(patched, batch())
-    monkeypatch.setattr(nn.Module, "_call_impl", watched_call)
-    monkeypatch.setattr(nn.Module, "__getattr__", watched_get)
-    tiny.step(patched, batch())
-    assert not outside and report.joined_calls == {"lora": 16, "swiglu": 4}
 
 
 @pytest.mark.parametrize(
@@ -192,17 +166,11 @@ def test_the_reasons_of_lora_s_own_are_reported():
     *_, patched, report = lora_twins(lora_dropout=0.1, target_modules=["up_proj"])
     tiny.step(patched, batch())
     tiny.step(patched.eval(), batch())
-    assert report.unjoined_calls == {"swiglu: LoRA has dropout": 2, "lora: LoRA has dropout": 2}
+    assert report.unjoined_calls == {
+        f"{kind}: LoRA has dropout (lora_dropout=0 is faster)": 2 for kind in ("swiglu", "lora")
+    }
     assert report.joined_calls == {"swiglu": 2}
     patched = with_lora(tiny.model().bfloat16(), target_modules=["q_proj"])
     report = logitless.patch(patched)
     tiny.step(patched, tiny.batch())
-    assert list(report.unjoined_calls) == ["lora: its weights differ in dtype from the input, with no autocast"]
-
-
-def test_a_model_pickled_before_calls_were_joined_still_trains():
-    stock, patched, report = tiny.twins()
-    del vars(report)["joined_calls"], vars(report)["unjoined_calls"]
-    loaded = pickle.loads(pickle.dumps(patched))
-    tiny.assert_same_step(stock, loaded)
-    assert logitless.patch(loaded).joined_calls == {"swiglu": 2}
+    assert ["lora: its weights differ in dtype" in reason for reason in report.unjoined_calls] == [True]

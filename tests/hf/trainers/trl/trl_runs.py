@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import huggingface_hub
+import peft
 import pytest
 import tokenizers
 import torch
@@ -205,3 +206,11 @@ def on_plain_logits(kind):
     module = sys.modules[getattr(trl, f"{kind}Trainer").__module__]
     with mock.patch.object(module, "add_fused_lm_head", plain_head), mock.patch.object(module, "BaseTunerLayer", ()):
         yield
+
+
+MIXTURE = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.1}
+
+
+def lora(**settings):
+    settings = {"target_modules": ["q_proj"], "init_lora_weights": False, **settings}
+    return {"peft_config": peft.LoraConfig(task_type="CAUSAL_LM", r=4, **settings)}

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import logitless
+from logitless.hf import FallbackWarning, LogitsSkippedError
 from tests.hf import tiny
 
 
@@ -104,3 +106,69 @@ def test_token_scaling_that_cannot_reach_the_loss_is_an_error():
     patched.loss_function = lambda logits, **keywords: logits.sum()
     with pytest.raises(RuntimeError, match="use_token_scaling=True cannot reach"):
         patched(**tiny.batch(), use_token_scaling=True, skip_logits=False)
+
+
+class Reading(transformers.LlamaForCausalLM):
+    """Reads the logits only when it is given a keyword, or else only in batches longer than a probe's."""
+
+    late = None
+
+    def forward(self, input_ids, labels=None, teacher=None, focal=False, **kwargs):
+        output = super().forward(input_ids=input_ids, labels=labels, **kwargs)
+        if teacher is not None:
+            output.loss += (output.logits - teacher).pow(2).mean()
+        if focal:
+            output.loss *= 1 - output.logits.detach().softmax(-1).amax(-1).mean()
+        if self.late is not None and input_ids.shape[1] > 4:
+            self.late(output)
+        return output
+
+
+def reading():
+    stock, patched = (tiny.fill(Reading(tiny.config(num_hidden_layers=1))) for _ in range(2))
+    return stock, patched, logitless.patch(patched)
+
+
+@pytest.mark.parametrize("gradients", [True, False])
+@pytest.mark.parametrize(
+    "keywords", [{"teacher": torch.ones(2, 12, tiny.VOCAB)}, {"focal": True}], ids=["teacher", "focal"]
+)
+def test_a_forward_that_reads_the_logits_for_a_keyword_gets_real_ones(keywords, gradients):
+    stock, patched, report = reading()
+    inputs = {**tiny.batch(), **keywords}
+    with torch.set_grad_enabled(gradients), pytest.warns(FallbackWarning, match="reads the logits.*token_scores"):
+        torch.testing.assert_close(patched(**inputs).loss, stock(**inputs).loss)
+    tiny.assert_same_step(stock, patched, {**tiny.batch(), "focal": False})
+    assert report.fused_calls == 1
+
+
+READS = {
+    "reduction": lambda output: output.logits.detach().std(),
+    "prediction": lambda output: output.logits.argmax(-1),
+    "number": lambda output: output.logits[0, 0, 0].item(),
+    "comparison": lambda output: output.logits > 0,
+    "through data": lambda output: output.logits.data.max(),
+    "mask": lambda output: output.logits.__setitem__((..., slice(200, None)), -30),
+    "added in place": lambda output: output.loss.add_(output.logits[0, 0, 0]),
+    "added": lambda output: setattr(output, "loss", output.loss + output.logits[0, 0, 0]),
+    "gradient": lambda output: output.logits.register_hook(print),
+}
+
+
+@pytest.mark.parametrize("gradients", [True, False])
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+def test_a_read_that_no_probe_could_see_is_an_error(read, gradients):
+    _, patched, _ = reading()
+    patched.late = read
+    with torch.set_grad_enabled(gradients), pytest.raises(LogitsSkippedError, match="token_scores"):
+        patched(**tiny.batch())
+
+
+def test_a_compiled_subclass_is_one_graph_and_cannot_read_the_placeholder_either():
+    stock, patched, _ = reading()
+    torch.compiler.reset()
+    output = torch.compile(patched, backend="eager", fullgraph=True)(**tiny.batch())
+    assert tiny.is_fused(output) and torch.allclose(output.loss, stock(**tiny.batch()).loss)
+    patched.late = READS["reduction"]
+    with pytest.raises(LogitsSkippedError):
+        torch.compile(patched, backend="eager")(**tiny.batch())

@@ -7,11 +7,13 @@ import warnings
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 from transformers import PreTrainedModel
 
-from logitless.hf import FallbackWarning, Report
-from logitless.hf.patching import on_unpatch
+from logitless.compat.autograd import tensors_in
+from logitless.compat.modules import children, drop_hooks
+from logitless.hf import binding
+from logitless.hf.errors import FallbackWarning
+from logitless.hf.report import Report
 
 # Liger's forward hands these to its loss. Any other forward hands them to the backbone, which drops them.
 _LOSS_KEYWORDS = (
@@ -28,18 +30,21 @@ _FIELDS = ("return_token_accuracy", "return_predicted_tokens")
 
 
 def _backbone(model: Any) -> Any:
-    """The model inside, if there is one. On the model itself our hooks would run on the wrong side of the head."""
+    """Find the model inside, if there is one. On the model itself our hooks would run on the wrong side of the head."""
     backbone = model.base_model
     if backbone is model:  # Some classes' `base_model_prefix` names no attribute of theirs.
         backbone = next((each for each in reversed([*model.children()]) if isinstance(each, PreTrainedModel)), None)
     # Some forwards call the decoder inside it directly.
-    return None if backbone is None else backbone._modules.get("decoder", backbone)
+    return None if backbone is None else children(backbone).get("decoder", backbone)
 
 
-def refuse_stray_keywords(model: Any) -> None:
-    backbone = _backbone(model)
-    if backbone is not None and _refuse not in backbone._forward_pre_hooks.values():
-        on_unpatch(model, backbone.register_forward_pre_hook(_refuse, with_kwargs=True).remove)
+def install(model: Any, report: Report) -> None:
+    if (backbone := _backbone(model)) is not None:
+        drop_hooks(vars(backbone), lambda hook: hook is _refuse or isinstance(hook, _FirstStep))
+        backbone.register_forward_pre_hook(_refuse, with_kwargs=True)
+        if report.fused:
+            backbone.register_forward_hook(_FirstStep(report))
+        binding.mark(backbone)
 
 
 def _refuse(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -53,17 +58,8 @@ def _refuse(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         warnings.warn(f"logitless: {name}=True has no effect without the fused head", FallbackWarning, stacklevel=1)
 
 
-def watch_first_step(model: Any, report: Report) -> None:
-    """Report a fallback if the first gradient to reach the backbone did not come through the fused head."""
-    backbone = _backbone(model)
-    if backbone is None:
-        return
-    if not any(isinstance(hook, _FirstStep) and hook.report is report for hook in backbone._forward_hooks.values()):
-        on_unpatch(model, backbone.register_forward_hook(_FirstStep(report)).remove)
-
-
 class _FirstStep:
-    """An object and not a closure, so that the model can still be copied and pickled."""
+    """Reports a fallback if the first gradient to reach the backbone did not come through the fused head."""
 
     def __init__(self, report: Report) -> None:
         self.report, self.done = report, False
@@ -71,7 +67,7 @@ class _FirstStep:
     def __call__(self, module: Any, args: Any, output: Any) -> None:
         if torch.compiler.is_compiling() or self.done:
             return
-        hidden = next((leaf for leaf in pytree.tree_leaves(output) if torch.is_tensor(leaf)), None)
+        hidden = next(iter(tensors_in(output)), None)
         if hidden is not None and hidden.requires_grad:
             fused = self.report.fused_calls
             hidden.register_hook(lambda gradient: self._judge(fused))

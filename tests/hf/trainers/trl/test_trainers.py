@@ -10,11 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import logitless
 from logitless.hf import FallbackWarning, UnsupportedModelError, scores
+from logitless.hf.errors import Unsupported
 from tests.hf import tiny
-from tests.integrations import trl_runs as runs
+from tests.hf.trainers.trl import trl_runs as runs
+from tests.hf.trainers.trl.trl_runs import MIXTURE, lora
 
 SCORING = ["SFT", "DPO", "KTO", "GRPO", "RLOO"]
-MIXTURE = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.1}
 
 
 def compare(kind, settings=None, *, patch="before", make=runs.saved_model, extras=dict, **tolerances):
@@ -24,11 +25,6 @@ def compare(kind, settings=None, *, patch="before", make=runs.saved_model, extra
     runs.assert_took_over(got, want)
     runs.assert_same(got, want, **tolerances)
     return got
-
-
-def lora(**settings):
-    settings = {"target_modules": ["q_proj"], "init_lora_weights": False, **settings}
-    return {"peft_config": peft.LoraConfig(task_type="CAUSAL_LM", r=4, **settings)}
 
 
 @pytest.mark.parametrize("patch", ["before", "after"])
@@ -232,7 +228,8 @@ def test_distilling_into_an_adapter_that_cannot_be_fused_is_refused():
 
 def test_distilling_into_a_head_that_declines_is_left_to_trl(monkeypatch):
     want = runs.run("Distillation", runs.saved_model())
-    monkeypatch.setattr("logitless.hf.head.fused._obstacle", lambda *_: "its weight is unusual")
+    refusal = mock.Mock(side_effect=Unsupported("its weight is unusual"))
+    monkeypatch.setattr("logitless.hf.head.fused._require_plain_weight", refusal)
     with pytest.warns(FallbackWarning, match="its weight is unusual"):
         got = runs.run("Distillation", runs.saved_model(), patch="before")
     assert got.trl_calls == want.trl_calls

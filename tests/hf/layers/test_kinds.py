@@ -11,11 +11,13 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import logitless
 from logitless.hf import FallbackWarning
 from tests.hf import tiny
+from tests.hf.models import batch, on_device, subclass, with_lora
 from tests.ops import setups
 
 LLAMA = {"rms_norm": 5, "rope": 2, "swiglu": 2}
@@ -30,25 +32,6 @@ FAMILIES = {
     "cohere": ({}, {"rope": 2, "swiglu": 2}),
     "olmo2": ({}, {**LLAMA, "rms_norm": 9}),
 }
-
-
-@pytest.fixture(params=[setups.GENERAL[0], setups.TORCH[1]], ids=["triton", "torch"])
-def route(request):
-    with request.param.active():
-        yield "triton" if request.param.route == "general" else "torch"
-
-
-def on_device(*models):
-    return [model.to(setups.DEVICE) for model in models]
-
-
-def batch(seed=0):
-    return tiny.batch(seed, device=setups.DEVICE)
-
-
-def with_lora(model, **options):
-    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear", **options})
-    return tiny.fill(peft.get_peft_model(model, config))
 
 
 def unjoined(model):
@@ -131,7 +114,7 @@ def test_dora_is_left_to_peft():
     stock, patched = (with_lora(tiny.model(), use_dora=True) for _ in range(2))
     report = logitless.patch(patched)
     tiny.assert_same_step(stock, patched)
-    assert report.stock_layers["Linear: it is a variant, such as DoRA, or has a bias"] == 14
+    assert report.stock_layers["Linear: it is a variant of LoRA, DoraLinearVariant (plain LoRA is faster)"] == 14
     assert report.layer_calls == report.fused_layers == LLAMA
 
 
@@ -159,32 +142,39 @@ def test_checkpointing_does_not_repeat_the_last_base_product(options):
     assert down_projections.count == 2
 
 
-def test_the_mlp_s_product_is_not_kept_for_the_backward_pass(monkeypatch):
+class DownInputs(TorchDispatchMode):
+    """Keeps a weak reference to the memory of each down projection's input."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.mm.default and args[1].shape == (48, 32):
+            self.found.append(StorageWeakRef(args[0].untyped_storage()))
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("joined", [True, False])
+def test_the_mlp_s_product_is_not_kept_for_the_backward_pass(joined):
     stock, patched, _ = tiny.twins()
-    products, linear = [], F.linear
-
-    def watched(x, *rest):
-        if x.shape[-1] == stock.config.intermediate_size:
-            products.append(torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage()))
-        return linear(x, *rest)
-
-    monkeypatch.setattr(F, "linear", watched)
-    losses = [model(**tiny.batch()).loss for model in (stock, patched)]
+    with DownInputs() as products:
+        losses = [model(**tiny.batch()).loss for model in (stock, patched if joined else unjoined(patched))]
     assert all(loss.requires_grad for loss in losses)
-    assert [product.expired() for product in products] == [False, False, True, True]
+    assert [product.expired() for product in products.found] == [False, False, True, True]
 
 
 def test_the_gate_s_gradient_takes_the_memory_of_the_product_s(monkeypatch):
-    from logitless.kernels.layers import glu as gated
+    from logitless.kernels.layers import glu
 
     stock, patched, _ = tiny.twins()
-    shared, launch = [], gated.backward
+    shared, launch = [], glu.backward
 
     def watched(gate, up, dout, dgate, *rest):
         shared.append(dout.base.data_ptr() == dgate.data_ptr())
         launch(gate, up, dout, dgate, *rest)
 
-    monkeypatch.setattr(gated, "backward", watched)
+    monkeypatch.setattr(glu, "backward", watched)
     with setups.GENERAL[0].active():
         tiny.assert_same_step(*on_device(stock, unjoined(patched)), batch())
     assert shared == [True, True]
@@ -228,10 +218,6 @@ def test_a_gradient_that_a_hook_keeps_is_not_overwritten(hook):
         model(**batch(), skip_logits=False).loss.backward()
     ((gradient, copied),) = kept
     assert torch.equal(gradient, copied) and report.layer_calls["swiglu"] == 2
-
-
-def subclass(module, forward):
-    module.__class__ = type(f"Odd{type(module).__name__}", (type(module),), {"forward": forward})
 
 
 def rms(x, eps=1e-6):
@@ -291,7 +277,7 @@ def test_changes_after_the_patch_are_followed():
     tiny.assert_same_step(stock, patched)
     assert list(report.layer_fallbacks) == [
         "swiglu: it is not a SwiGLU or GeGLU",
-        "swiglu: other code watches its activation",
+        f"swiglu: a hook from {__name__} watches its activation (remove it for the fast path)",
     ]
 
 

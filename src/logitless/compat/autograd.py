@@ -1,0 +1,81 @@
+"""What autograd and the dispatcher know but do not publish. Each default costs a fast path and nothing else."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _private(path: str, default: Any) -> Callable[..., Any]:
+    """Return torch's function at `path`, or one that always returns `default`."""
+    found = functools.reduce(lambda holder, name: getattr(holder, name, None), path.split("."), torch)
+    return found if callable(found) else lambda *_: default
+
+
+functorch_is_active = _private("_C._are_functorch_transforms_active", True)
+has_storage = _private("_C._has_storage", False)
+count_dispatch_modes = _private("_C._len_torch_dispatch_stack", 1)
+retains_graph = _private("_C._autograd._get_current_graph_task_keep_graph", True)
+_graph_task = _private("_C._current_graph_task_id", 0)
+_saving_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", (None, None))
+_allows_saving_hooks = _private("_C._autograd._saved_tensors_hooks_is_enabled", False)
+_function_modes = _private("overrides._get_current_function_mode_stack", [NotImplemented])
+_count_function_modes = _private("_C._len_torch_function_stack", 1)
+_queue_callback = _private("autograd.Variable._execution_engine.queue_callback", NotImplemented)
+
+
+def is_in_backward() -> bool:
+    """Tell whether this thread runs a backward pass, and so perhaps checkpointing's recomputation."""
+    return _graph_task() != -1
+
+
+def may_hook_saving() -> bool:
+    """Tell whether saved-tensor hooks are allowed now, and would hide nobody else's."""
+    return _allows_saving_hooks() and _saving_hooks(True) is None
+
+
+def saves_privately() -> bool:
+    """Tell whether only autograd and checkpointing can keep a tensor that is made and saved now."""
+    hooks = _saving_hooks(True)
+    is_known = hooks is None or getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+    return is_known and not count_dispatch_modes()
+
+
+def function_modes() -> list[Any]:
+    """List the `TorchFunctionMode`s that are active, leaving out the one that only sets the default device."""
+    if not _count_function_modes():
+        return []
+    return [mode for mode in _function_modes() if type(mode).__name__ != "DeviceContext"]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the running backward pass ends, or else at once."""
+    if _queue_callback(callback) is NotImplemented:
+        callback()
+
+
+def without_subclass(tensor: Tensor) -> Tensor:
+    """View a tensor as a plain one, in a way that torch.compile can trace too."""
+    if not hasattr(torch._C, "DisableTorchFunctionSubclass"):
+        return tensor.as_subclass(Tensor)
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.view_as(tensor)
+
+
+def version(tensor: Tensor) -> int | None:
+    """Return how often the tensor has been changed in place, or None where that is not counted."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
+def made_after(node: Any, other: Any) -> bool:
+    """Tell whether the autograd node `node` may have been made after `other`."""
+    return not hasattr(node, "_sequence_nr") or node._sequence_nr() > other._sequence_nr()
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """List the tensors in nested tuples, lists and dicts."""
+    if isinstance(value, dict | tuple | list):
+        return [leaf for each in (value.values() if isinstance(value, dict) else value) for leaf in tensors_in(each)]
+    return [value] if torch.is_tensor(value) else []

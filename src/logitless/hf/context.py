@@ -1,0 +1,27 @@
+"""What this thread is in the middle of. A ContextVar would do as well, but torch.compile cannot trace one."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.call: Any = None
+        """The `Call` of the patched model that is running."""
+        self.keep_logits = False
+        """Set while a trainer needs real logits, as when it collects predictions."""
+        self.attention: Any = None
+        """The `Swap` of the attention layer that is running."""
+
+
+local = _Local()
+
+
+def during(call: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run `function` with `call` as the thread's current call."""
+    outer, local.call = local.call, call
+    try:
+        return function(*args, **kwargs)
+    finally:
+        local.call = outer

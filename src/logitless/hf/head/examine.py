@@ -1,0 +1,71 @@
+"""The one answer to whether a call can be fused, from the model's head, forward and loss as they are now."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from logitless.compat.modules import stored
+from logitless.hf.errors import Unsupported
+from logitless.hf.head import modules
+from logitless.hf.head.loss import probe_loss
+from logitless.hf.head.modules import Part, Path
+from logitless.hf.head.probe import CallKind, ForwardProbe
+from logitless.hf.head.transform import LogitTransform
+from logitless.hf.hooks import Trust, require_own_forward
+from logitless.hf.report import Report
+from logitless.hf.snapshot import Memo, Snapshot
+from logitless.ops.head.routes import choose_route
+
+
+class Verdict(NamedTuple):
+    """Plain values only, so that torch.compile can take it as a constant."""
+
+    unsupported_reason: str | None
+    transform: LogitTransform | None = None
+    """Known even for a head that stays stock, unless the forward or the loss is unknown too."""
+    switched: tuple[Path, ...] = ()
+    """The head's modules whose forward changes."""
+    watched_head: Path | None = None
+    """The head, if its output is to be a `Placeholder`."""
+
+
+def examine(model: Any, kind: CallKind, memo: Memo, report: Report) -> Verdict:
+    """PEFT, FSDP and resizing replace the head after the patch, and users replace anything."""
+    return memo.get(kind, functools.partial(_examine, model, kind, memo, report))
+
+
+def _examine(model: Any, kind: CallKind, memo: Memo, report: Report, snapshot: Snapshot) -> Verdict:
+    parts, reason, transform = list[Part](), None, None
+    try:
+        memo.get("loss", functools.partial(probe_loss, model), snapshot)
+        path = modules.find_head(model, snapshot)
+        try:
+            parts = list(modules.take_apart(modules.follow(model, path), path, memo, snapshot))
+        except Unsupported as error:
+            reason = str(error)  # A call that builds the logits still needs the transform, for `shift_labels`.
+        require_own_forward(model, "the model", Trust.LIBRARIES, snapshot, outer=False)
+        transform, is_foreign = memo.get("forward", lambda notes: _probe(model, notes).fit(), snapshot)
+        if reason is None and is_foreign:
+            memo.get(("readers", kind), lambda notes: _probe(model, notes).require_no_reader(kind), snapshot)
+    except Unsupported as error:
+        reason = reason or str(error)
+    if reason is not None or transform is None:
+        return Verdict(reason, transform)
+    report.head = ", ".join([*modules.describe(parts), *transform.terms()])
+    _foresee_route(report, parts)
+    return Verdict(None, transform, modules.bind(parts, is_foreign), path if is_foreign else None)
+
+
+def _probe(model: Any, snapshot: Snapshot) -> ForwardProbe:
+    return ForwardProbe(model, modules.follow(model, modules.find_head(model, snapshot)), snapshot)
+
+
+def _foresee_route(report: Report, parts: list[Part]) -> None:
+    # Only the weight's device and dtype are looked at, which every engine leaves in place.
+    linear = parts[-1].module
+    weight = stored(linear, "weight")
+    if report.route is None and torch.is_tensor(weight) and not weight.is_meta:
+        has_lora = any(part.kind == "lora" for part in parts)
+        choice = choose_route(weight.device, weight.dtype, linear.in_features, lora=has_lora)
+        report.expected_route, report.route_reason = choice.name, choice.reason

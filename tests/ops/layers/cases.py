@@ -1,0 +1,115 @@
+"""Eager formulas of the layers, and the comparison of an op with them in fp64."""
+
+import torch
+import torch.nn.functional as F
+
+import logitless
+from logitless.ops.layers.glu import ACTIVATIONS
+from logitless.ops.layers.mlp import mlp
+from logitless.ops.layers.projection import Lora, Projection
+from logitless.ops.layers.weights import Dense
+
+
+def normal(*shape, seed=0, size=1.0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)) * size
+
+
+def eager_norm(x, weight=None, *, eps=1e-6, offset=0.0, residual=None):
+    total = x if residual is None else x + residual
+    wide = total.to(torch.promote_types(x.dtype, torch.float32))
+    y = (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
+    y = y if weight is None else (offset + weight) * y
+    return y if residual is None else (y, total)
+
+
+def eager_rope(q, k, cos, sin, *, unsqueeze_dim=1, interleaved=False):
+    def one(x):
+        x, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
+        first, second = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+        turned = torch.stack([-second, first], -1).flatten(-2) if interleaved else torch.cat([-second, first], -1)
+        return torch.cat([x * cos.unsqueeze(unsqueeze_dim) + turned * sin.unsqueeze(unsqueeze_dim), rest], -1)
+
+    return one(q), one(k)
+
+
+def eager_gated(activation):
+    return lambda gate, up=None: (
+        activation(gate) * up if up is not None else eager_gated(activation)(*gate.chunk(2, -1))
+    )
+
+
+GATED = {
+    "swiglu": (logitless.swiglu, eager_gated(F.silu)),
+    "geglu": (logitless.geglu, eager_gated(lambda x: F.gelu(x, approximate="tanh"))),
+    "exact geglu": (lambda *tensors: logitless.geglu(*tensors, approximate="none"), eager_gated(F.gelu)),
+}
+
+
+def run(function, tensors, dtype):
+    """The outputs and the gradients. The inputs and the incoming gradients must come through unchanged."""
+    leaves = [each.detach().to(dtype).requires_grad_(each.requires_grad) for each in tensors]
+    outputs = function(*leaves)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    upstream = [normal(*each.shape, seed=7 + at).bfloat16().to(each) for at, each in enumerate(outputs)]
+    before = [each.detach().clone() for each in (*leaves, *upstream)]
+    gradients = torch.autograd.grad(outputs, [each for each in leaves if each.requires_grad], upstream)
+    assert all(map(torch.equal, before, (*leaves, *upstream)))
+    assert all(each.dtype == dtype for each in (*outputs, *gradients))
+    return [each.detach().double() for each in (*outputs, *gradients)]
+
+
+def check(setup, ours, eager, *tensors):
+    """Each error against fp64 is at most twice eager torch's own, or a few roundings where those are in fp32."""
+    want = run(eager, tensors, torch.float64)
+    got, stock = (run(function, tensors, setup.dtype) for function in (ours, eager))
+    least = 4 * min(torch.finfo(setup.dtype).eps, torch.finfo(torch.float32).eps)
+    for index, (mine, theirs, exact) in enumerate(zip(got, stock, want, strict=True)):
+        error, allowed = ((each - exact).norm() / exact.norm() for each in (mine, theirs))
+        assert error <= max(2 * allowed, least) < 0.05, f"result {index}: {error:.1e}, and eager {allowed:.1e}"
+
+
+SCALES = 0.3, 2.0, 1.5
+
+
+def projection(weight, bias, a, b, scale):
+    return Projection(Dense(weight), bias, None if a is None else Lora(a, b, scale))
+
+
+def eager_linear(x, projection):
+    weight, bias, lora = projection
+    y = F.linear(x, weight.tensor, bias)
+    return y if lora is None else y + F.linear(F.linear(x, lora.a), lora.b) * lora.scale
+
+
+def eager_mlp(x, projections, activation):
+    *first, last = projections
+    gate, up = torch.cat([eager_linear(x, each) for each in first], -1).chunk(2, -1)
+    return eager_linear(ACTIVATIONS[activation](gate) * up, last)
+
+
+def layer_shapes(outputs, inputs, rank, bias):
+    return [
+        (outputs, inputs),
+        (outputs,) if bias else None,
+        *([(rank, inputs), (outputs, rank)] if rank else [None] * 2),
+    ]
+
+
+def mlp_case(setup, ranks, *, bias=False, activation="silu", tokens=(3, 11), hidden=24, inner=130):
+    """Our function, eager's and their tensors. `ranks` has one for each projection, and two if the first is packed."""
+    sizes = [(inner, hidden)] * 2 if len(ranks) == 3 else [(2 * inner, hidden)]
+    layers = [layer_shapes(*size, rank, bias) for size, rank in zip([*sizes, (hidden, inner)], ranks, strict=True)]
+    shapes = [shape for layer in layers for shape in layer if shape]
+    tensors = [normal(*shape, seed=1 + at, size=shape[-1] ** -0.5) for at, shape in enumerate(shapes)]
+
+    def on_tensors(function):
+        def call(x, *tensors):
+            left = iter(tensors)
+            linears = [
+                projection(*(shape and next(left) for shape in each), SCALES[at]) for at, each in enumerate(layers)
+            ]
+            return function(x, linears, activation)
+
+        return call
+
+    return on_tensors(mlp), on_tensors(eager_mlp), [setup.leaf(each) for each in (normal(*tokens, hidden), *tensors)]
