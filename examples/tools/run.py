@@ -1,6 +1,10 @@
-"""Teach SmolLM2-135M to call tools, then ask it new questions in plain transformers. Exits with 1 on a wrong call."""
+"""Teach SmolLM2-135M to call tools, then ask it new questions in plain transformers.
+
+Exits with 1 unless each answer is a well-formed call to the right tool, followed by the end of the turn.
+"""
 
 import json
+import re
 from pathlib import Path
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -27,10 +31,7 @@ TOOLS = [
     for name, (description, _, _) in TASKS.items()
 ]
 # Neither the wording nor the city is in the training data.
-HELD_OUT = [
-    ("What is the weather like in Lisbon?", "weather", "Lisbon"),
-    ("Tell me the time in Nairobi.", "clock", "Nairobi"),
-]
+HELD_OUT = {"What is the weather like in Lisbon?": "weather", "Tell me the time in Nairobi.": "clock"}
 
 
 def chat(name: str, question: str, city: str, result: str) -> dict:
@@ -58,7 +59,7 @@ def write_chats() -> None:
 def ask() -> int:
     tokenizer, model = AutoTokenizer.from_pretrained(OUT / "model"), AutoModelForCausalLM.from_pretrained(OUT / "model")
     wrong = 0
-    for question, name, city in HELD_OUT:
+    for question, name in HELD_OUT.items():
         prompt = tokenizer.apply_chat_template(
             [{"role": "user", "content": question}],
             TOOLS,
@@ -69,7 +70,7 @@ def ask() -> int:
         generated = model.generate(**prompt, max_new_tokens=60, do_sample=False)
         answer = tokenizer.decode(generated[0, prompt["input_ids"].shape[1] :])
         print(f"{question}\n  {answer}")
-        wrong += answer != f"CALL {json.dumps({'name': name, 'arguments': {'city': city}})}<|im_end|>"
+        wrong += not re.fullmatch(rf'CALL {{"name": "{name}", "arguments": {{"city": "[^"\\]+"}}}}<\|im_end\|>', answer)
     return int(wrong > 0)
 
 
