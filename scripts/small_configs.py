@@ -17,6 +17,7 @@ SIZES = [
     (r"(num|n)_(\w+_)?(key_value_|kv_)?heads?|\w*attention_heads|\w+_num_(\w+_)?heads|index_n_heads", 4),
     (r"num_experts_per_tok(en)?|moe_(k|topk)|top_k_experts", 2),
     (r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num", 4),
+    (r"sliding_window", 8),
     (r"n_groups?|topk_group", 1),
     (r"num_kv_shared_layers", 0),
     (r".*(hidden_size|intermediate_size|embed(ding)?_(dim|size)|ffn_dim).*|(n|d)_(embd|model|inner)", WIDTH),

@@ -5,9 +5,11 @@ Exits with 1 if any is wrong or crashes. With --write, the findings replace docs
 
 import argparse
 import collections
+import contextlib
 import multiprocessing
 import multiprocessing.connection
 import os
+import re
 import sys
 import textwrap
 import warnings
@@ -38,23 +40,70 @@ MEANINGS = {
 }
 
 
+Batch = dict[str, torch.Tensor]
+Step = tuple[float, dict[str, torch.Tensor]]
+
+
 class Finding(NamedTuple):
     status: str
     detail: str = ""
     layers: tuple[str, ...] = ()
     """The kinds of swapped layers that ran."""
+    padded: str | None = None
+    """Why the padded batch with shared prompts was computed whole. Empty if it was unpadded, None if not fused."""
 
 
-def step(model: Any) -> tuple[float, dict[str, torch.Tensor]]:
-    ids = torch.randint(8, VOCAB - 8, (2, 16), generator=torch.Generator().manual_seed(0))
+def token_ids(rows: int) -> torch.Tensor:
+    return torch.randint(8, VOCAB - 8, (rows, 16), generator=torch.Generator().manual_seed(0))
+
+
+def plain_batch() -> Batch:
+    ids = token_ids(2)
     labels, mask = ids.clone(), torch.ones_like(ids)
     labels[0, :5] = -100
     mask[1, -2:] = 0  # These keep their labels, which shows a forward that drops masked positions.
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+
+
+def padded_batch() -> Batch:
+    """Padding on either side, and prompts that are shared at two depths, one of them longer than a window."""
+    ids, mask = token_ids(4), torch.ones(4, 16, dtype=torch.int64)
+    ids[2, :10], ids[3, :4] = ids[0, :10], ids[0, :4]
+    mask[1, :3] = mask[1, -4:] = mask[2, -2:] = mask[3, -7:] = 0
+    labels = ids.masked_fill(mask == 0, -100)
+    labels[1, 3] = -100  # It would be predicted from padding.
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+
+
+def step(model: Any, batch: Batch) -> Step:
     model.zero_grad()
     torch.manual_seed(0)
-    loss = model(input_ids=ids, attention_mask=mask, labels=labels, use_cache=False).loss
+    loss = model(**batch, use_cache=False).loss
     loss.backward()
     return loss.item(), {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+
+
+def padded_step(model: Any) -> Step:
+    """Take the step without dropout, whose masks follow the batch's shape."""
+    holders = [each for module in model.modules() for each in (module, getattr(module, "config", module))]
+    with contextlib.ExitStack() as stack:
+        for holder in holders:
+            for name, value in vars(holder).items():
+                if isinstance(value, float) and value and re.search("^p$|drop|jitter", name):
+                    stack.callback(vars(holder).update, {name: value})
+                    vars(holder)[name] = 0.0
+        return step(model, padded_batch())
+
+
+def difference(step: Step, stock: Step) -> str | None:
+    (loss, got), (want_loss, want) = step, stock
+    if got.keys() != want.keys():
+        return f"only one side has a gradient for {sorted(got.keys() ^ want.keys())}"
+    floor = 1e-2 * max(each.norm() for each in want.values())
+    errors = torch.stack([(got[name] - each).norm() / max(each.norm(), floor) for name, each in want.items()])
+    if not (abs(loss / want_loss - 1) < LOSS_TOLERANCE and errors.max() < GRADIENT_TOLERANCE):
+        return f"loss {loss} against {want_loss}, gradients off by {errors.max():.1e}"
+    return None
 
 
 def small_model(auto: Any, model_type: str) -> Any:
@@ -68,7 +117,7 @@ def small_model(auto: Any, model_type: str) -> Any:
             if model.get_output_embeddings() is not None:
                 for parameter in model.get_output_embeddings().parameters():
                     torch.nn.init.normal_(parameter, std=0.25)  # Logits large enough for a soft-cap to matter.
-            if all(gradient.isfinite().all() for gradient in step(model)[1].values()):
+            if all(gradient.isfinite().all() for gradient in step(model, plain_batch())[1].values()):
                 return model
         except Exception as error:
             print(f"{model_type}: a small config failed: {error!r}"[:200], file=sys.stderr)
@@ -91,18 +140,18 @@ def examine(auto: Any, model_type: str) -> Finding:
     model = small_model(auto, model_type)
     if model is None:
         return probe_only(auto, model_type)
-    want_loss, want = step(model)
+    want, want_padded = step(model, plain_batch()), padded_step(model)
     report = patch(model)
-    loss, got = step(model)
-    if got.keys() != want.keys():
-        return Finding("wrong", f"only one side has a gradient for {sorted(got.keys() ^ want.keys())}")
-    floor = 1e-2 * max(each.norm() for each in want.values())
-    errors = torch.stack([(got[name] - each).norm() / max(each.norm(), floor) for name, each in want.items()])
-    if not (abs(loss / want_loss - 1) < LOSS_TOLERANCE and errors.max() < GRADIENT_TOLERANCE):
-        return Finding("wrong", f"loss {loss} against {want_loss}, gradients off by {errors.max():.1e}")
-    if report.fused_calls == 1:
-        return Finding("fused", layers=tuple(report.layer_calls))
-    return Finding("stock", next(iter(report.fallbacks), report.head), tuple(report.layer_calls))
+    if wrong := difference(step(model, plain_batch()), want):
+        return Finding("wrong", wrong)
+    layers = tuple(report.layer_calls)
+    if report.fused_calls != 1:
+        return Finding("stock", next(iter(report.fallbacks), report.head), layers)
+    report.padded_calls.clear()
+    if wrong := difference(padded_step(model), want_padded):
+        return Finding("wrong", f"on the padded batch, {wrong}")
+    padded = "" if report.tokens_computed < report.tokens_given else next(iter(report.padded_calls))
+    return Finding("fused", layers=layers, padded=" ".join(padded.split()))
 
 
 def in_own_process(auto: Any, model_type: str) -> Finding:
@@ -126,6 +175,14 @@ def in_own_process(auto: Any, model_type: str) -> Finding:
     return finding
 
 
+def reasons(title: str, found: dict[tuple[str, str], str]) -> list[str]:
+    groups = collections.defaultdict(list)
+    for (kind, name), reason in found.items():
+        groups[reason].append(name if kind == "causal" else f"{name} (vision)")
+    rows = [f"| {reason} | {', '.join(names)} |" for reason, names in sorted(groups.items())]
+    return ["", f"## {title}", "", "| Reason | Architectures |", "|---|---|", *rows] if rows else []
+
+
 def page(findings: dict[tuple[str, str], Finding]) -> str:
     counts = collections.Counter((kind, finding.status) for (kind, _), finding in findings.items())
     lines = [
@@ -137,24 +194,23 @@ def page(findings: dict[tuple[str, str], Finding]) -> str:
         "`patch` has no table of models: it [probes each one](patch.md#how-it-works). The sweep shrinks each default",
         "config, sets soft-caps and logit scales to values that matter, and compares one training step on text alone",
         f"with the stock model's: the loss to {LOSS_TOLERANCE:g} and each gradient to {GRADIENT_TOLERANCE:g}.",
+        "Each fused model then takes a second step, without dropout, on a batch with padding on both sides and prompts",
+        "that are shared at two depths. That must match too, whether or not the model is [unpadded](unpad.md).",
         "",
         "| Outcome | Causal LMs | Vision-language models |",
         "|---|---|---|",
         *(f"| {text} | {counts['causal', status]} | {counts['vision', status]} |" for status, text in MEANINGS.items()),
     ]
+    unpadded = collections.Counter(kind for (kind, _), finding in findings.items() if finding.padded == "")
+    lines.append(f"| Fused, and also unpadded | {unpadded['causal']} | {unpadded['vision']} |")
     ran = collections.Counter((kind, layer) for (kind, _), finding in findings.items() for layer in finding.layers)
     lines += ["", "| Compared with [swapped layers](layers.md) at work | Causal LMs | Vision-language models |"]
     lines += ["|---|---|---|"]
     for layer in sorted({layer for _, layer in ran}):
         lines.append(f"| `{layer}` | {ran['causal', layer]} | {ran['vision', layer]} |")
     for status, title in [("stock", "Stock"), ("wrong", "Wrong"), ("crashed", "Crashed")]:
-        groups = collections.defaultdict(list)
-        for (kind, name), finding in findings.items():
-            if finding.status == status:
-                groups[finding.detail].append(name if kind == "causal" else f"{name} (vision)")
-        if groups:
-            lines += ["", f"## {title}", "", "| Reason | Architectures |", "|---|---|"]
-            lines += [f"| {reason} | {', '.join(names)} |" for reason, names in sorted(groups.items())]
+        lines += reasons(title, {key: each.detail for key, each in findings.items() if each.status == status})
+    lines += reasons("Fused but not unpadded", {key: each.padded for key, each in findings.items() if each.padded})
     for status, title in [("fused", "Fused"), ("probed", "Accepted but not compared"), ("not built", "Not tried")]:
         lines += ["", f"## {title}"]
         for wanted, label in [("causal", "Causal LMs"), ("vision", "Vision-language models")]:
@@ -181,7 +237,9 @@ def main() -> int:
         for name in names:
             if name in (options.model_types or names):
                 finding = findings[kind, name] = in_own_process(auto, name)
-                print(f"{kind:7}{name:28}{finding.status:10}{' '.join(finding.detail.split())}", flush=True)
+                padded = {None: "", "": "unpadded"}.get(finding.padded, f"padded, as {finding.padded}")
+                detail = " ".join(finding.detail.split()) or padded
+                print(f"{kind:7}{name:28}{finding.status:10}{detail}", flush=True)
     counts = collections.Counter(finding.status for finding in findings.values())
     print(", ".join(f"{count} {status}" for status, count in counts.items()))
     if options.write:

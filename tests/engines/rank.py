@@ -43,6 +43,7 @@ def train(loop, case, variant):
     if variant == "patched":
         result |= {"fused_calls": report.fused_calls, "route": report.route}
         result |= {"layers": set(report.fused_layers), "layer_calls": report.layer_calls}
+        result |= {"tokens_computed": report.tokens_computed, "padded_calls": report.padded_calls}
         result |= {"layer_route": report.layer_route, "layer_fallbacks": report.layer_fallbacks}
     return result
 

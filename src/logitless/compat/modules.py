@@ -13,6 +13,8 @@ CALL = ("__call__", "_call_impl")
 COMPILED_CALL = "_compiled_call_impl"
 REPLICATE = "_replicate_for_data_parallel"
 ACCELERATE_HOOK, ACCELERATE_FORWARD = "_hf_hook", "_old_forward"
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+HAS_RECORDERS = "_output_capturing_hooks_installed"
 LOSS_FUNCTION = "_loss_function"
 """Where a transformers model keeps a `loss_function` that was set on it."""
 LOADERS = ("from_pretrained", "_from_config")
@@ -82,3 +84,8 @@ def without_hooks(module: nn.Module, before_call: Callable[..., None] = lambda *
             vars(copy)[name] = value.copy() if type(value) is dict else value
     vars(copy)[COMPILED_CALL] = call  # torch calls this in place of the method that runs the hooks on all modules.
     return copy
+
+
+def attention_implementation(config: Any) -> str:
+    """Return the name under which a transformers model looks up its attention function and its masks."""
+    return str(getattr(config, "_attn_implementation", "unknown"))

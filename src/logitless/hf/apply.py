@@ -52,6 +52,7 @@ def remove(model: nn.Module) -> None:
     if STATE in vars(model):
         report = state_of(model).report
         report.fused, report.head, report.expected_route, report.precision = False, "unpatched", None, "exact"
+        report.unpad = False
     restore_layers(model)
     for module in model.modules():
         if module is model or STATE not in vars(module):
@@ -86,6 +87,7 @@ def _fuse_head(model: Any, state: State) -> None:
     binding.bind(model, forward)
     report = state.report
     report.fused, report.strict, report.precision = True, state.options.strict, state.options.precision
+    report.unpad = state.options.unpads
 
 
 def _refuse(state: State, reason: str) -> None:

@@ -18,6 +18,8 @@ from logitless.hf.snapshot import Snapshot
 OURS = "logitless.hf."
 _ENGINES = ("accelerate.hooks", "deepspeed.", "torch.distributed.fsdp.")
 _TENSOR_PARALLEL = ("torch.distributed.tensor.", "transformers.distributed.", "transformers.integrations.tensor_par")
+# They collect hidden states, make embeddings require a gradient, and checkpoint layers.
+_RECORDERS = ("transformers.utils.output_capturing", "transformers.modeling_utils", "transformers.modeling_layers")
 _LIBRARIES = ("accelerate", "bitsandbytes", "deepspeed", "huggingface_hub", "peft", "torch", "transformers", "trl")
 
 
@@ -30,6 +32,8 @@ class Trust(enum.Enum):
     """They only move, gather or cast weights, so a weightless module can be skipped and B called on an identity."""
     SHARDING = (*_ENGINES, *_TENSOR_PARALLEL, "trl.models.activation_offloading")
     """They also move activations, and the placeholder serves them as logits do."""
+    ANY_SHAPE = (*_ENGINES, *_RECORDERS, "trl.models.activation_offloading")
+    """They treat a tensor the same whatever its shape, so a batch can be given to them as one flat row."""
     LIBRARIES = tuple(f"{name}." for name in _LIBRARIES)
     """They neither compute with a tensor that passes through them nor keep its gradient."""
     TORCH = ("torch", "deepspeed.")

@@ -14,6 +14,7 @@ class PatchOptions:
     layers: frozenset[str] = frozenset(KINDS)
     strict: bool = False
     precision: str = "exact"
+    unpad: bool | None = None
     # The rest are set only through Liger's switches.
     logits_in_eval: bool = False
     """Whether `skip_logits` defaults to False in evaluation mode."""
@@ -28,8 +29,14 @@ class PatchOptions:
         for name in ("head", "strict"):
             if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
+        if not isinstance(self.unpad, bool | None):
+            raise TypeError(f"unpad must be True, False or None, not {self.unpad!r}")
         if asks_for_fp8(self.precision) and not self.head:
             raise ValueError("precision='fp8' is for the fused head, and head=False leaves that stock")
+
+    @property
+    def unpads(self) -> bool:
+        return bool(self.layers) if self.unpad is None else self.unpad
 
 
 def chosen_kinds(layers: Any) -> frozenset[str]:

@@ -23,17 +23,21 @@ def patch(
     layers: bool | Collection[str] = True,
     strict: bool = False,
     precision: str = "exact",
+    unpad: bool | None = None,
 ) -> Report:
     """Make this one model compute its loss without logits and run faster layers, in place, and report what was fused.
 
     `model` is a transformers model with an LM head, or a PEFT, DDP, FSDP, DeepSpeed or compiled wrapper of one. A head
     that cannot be fused stays stock, with one warning; with `strict` it raises UnsupportedModelError, now or on the
     call. `layers` may list some of "rms_norm", "rope", "swiglu", "geglu" and "lora". `precision="fp8"` runs most of
-    the head's backward matmuls in FP8, on calls that gain from it.
+    the head's backward matmuls in FP8, on calls that gain from it. `unpad` has fused calls skip padding and compute
+    a shared prompt once; None means on, unless `layers` is False.
     Patching again brings the same report up to date.
     """
+    if unpad is True and head is False:
+        raise ValueError("unpad=True is for calls with a fused head, and head=False leaves that stock")
     given: dict[str, Any] = {"head": head, "layers": chosen_kinds(layers), "strict": strict, "precision": precision}
-    report = patch_with(model, dataclasses.replace(options_of(model), **given, logits_in_eval=False))
+    report = patch_with(model, dataclasses.replace(options_of(model), **given, unpad=unpad, logits_in_eval=False))
     report.ran_in_fp8 = None
     return report
 

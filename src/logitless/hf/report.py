@@ -68,6 +68,15 @@ class Report:
     """The size of all the logits that were not built, in the head's dtype. A stock loss also copies them to fp32."""
     largest_skipped_logits_bytes: int = 0
     """The same for the largest call, which is what sets the peak of memory."""
+    unpad: bool = False
+    """Whether fused calls are to skip padding and compute a shared prompt once."""
+    tokens_given: int = 0
+    """The positions of all uncompiled fused calls, padding included."""
+    tokens_computed: int = 0
+    """How many of those went through the decoder."""
+    unpadded_calls: int = 0
+    padded_calls: dict[str, int] = field(default_factory=dict)
+    """How many calls could not be unpadded, for each reason. A compiled call counts only when it is compiled."""
 
     def __post_init__(self) -> None:
         self._key = next(_KEYS)
@@ -78,7 +87,8 @@ class Report:
         self.__post_init__()  # A copy counts its own calls.
 
     def __str__(self) -> str:
-        rows = [*self._head_rows(), *self._layer_rows(), *self._call_rows(), *(("note", each) for each in self.notes)]
+        rows = [*self._head_rows(), *self._layer_rows(), *self._unpad_rows(), *self._call_rows()]
+        rows += [("note", each) for each in self.notes]
         return "\n".join([f"logitless: {self.model}", *(f"  {name:9}{text}" for name, text in rows)])
 
     def _head_rows(self) -> list[tuple[str, str]]:
@@ -97,6 +107,12 @@ class Report:
             rows += [("", f"stock: {count} x {reason}"), *(("", f"  {name}") for name in names)]
         rows += [("", f"fell back: {count} x {reason}") for reason, count in self.layer_fallbacks.items()]
         return rows + [("", f"not joined: {count} x {reason}") for reason, count in self.unjoined_calls.items()]
+
+    def _unpad_rows(self) -> list[tuple[str, str]]:
+        if not self.unpad or not (self.tokens_given or self.padded_calls):
+            return [("unpad", "on" if self.unpad else "off")] if self.fused else []
+        rows = [("unpad", f"computed {self.tokens_computed:,} of {self.tokens_given:,} tokens")]
+        return rows + [("", f"not unpadded: {count} x {reason}") for reason, count in self.padded_calls.items()]
 
     def _call_rows(self) -> list[tuple[str, str]]:
         rows = []
@@ -124,6 +140,16 @@ class Report:
             self.fused_calls += 1
             self.skipped_logits_bytes += logits_bytes
             self.largest_skipped_logits_bytes = max(self.largest_skipped_logits_bytes, logits_bytes)
+
+    def count_tokens(self, given: int, computed: int | None = None) -> None:
+        """Count a fused call's positions, and if it was unpadded, how many of them it computed."""
+        with _LOCK:
+            self.tokens_given += given
+            self.tokens_computed += given if computed is None else computed
+            self.unpadded_calls += computed is not None
+
+    def count_compiled_call(self) -> None:
+        _count_compiled_by_key(self._key)
 
     def count_call_with_logits(self) -> None:
         if not torch.compiler.is_compiling():
@@ -161,6 +187,11 @@ class Report:
 @runs_while_tracing
 def _note_by_key(key: int, text: str) -> None:
     _REPORTS[key].note(text)
+
+
+@runs_while_tracing
+def _count_compiled_by_key(key: int) -> None:
+    _REPORTS[key].count(_REPORTS[key].padded_calls, "the call is compiled")
 
 
 @torch.library.custom_op("logitless::count_fused_call", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from logitless.hf import binding
+from logitless.hf.backbone.unpad import unpad
 from logitless.hf.context import during
 from logitless.hf.forward import fusing
 from logitless.hf.head import sharding
@@ -85,6 +86,9 @@ class Scoring:
     scratch_bytes: int | None = None
 
     def run(self, model: Any, state: State, args: tuple[Any, ...], inputs: dict[str, Any]) -> TokenScores:
+        named = dict(zip(state.positional, args, strict=False))
+        if len(named | inputs) == len(args) + len(inputs):  # Or else the forward is left to say what is wrong.
+            args, inputs = (), named | inputs
         labels, shifts = _take_labels(inputs, state)
         aligned = next_tokens(labels, IGNORE_INDEX) if shifts else labels
         scoring = dataclasses.replace(
@@ -95,6 +99,7 @@ class Scoring:
         call = open_call(model, state, _Request(LossOptions(), scoring=scoring), aligned, inputs)
         if inputs.get("return_dict") is False or not model.config.return_dict:
             inputs["return_dict"] = True
+        unpad(model, state, call, inputs)
         output = answered(call, binding.call_inner, model, *args, **inputs)
         if call.watched_head is not None:
             require_no_placeholder(output)

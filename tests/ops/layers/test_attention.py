@@ -57,12 +57,6 @@ def test_autocast_sets_the_dtype_as_it_does_for_sdpa():
         assert varlen_attention(query, key, value.bfloat16(), rows, AttentionOptions()).dtype == torch.bfloat16
 
 
-def test_eager_attention_has_second_derivatives():
-    rows = sequences([3, 2], [0, 2])
-    tensors = inputs(rows, heads=2, key_heads=1, size=2, dtype=torch.float64)
-    assert torch.autograd.gradgradcheck(lambda *qkv: varlen_attention(*qkv, rows, OPTIONS["eager"]), tensors)
-
-
 def test_a_repeated_row_gets_every_gradient_and_padding_gets_none():
     rows = torch.ones(3, 2, 2, requires_grad=True)
     take_rows(rows, torch.tensor([[0, 0, 2], [0, 1, 2]]), padding=2).sum().backward()

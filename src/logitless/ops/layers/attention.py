@@ -36,12 +36,14 @@ class Sequences:
     Not a dataclass, since sharding engines take those apart and rebuild them.
     """
 
-    def __init__(self, query_lengths: list[int], key_lengths: list[int], keys: Tensor | None, device: torch.device):
+    def __init__(
+        self, query_lengths: list[int], key_lengths: list[int], keys: Tensor | None, device: torch.device
+    ) -> None:
         self.query_lengths, self.key_lengths = query_lengths, key_lengths
         self.longest_query, self.longest_key = max(query_lengths), max(key_lengths)
-        self.keys = None if keys is None else keys.to(device)
+        self.keys = None if keys is None else upload(keys, device)
         edges = [[0, *itertools.accumulate(lengths)] for lengths in (query_lengths, key_lengths)]
-        self.query_edges, self.key_edges = torch.tensor(edges, dtype=torch.int32, device=device)
+        self.query_edges, self.key_edges = upload(torch.tensor(edges, dtype=torch.int32, device="cpu"), device)
         self._copies: dict[torch.device, Sequences] = {}
 
     def on(self, device: torch.device) -> "Sequences":
@@ -74,13 +76,18 @@ class Sequences:
             count += padded.numel()
             blocks.append(
                 _Block(
-                    padded.to(device),
-                    _padded_ranges(keys, members).to(device),
-                    prefixes.to(device) if prefixes.any() else None,
+                    upload(padded, device),
+                    upload(_padded_ranges(keys, members), device),
+                    upload(prefixes, device) if prefixes.any() else None,
                 )
             )
         order = shifts.repeat_interleave(queries) + torch.arange(sum(self.query_lengths), device="cpu")
-        return blocks, order.to(device)
+        return blocks, upload(order, device)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a tensor without waiting for a GPU. From pageable memory that is safe, since the driver stages the bytes."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def _padded_ranges(lengths: Tensor, members: list[int]) -> Tensor:
@@ -97,7 +104,7 @@ class AttentionOptions:
     softcap: float | None = None
     dropout: float = 0.0
     eager: bool = False
-    """Whether to build the scores with plain matmuls, which have second derivatives."""
+    """Whether to build the scores with plain matmuls, as a soft-cap and sinks do in any case."""
 
 
 def take_rows(rows: Tensor, index: Tensor, padding: int | None = None) -> Tensor:

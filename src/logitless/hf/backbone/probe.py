@@ -1,0 +1,303 @@
+"""Finding out whether a model may be unpadded, by running its own code on synthetic weights and a synthetic batch.
+
+1. A stock forward shows what each attention module computes.
+2. A flat forward must give the same hidden states and other outputs, such as a router's loss.
+3. With attention cut off, no token may have a gradient from another. That finds a leak too faint to show in values.
+"""
+
+import contextlib
+import functools
+import itertools
+import math
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
+
+from logitless.compat import modules
+from logitless.compat.autograd import tensors_in
+from logitless.hf import binding, probing
+from logitless.hf.backbone import flat
+from logitless.hf.backbone.attention import ATTEND, FlatAttention, Formula
+from logitless.hf.backbone.batch import Batch, Form, read_batch
+from logitless.hf.backbone.formulas import Observer
+from logitless.hf.backbone.synthetic import SyntheticMath, SyntheticModel
+from logitless.hf.errors import Unsupported
+from logitless.hf.snapshot import Snapshot
+
+# Rows that share a prompt at two depths, and one with padding on both sides, whose repeated token fills up an expert
+# that has a capacity. In every form the flat row has 23, 31 or 37 tokens, which is unlikely to be a size in a model.
+_PADDED = ("abcdefghi", "abcdejk..", "..llllll.", "abcdejmn.", "abcopqr..")
+_PACKED = ("abcdefghi", "abcdejk", "llllllll", "abcopqr")
+_TOLERANCE = 1e-3
+_SETTINGS = (int, float, str, type(None), types.FunctionType, PretrainedConfig)
+_BOOKKEEPING = ("_", "ds_", "pre_bwd_", "post_bwd_", "applied_pre_backward")  # All but the first are ZeRO-3's.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to unpad one form of call to a model."""
+
+    backbone: nn.Module
+    formulas: dict[nn.Module, Formula]
+    counts_positions: bool
+    """Whether the model's default positions count the real tokens, and not the columns."""
+
+    @functools.cached_property
+    def uses_flash(self) -> bool:
+        return any(formula.kind == "flash" for formula in self.formulas.values())
+
+    @functools.cached_property
+    def shortest_window(self) -> float:
+        return min(formula.window or math.inf for formula in self.formulas.values())
+
+
+class _Differs(Unsupported):
+    """Rounding can cause this, by sending a token to another expert."""
+
+
+def probe(model: Any, form: Form, known: Recipe | None, with_gradients: bool, snapshot: Snapshot) -> Recipe:
+    """Return the recipe for calls of this form, or raise `Unsupported`. A packed form needs the padded one's."""
+    trials: list[_Trial] = []
+
+    def attempt(seed: int) -> Recipe:
+        trials.append(_Trial(model, seed))
+        with torch.set_grad_enabled(with_gradients):
+            return trials[-1].run(form, known)
+
+    def run() -> Recipe:
+        with contextlib.suppress(_Differs):
+            return attempt(0)
+        return attempt(1)
+
+    # The modules are no roots, since trainers switch their adapters and engines rewrite their buffers in every step.
+    configs = [vars(module)["config"] for module in model.modules() if "config" in vars(module)]
+    try:
+        return probing.traced(run, snapshot, [*set(map(type, model.modules())), *configs])[0]
+    finally:
+        ignored = {"training", *(() if form.packed else ("gradient_checkpointing",))}
+        _note_settings(model, trials[-1].copies if trials else {}, ignored, snapshot)
+
+
+def _note_settings(model: nn.Module, copies: dict[nn.Module, Any], ignored: set[str], snapshot: Snapshot) -> None:
+    """Note each module's class, children and plain settings, but for those that its own forward changes."""
+    for module in model.modules():
+        snapshot.field(module, "__class__")
+        snapshot.contents(modules.children(module))
+        after = vars(copies.get(module, module))
+        for name, value in vars(module).items():
+            is_setting = isinstance(value, _SETTINGS) and not name.startswith(_BOOKKEEPING) and name not in ignored
+            if is_setting and after.get(name) is value:
+                snapshot.item(vars(module), name)
+
+
+class _Head(nn.Module):
+    """Keeps the hidden states, and returns one column as the fused head does."""
+
+    hidden: Tensor
+
+    def __init__(self, head: nn.Module) -> None:
+        super().__init__()
+        # Models ask for these.
+        self.weight, self.out_features = torch.empty(0, dtype=torch.float32), getattr(head, "out_features", None)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        self.hidden = hidden
+        return hidden[..., :1].clone()
+
+
+class _Trial:
+    def __init__(self, model: Any, seed: int) -> None:
+        self.head = _Head(head := model.get_output_embeddings())
+        synthetic = SyntheticModel(model, head, self.head, seed)
+        self.model, self.copies = synthetic.model, synthetic.copies
+        vars(self.model)[modules.LOSS_FUNCTION] = lambda *args, **kwargs: torch.zeros(())
+        for module in self.model.modules():
+            if isinstance(module, PreTrainedModel) and self.head not in module.modules():
+                binding.bind(module, flat.forward)
+        self.backbones: list[nn.Module] = []
+
+    def run(self, form: Form, known: Recipe | None) -> Recipe:
+        observer = Observer(known and {self.copies[module]: formula for module, formula in known.formulas.items()})
+        inputs, want = self._stock(form, observer)
+        batch = read_batch(inputs, inputs["labels"], -100)
+        buffers = [each.clone() for each in self.model.buffers()]
+        for counts_positions in (False, True):
+            flat_batch = self._flat_batch(batch, counts_positions, observer.formulas)
+            got = self._forward(inputs, flat_batch, _NoIndices(len(flat_batch.sources)))
+            difference = _difference(got, want, torch.from_numpy(batch.real))
+            if difference is None or form.positions or not form.mask:
+                break
+        if difference is not None and form.packed:
+            raise _Differs("position_ids restart, but the stock model attends across that, as it does with a cache")
+        if difference is not None:
+            raise _Differs(f"{difference} would differ from the stock model's")
+        if not all(itertools.starmap(torch.equal, zip(buffers, self.model.buffers(), strict=True))):
+            raise Unsupported("its buffers keep statistics of the batch")
+        self._require_no_leak(inputs, flat_batch)
+        originals = {copy: module for module, copy in self.copies.items()}
+        formulas = {originals[module]: formula for module, formula in observer.formulas.items()}
+        return Recipe(originals[self.backbones[0]], formulas, counts_positions)
+
+    def _stock(self, form: Form, observer: Observer) -> tuple[dict[str, Any], dict[str, Any]]:
+        def run(backbone: Any, inputs: dict[str, Any]) -> Any:
+            with observer.watching_masks(modules.attention_implementation(backbone.config.get_text_config())):
+                return binding.call_inner(backbone, **inputs, **{ATTEND: observer})
+
+        inputs = self._inputs(form)
+        output = self._forward(inputs, run, SyntheticMath())
+        if not observer.formulas:
+            raise Unsupported("it has no attention that goes through AttentionInterface with the call's keywords")
+        return inputs, output
+
+    def _inputs(self, form: Form) -> dict[str, Any]:
+        rows = ["".join(_PACKED)] if form.packed else _PADDED
+        ids = torch.tensor([[10 + ord(letter) % 32 for letter in row.replace(".", "z")] for row in rows])
+        inputs = {"input_ids": ids, "labels": torch.full_like(ids, -100), "return_dict": True}
+        if form.mask:
+            inputs["attention_mask"] = torch.tensor([[int(letter != ".") for letter in row] for row in rows])
+        if form.packed:
+            inputs["position_ids"] = torch.cat([torch.arange(len(each)) for each in _PACKED])[None]
+        elif form.positions:
+            inputs["position_ids"] = torch.arange(3, 3 + ids.shape[1]).expand_as(ids)
+        if form.embeds:
+            with SyntheticMath():
+                inputs["inputs_embeds"] = self.model.get_input_embeddings()(inputs.pop("input_ids"))
+        return inputs | dict(form.switches)
+
+    @staticmethod
+    def _flat_batch(batch: Batch, counts_positions: bool, formulas: dict[nn.Module, Formula]) -> flat.FlatBatch:
+        positions = batch.counted_positions() if counts_positions else batch.positions
+        flat_batch = flat.FlatBatch(batch.plan(), positions, formulas, torch.device("cpu"))
+        flat_batch.attend = _attend_on_cpu(flat_batch.attend)
+        return flat_batch
+
+    def _forward(self, inputs: dict[str, Any], run: Callable[..., Any], mode: SyntheticMath) -> dict[str, Any]:
+        """Return the model's outputs, with its hidden states in place of the logits."""
+
+        def noting(backbone: nn.Module, named: dict[str, Any]) -> Any:
+            self.backbones.append(backbone)
+            return run(backbone, named)
+
+        self.backbones.clear()
+        with mode:
+            output = type(self.model).forward(self.model, **inputs, **{flat.RUN: noting})
+        if len(self.backbones) != 1:
+            raise Unsupported("its forward does not pass its keywords on to one backbone")
+        return {"hidden states": self.head.hidden, **{name: each for name, each in output.items() if name != "logits"}}
+
+    @torch.enable_grad()
+    def _require_no_leak(self, inputs: dict[str, Any], flat_batch: flat.FlatBatch) -> None:
+        """Send a gradient into some tokens' hidden states. The other tokens' embeddings must get exactly none."""
+        mode, outputs, count = _EmbeddingsAsLeaves(), [], len(flat_batch.sources)
+
+        def run(backbone: nn.Module, named: dict[str, Any]) -> Any:
+            named = flat_batch.flatten(named) | {ATTEND: _attend_to_self}
+            if named.get("inputs_embeds") is not None:
+                named["inputs_embeds"] = mode.leaf(named["inputs_embeds"])
+            output = binding.call_inner(backbone, **named)
+            outputs.append(output[0])
+            return flat_batch.expand(output, {})
+
+        self._forward(inputs, run, mode)
+        hidden, leaves = outputs[0].reshape(count, -1), [each for each in mode.leaves if each.shape[:2] == (1, count)]
+        if not leaves or not hidden.requires_grad:
+            raise Unsupported("its hidden states have no gradient that leads to an embedding")
+        upstream = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0))
+        for chosen in (torch.arange(count) % 3 == 1, torch.arange(count) % 5 == 0):
+            found = torch.autograd.grad(hidden, leaves, upstream * chosen[:, None], True, materialize_grads=True)
+            if any(gradient[0, ~chosen].any() for gradient in found):
+                raise Unsupported("something other than attention mixes its tokens")
+
+
+def _attend_on_cpu(attend: FlatAttention) -> Callable[..., Any]:
+    def run(
+        stock: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **keywords: Any
+    ) -> tuple[Tensor, None]:
+        if getattr(attention_mask, "shape", None) != flat.NO_MASK:
+            raise Unsupported("its attention gets a mask that the model has built or changed itself")
+        formula = attend.formulas[module]
+        keywords |= {} if formula.kind == "eager" else {"dropout": 0.0}
+        return formula.attend(module, [query, key, value], attend.sequences, keywords).contiguous(), None
+
+    return run
+
+
+def _attend_to_self(stock: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
+    """Return something of attention's shape that depends on all of each token's own query, key and value."""
+    key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+    return (value * (query * key).mean(-1, keepdim=True).sin()).transpose(1, 2).contiguous(), None
+
+
+def _difference(got: dict[str, Any], want: dict[str, Any], real: Tensor) -> str | None:
+    """Name the first output that differs anywhere but at padding."""
+    for name in {**want, **got}:
+        pairs = itertools.zip_longest(tensors_in(got.get(name)), tensors_in(want.get(name)))
+        if not all(_agree(one, other, real) for one, other in pairs):
+            return f"its {name}"
+    return None
+
+
+def _agree(got: Tensor | None, want: Tensor | None, real: Tensor) -> bool:
+    if got is None or want is None or got.shape != want.shape:
+        return False
+    rows = next((each for each in (real, real.flatten()) if got.shape[: each.ndim] == each.shape), None)
+    got, want = (
+        each.reshape(1, -1) if rows is None else each[rows].reshape(int(real.sum()), -1) for each in (got, want)
+    )
+    return bool(((got.double() - want.double()).norm(dim=1) <= _TOLERANCE * want.double().norm(dim=1)).all())
+
+
+class _EmbeddingsAsLeaves(SyntheticMath):
+    def __init__(self) -> None:
+        super().__init__()
+        self.leaves: list[Tensor] = []
+
+    def leaf(self, embedded: Tensor) -> Tensor:
+        self.leaves.append(embedded.detach().requires_grad_())
+        return self.leaves[-1].clone()
+
+    def compute(self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = super().compute(func, name, args, kwargs)
+        return self.leaf(result) if name == "embedding" and not result.requires_grad else result
+
+
+class _NoIndices(SyntheticMath):
+    """Refuses what changes a result only in rows far longer than the probe's.
+
+    That is arithmetic on a token's index in the row, such as a temperature that rises every 8192 tokens, and a running
+    count along the row, by which a router fills an expert's capacity.
+    """
+
+    _LOOKUPS = (
+        "__getitem__",
+        "__setitem__",
+        "index_select",
+        "gather",
+        "index_add",
+        "index_add_",
+        "scatter",
+        "scatter_",
+    )
+
+    def __init__(self, tokens: int) -> None:
+        super().__init__()
+        self.tokens = tokens
+        self.indices: dict[int, Tensor] = {}
+
+    def compute(self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = super().compute(func, name, args, kwargs)
+        if not isinstance(result, Tensor):
+            return result
+        if name == "cumsum" and result.shape[kwargs["dim"] if "dim" in kwargs else args[1]] % self.tokens == 0:
+            raise Unsupported("it keeps a running count along the row")
+        operands = args[:1] if name in self._LOOKUPS else args
+        if (name == "arange" and len(result) == self.tokens) or any(id(each) in self.indices for each in operands):
+            if result.is_floating_point():
+                raise Unsupported("it computes with a token's index in the row, and not only with its position")
+            self.indices[id(result)] = result
+        return result

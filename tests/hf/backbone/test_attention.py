@@ -1,0 +1,47 @@
+"""A model that was loaded with flash-attn keeps it. The kernel needs a GPU, so plain torch takes its place here."""
+
+import pytest
+import torch
+from transformers import modeling_flash_attention_utils
+
+from logitless.ops.layers.attention import AttentionOptions, Sequences
+from tests.hf.backbone.batches import SHARED_COMPUTED, assert_steps_aside, assert_unpadded, packed, twins
+from tests.ops.attention_reference import reference
+
+
+@pytest.fixture
+def models(monkeypatch):
+    def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, softmax_scale, window_size=(-1, -1), softcap=None, **_):
+        calls.append(len(q))
+        rows = Sequences(cu_seqlens_q.diff().tolist(), cu_seqlens_k.diff().tolist(), None, q.device)
+        return reference(q, k, v, rows, AttentionOptions(softmax_scale, window_size[0] + 1, softcap))
+
+    def dense(q, k, v, **options):
+        edges = torch.arange(len(q) + 1) * q.shape[1]
+        return varlen(*(each.flatten(0, 1) for each in (q, k, v)), edges, edges, **options).view_as(q)
+
+    def load(*_, **__):
+        return functions, (options, None)
+
+    def options(softmax_scale, sliding_window, softcap, **_):
+        return {"softmax_scale": softmax_scale, "window_size": ((sliding_window or 0) - 1, 0), "softcap": softcap}
+
+    def choose_flash(model):
+        model.config._attn_implementation_internal = "flash_attention_2"
+
+    calls, utils = [], modeling_flash_attention_utils
+    functions = dense, varlen, None, utils._pad_input, utils._unpad_input
+    monkeypatch.setattr(utils, "lazy_import_flash_attention", load)
+    return *twins(choose_flash, "gemma2", sliding_window=8, attn_logit_softcapping=0.5), calls
+
+
+def test_the_user_s_kernel_gets_the_flat_row_with_its_window_and_soft_cap(models):
+    *models, calls = models
+    assert_unpadded(*models)
+    assert calls[-2:] == [SHARED_COMPUTED] * 2
+
+
+def test_packed_rows_are_parted_where_flash_attention_parts_them(models):
+    *models, _ = models
+    assert_unpadded(*models, packed("abcde abcx fg"), 8)
+    assert_steps_aside(*models, "only in a single row", packed("abc de", "abc de"))

@@ -1,0 +1,163 @@
+"""Models in which attention is not the only thing that mixes tokens are found, and stay as they are."""
+
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+from transformers.models.llama import modeling_llama
+from transformers.models.mixtral import modeling_mixtral
+
+import logitless
+from logitless.hf.backbone import unpad
+from logitless.hf.backbone.batch import Form
+from logitless.hf.backbone.probe import probe
+from logitless.hf.snapshot import Snapshot
+from tests.hf import tiny
+from tests.hf.backbone.batches import assert_steps_aside, assert_unpadded, packed, padded, twins
+
+
+class After(nn.Module):
+    def __init__(self, inner, function):
+        super().__init__()
+        self.inner, self.function, self.enabled = inner, function, True
+
+    def forward(self, x):
+        return self.function(self.inner(x)) if self.enabled else self.inner(x)
+
+
+def in_second_layer(function, name="mlp"):
+    def change(model):
+        layer = model.model.layers[1]
+        layer.set_submodule(name, After(layer.get_submodule(name), function))
+
+    return change
+
+
+def previous(x):
+    return nn.functional.pad(x, (0, 0, 1, -1))
+
+
+def fill_capacity(x):
+    return x * ((x[..., :1] > 0).cumsum(1) < 1000)
+
+
+def warm_up_with_length(x):
+    return x * (1 + (torch.arange(x.shape[1])[:, None] / 8192).floor())
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (in_second_layer(lambda x: x + previous(x)), "hidden states would differ"),
+        (in_second_layer(lambda x: x + 1e-9 * previous(x)), "something other than attention mixes"),
+        (in_second_layer(lambda x: x + 1e-9 * previous(x), "self_attn.k_proj"), "something other than attention"),
+        (in_second_layer(lambda x: x + (x.mean(1, True) - x.mean(1, True).detach())), "something other than attention"),
+        (in_second_layer(lambda x: x + previous(x).detach()), "hidden states would differ"),
+        (in_second_layer(fill_capacity), "running count"),
+        (in_second_layer(warm_up_with_length), "index in the row"),
+    ],
+    ids=["a leak", "a faint leak", "in the keys", "only in gradients", "only in values", "capacity", "long rows"],
+)
+def test_a_layer_that_looks_beyond_its_token(change, reason):
+    assert_steps_aside(*twins(change), reason)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("lfm2", {"layer_types": ["full_attention", "conv"]}, ""),
+        ("mamba", {"state_size": 4}, ""),
+        ("llama", {"is_causal": False}, "not causal"),
+        ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 16}, "in chunks"),
+    ],
+    ids=["convolution", "recurrent", "bidirectional", "chunks"],
+)
+def test_real_architectures_that_are_refused(family, changes, reason):
+    assert_steps_aside(*twins(family=family, **changes), reason)
+
+
+def test_attention_that_ignores_the_rows_it_is_given():
+    class Unmasked(modeling_llama.LlamaAttention):
+        def forward(self, hidden_states, position_embeddings, **_):
+            return super().forward(hidden_states, position_embeddings, None)
+
+    def change(model):
+        model.model.layers[1].self_attn.__class__ = Unmasked
+
+    assert_steps_aside(*twins(change), "hidden states would differ")
+
+
+def test_an_eager_function_with_a_term_that_shows_only_in_large_scores(monkeypatch):
+    source = "def attend(module, q, k, v, *a, **kw): return stock(module, q.clamp(-20, 20), k, v, *a, **kw)"
+    scope = {"__name__": modeling_llama.__name__, "stock": modeling_llama.eager_attention_forward}
+    exec(source, scope)
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", scope["attend"])
+    assert_steps_aside(*twins(attn_implementation="eager"), "computes more than a softmax")
+
+
+def test_a_router_s_loss_that_counts_padding(monkeypatch):
+    balance = modeling_mixtral.load_balancing_loss_func
+    monkeypatch.setattr(modeling_mixtral, "load_balancing_loss_func", lambda *args: balance(*args[:3]))
+    models = twins(family="mixtral", num_local_experts=4, num_experts_per_tok=2)
+    assert_unpadded(*models)
+    assert_steps_aside(*models, "loss would differ", {**padded(), "output_router_logits": True})
+
+
+def test_a_buffer_that_counts_tokens():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.seen = nn.Buffer(torch.zeros(()))
+
+        def forward(self, x):
+            self.seen += x.shape[:-1].numel()
+            return x
+
+    assert_steps_aside(*twins(lambda model: in_second_layer(Counter())(model)), "buffers keep statistics")
+
+
+def test_a_change_after_the_first_call_is_probed(monkeypatch):
+    stock, patched, _ = models = twins()
+    assert_unpadded(*models)
+    for model in (stock, patched):
+        in_second_layer(lambda x: x + previous(x))(model)
+    assert_steps_aside(*models, "would differ")
+    stock.model.layers[1].mlp.enabled = patched.model.layers[1].mlp.enabled = False
+    assert_unpadded(*models)
+    monkeypatch.setattr(After, "forward", lambda self, x: previous(self.inner(x)))
+    assert_steps_aside(*models, "would differ")
+
+
+def test_what_trainers_do_in_every_step_does_not_probe_again(monkeypatch):
+    _, model, report = twins(lambda model: peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")))
+
+    def step():
+        model.train().gradient_checkpointing_enable()
+        tiny.step(model, padded())
+        model.gradient_checkpointing_disable()
+        with torch.no_grad(), model.disable_adapter():
+            model(**padded())
+        model.eval()(**packed("abc de"))
+        model.generate(torch.tensor([[5, 6]]), max_new_tokens=1, pad_token_id=0)
+        for buffer in model.buffers():
+            buffer.copy_(buffer.clone())
+
+    for _ in range(2):
+        step()
+    monkeypatch.setattr(unpad, "probe", lambda *_: pytest.fail("the model was probed"))
+    step()
+    assert report.unpadded_calls == 9
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_a_model_of_full_width_is_probed_without_its_weights(family):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(family, num_hidden_layers=2)
+        )
+    logitless.patch(model)
+    state = torch.get_rng_state()
+    recipe = probe(model, Form(False, True, False, False, ()), None, False, Snapshot())
+    assert recipe.backbone is model.model and list(recipe.formulas) == [each.self_attn for each in model.model.layers]
+    assert torch.equal(state, torch.get_rng_state())
