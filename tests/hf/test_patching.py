@@ -19,6 +19,7 @@ def test_the_report_before_and_after_a_call():
         f"  head     fused: linear 32 x {tiny.VOCAB}, soft-cap 2",
         f"  route    torch ({report.route_reason})",
         "  layers   fused: 9 rms_norm, 2 rope, 2 geglu (torch, as the tensors are on cpu)",
+        "  unpad    computed 24 of 24 tokens",
         "  calls    1 fused, 0 fell back",
         "  saved    19.8 KiB of logits not built, up to 19.8 KiB in one call",
     ]
