@@ -63,7 +63,7 @@ def run(job, folder):
         for process in processes:
             process.start()
     try:
-        codes = _wait(processes)
+        codes = _wait(processes, folder)
     finally:
         for process in processes:
             process.kill()
@@ -73,13 +73,12 @@ def run(job, folder):
     return results(folder, loop.ranks)
 
 
-def _wait(processes):
-    """Until all have ended, one has failed, or they hang."""
-    deadline = time.monotonic() + HANG_SECONDS
+def _wait(processes, folder):
+    """Until all have ended, one has failed, or they hang. Each finished run adds a file to the folder."""
     while True:
         codes = [process.exitcode for process in processes]
         running = [process.sentinel for process, code in zip(processes, codes, strict=True) if code is None]
-        if any(codes) or not running or time.monotonic() > deadline:
+        if any(codes) or not running or time.time() > folder.stat().st_mtime + HANG_SECONDS:
             return codes
         multiprocessing.connection.wait(running, timeout=1)
 
