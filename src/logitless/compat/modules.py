@@ -89,3 +89,8 @@ def without_hooks(module: nn.Module, before_call: Callable[..., None] = lambda *
 def attention_implementation(config: Any) -> str:
     """Return the name under which a transformers model looks up its attention function and its masks."""
     return str(getattr(config, "_attn_implementation", "unknown"))
+
+
+def registries(interface: Any) -> list[dict[str, Any]]:
+    """Return the tables behind one of transformers' interfaces, such as that of attention functions."""
+    return [getattr(interface, name, {}) for name in ("_local_mapping", "_global_mapping")]

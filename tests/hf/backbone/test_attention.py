@@ -21,7 +21,8 @@ def models(monkeypatch):
         return varlen(*(each.flatten(0, 1) for each in (q, k, v)), edges, edges, **options).view_as(q)
 
     def load(*_, **__):
-        return functions, (options, None)
+        is_paged = "process_paged_kwargs_fn" in utils._flash_attention_forward.__code__.co_varnames
+        return functions, (options, None) if is_paged else options
 
     def options(softmax_scale, sliding_window, softcap, **_):
         return {"softmax_scale": softmax_scale, "window_size": ((sliding_window or 0) - 1, 0), "softcap": softcap}

@@ -47,11 +47,11 @@ class Observer:
             return mask
 
         with _LOCK:
-            if implementation not in ALL_MASK_ATTENTION_FUNCTIONS:
+            if implementation not in ALL_MASK_ATTENTION_FUNCTIONS or implementation == "flex_attention":
                 raise Unsupported(f"its attention is {implementation}")
             stock = ALL_MASK_ATTENTION_FUNCTIONS[implementation]
-            if origin(stock) != "transformers.masking_utils" or implementation == "flex_attention":
-                raise Unsupported(f"its attention is {implementation}, with masks from {origin(stock)}")
+            if not origin(stock).startswith("transformers."):
+                raise Unsupported(f"its attention masks come from {origin(stock)}")
             ALL_MASK_ATTENTION_FUNCTIONS[implementation] = build
             try:
                 yield

@@ -17,6 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from logitless.compat import modules
 from logitless.compat.autograd import tensors_in
@@ -79,6 +81,9 @@ def probe(model: Any, form: Form, known: Recipe | None, with_gradients: bool, sn
     try:
         return probing.traced(run, snapshot, [*set(map(type, model.modules())), *configs])[0]
     finally:
+        for interface in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS):
+            for table in modules.registries(interface):
+                snapshot.contents(table)
         ignored = {"training", *(() if form.packed else ("gradient_checkpointing",))}
         _note_settings(model, trials[-1].copies if trials else {}, ignored, snapshot)
 
