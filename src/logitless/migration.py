@@ -100,7 +100,7 @@ def _make_stock(module: nn.Module) -> dict[str, Any]:
 def _patch_again(model: nn.Module, old: dict[str, Any]) -> None:
     """A model whose head stayed stock has no state of its own, and is known by the report of its layers."""
     kept = vars(old[_STATE]) if _STATE in old else {}
-    report = kept.get("report") or next((_reports[each] for each in model.modules() if each in _reports), None)
+    report: Any = kept.get("report") or next((_reports[each] for each in model.modules() if each in _reports), None)
     is_outermost = report is not None and (kept or report.model == type(model).__name__)
     if not is_outermost and _UNDO not in old:
         return

@@ -1,6 +1,5 @@
 """What autograd and the dispatcher know but do not publish. Each default costs a fast path and nothing else."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,9 @@ from torch import Tensor
 
 def _private(path: str, default: Any) -> Callable[..., Any]:
     """Return torch's function at `path`, or one that always returns `default`."""
-    found = functools.reduce(lambda holder, name: getattr(holder, name, None), path.split("."), torch)
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
     return found if callable(found) else lambda *_: default
 
 

@@ -43,7 +43,7 @@ def wrap_once(holder: Any, name: str, wrap: Wrap) -> None:
 def for_each_subclass(base: type, action: Callable[[Any], None]) -> None:
     """Run `action` on `base` and on every subclass of it, now and as more are defined."""
 
-    def visit(cls: type) -> None:
+    def visit(cls: Any) -> None:
         action(cls)
         for subclass in cls.__subclasses__():
             visit(subclass)

@@ -28,13 +28,13 @@ def is_bound(module: nn.Module) -> bool:
     return INNER in module.__dict__
 
 
-def bind(module: nn.Module, handler: Handler) -> None:
+def bind(module: Any, handler: Handler) -> None:
     """Send the module's calls to `handler`. Binding again changes nothing."""
     state = vars(module)
     forward = state.get(slot := _slot(state))
     if not is_bound(module) or forward is None or getattr(forward, "__func__", None) is type(module).forward:
         # A real method, since torch.compile shares a graph among like layers only then.
-        state[INNER], state[slot] = forward, types.MethodType(_as_forward(handler, type(module)), module)
+        state[INNER], state[slot] = forward, types.MethodType(_as_forward(handler, module.__class__), module)
     state[modules.REPLICATE] = functools.partial(_replica, module, handler)
     mark(module)
 
@@ -60,7 +60,8 @@ def unbind(module: nn.Module) -> None:
 
 def stock_state(module: Any) -> dict[str, Any]:
     """Return the state that the module would be pickled with if it were not patched."""
-    state = type(module).__getstate__(module)
+    cls: Any = type(module)
+    state = cls.__getstate__(module)
     state = {name: value.copy() if _has_our_hook(name, value) else value for name, value in state.items()}
     _strip(state, module)
     return state

@@ -108,7 +108,7 @@ def probe_lora(layer: Any, snapshot: Snapshot, **options: Any) -> None:
         a = {name: _StubLinear(8, 4, 2 + seed) for seed, name in enumerate(names)}
         b = {name: _StubLinear(4, 6, 4 + seed) for seed, name in enumerate(names)}
         dropout, scaling = {"one": torch.sin, "two": torch.cos}, {"one": 2.0, "two": 0.25}
-        values = base, a, b, dropout, scaling, {}, names, False, []
+        values: tuple[Any, ...] = base, a, b, dropout, scaling, {}, names, False, []
         got = call_stub(stub(layer, **dict(zip((*_LORA_PARTS, *SWITCHES), values, strict=True))), x)
         want = base(x) + sum(b[name](a[name](dropout[name](x))) * scaling[name] for name in names)
         weights = [each.weight for each in (base, *a.values(), *b.values())]

@@ -62,7 +62,7 @@ class Snapshot:
 
     def attributes(self, module: nn.Module, names: Iterable[str]) -> list[Any]:
         """Note what each name means on the module, and return the values. Weights are left out: engines swap them."""
-        state, cls, values = vars(module), self.field(module, "__class__"), []
+        state, cls, values = vars(module), self.field(module, "__class__"), list[Any]()
         self.size(self.item(state, CHILDREN))
         self.size(state[BUFFERS])
         tables = state, state[CHILDREN], state[BUFFERS], state[PARAMETERS]

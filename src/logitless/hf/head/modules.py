@@ -63,7 +63,7 @@ def take_apart(module: Any, path: Path, memo: Memo, snapshot: Snapshot) -> Itera
     snapshot.contents(inside)
     if kind == "linear":
         require_stock_linear(module, "the head", Trust.SHARDING, snapshot)
-        below = []
+        below = list[Path]()
     elif kind in ("lora", "tokens"):
         _require_plain_adapter(module, kind, path, memo, snapshot)
         below = [("base_layer",)]
