@@ -16,18 +16,18 @@ def searches(monkeypatch):
     from logitless.kernels import launch
 
     calls, run = [], JITFunction.run
-    monkeypatch.setattr(launch, "_runners", {})
+    monkeypatch.setattr(launch, "_compiled", {})
     monkeypatch.setattr(JITFunction, "run", lambda *args, **kwargs: calls.append(1) or run(*args, **kwargs))
     return calls
 
 
-def test_only_a_new_dtype_alignment_size_or_option_is_searched_for(searches):
+def test_only_a_new_dtype_or_alignment_is_searched_for(searches):
     cases = [(torch.float32, 0, 16, 0.1), (torch.float16, 0, 16, 0.1), (torch.float32, 1, 16, 0.1)]
-    cases += [(torch.float32, 0, 17, 0.1), (torch.float32, 0, 16, 0.5)]
+    cases += [(torch.float32, 0, 17, 0.1), (torch.float32, 0, 16, 0.5), (torch.float32, 0, 4099, 0.1)]
     for dtype, start, rows, eps in cases * 3:
         x = torch.randn(start + rows * 64, device="cuda", dtype=dtype)[start:].view(rows, 64)
         torch.testing.assert_close(logitless.rms_norm(x, eps=eps), eager_norm(x, eps=eps))
-    assert len(searches) == len(cases)
+    assert len(searches) == 4  # The fourth is for a number of rows that 16 does not divide.
 
 
 def test_a_repeated_launch_follows_the_current_stream(searches):

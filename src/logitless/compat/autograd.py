@@ -27,9 +27,18 @@ _count_function_modes = _private("_C._len_torch_function_stack", 1)
 _queue_callback = _private("autograd.Variable._execution_engine.queue_callback", NotImplemented)
 
 
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """Return a Function's `apply` without its Python wrapper, which only torch.func needs."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
 def is_in_backward() -> bool:
     """Tell whether this thread runs a backward pass, and so perhaps checkpointing's recomputation."""
     return _graph_task() != -1
+
+
+def has_saving_hooks() -> bool:
+    return _saving_hooks(True) is not None
 
 
 def may_hook_saving() -> bool:

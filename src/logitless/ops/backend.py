@@ -60,7 +60,7 @@ def has_kernels(x: Tensor, *others: Tensor | None) -> bool:
     if torch.is_grad_enabled() or not uses_triton(x.device, x.dtype) or not x.numel():
         return False
     for each in (x, *others):
-        if each is not None and (not is_readable(each) or each.dtype is torch.float64):
+        if each is not None and (type(each) not in _PLAIN or each.dtype is torch.float64 or not has_storage(each)):
             return False
     return True
 

@@ -112,11 +112,13 @@ def _read(sources: Sequence[Source], x: Tensor) -> Joined:
     dtype = autocast or x.dtype
 
     def cast(tensor: Any) -> Any:
-        if type(tensor) not in _PLAIN or tensor.layout != torch.strided:
+        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
             raise Unsupported(f"a weight is a {type(tensor).__name__}, not a plain tensor")
-        if tensor.dtype != dtype and (autocast is None or tensor.dtype not in _CAST_BY_AUTOCAST):
+        if tensor.dtype is dtype:
+            return tensor
+        if autocast is None or tensor.dtype not in _CAST_BY_AUTOCAST:
             raise Unsupported("its weights differ in dtype from the input", "autocast, as with bf16=True, is faster")
-        return tensor if tensor.dtype == dtype else tensor.to(dtype)
+        return tensor.to(dtype=dtype)
 
     projections = [read_projection(source, cast) for source in sources]
     if x.dtype != dtype:

@@ -4,7 +4,6 @@ The forward keeps only gate and up. The backward writes their gradients in their
 projection's gradient needs, in place of the product's own gradient. So three such tensors exist at a time.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,20 +11,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from logitless.compat.autograd import retains_graph, saves_privately
+from logitless.compat.autograd import direct_apply, retains_graph, saves_privately
 from logitless.kernels.layers.types import LoraOutput
 from logitless.ops.layers import glu
 from logitless.ops.layers.lora import output_grads, total
 from logitless.ops.layers.projection import (
     PerTensor,
     Projection,
-    Spec,
     flatten,
     grad_tensors,
     grad_xa,
     project,
     project_together,
     rows,
+    spec_of,
     unflatten,
 )
 from logitless.ops.layers.saving import Deferred, VersionGuard, apply_saving_first, now_or_later, without_autocast
@@ -37,9 +36,9 @@ def mlp(x: Tensor, projections: Sequence[Projection], activation: str, guard: Ve
     `projections` are gate, up and down, or one that packs gate and up in that order, and down.
     """
     # Two autograd nodes and not one: a second derivative reaches x through the first, which then need not save x.
-    gate_up, (specs, tensors) = project_together(x, projections[:-1], guard), flatten(projections[-1:])
-    scales, parts = [each.scale for each in gate_up], [part for each in gate_up for part in each[:-1]]
-    return apply_saving_first(_GateAndProject, activation, scales, specs, *parts, *tensors)
+    gate_up, down = project_together(x, projections[:-1], guard), projections[-1]
+    parts = [part for each in gate_up for part in each[:-1]]
+    return apply_saving_first(_apply, activation, gate_up, down, *parts, *flatten(down))
 
 
 def mlp_forward(gate_up: Sequence[LoraOutput], down: Projection, activation: str) -> Tensor:
@@ -63,37 +62,33 @@ def mlp_backward(
 
 
 class _GateAndProject(torch.autograd.Function):
-    """Takes the base, xa and B of gate and of up, and then down's tensors."""
+    """Its tensors are the base, xa and B of gate and of up, and then down's."""
 
     @staticmethod
     def forward(
-        ctx: Any, later: Deferred, activation: str, scales: list[float], specs: list[Spec], *tensors: Any
+        ctx: Any, later: Deferred, activation: str, gate_up: list[LoraOutput], down: Projection, *tensors: Any
     ) -> Any:
-        ctx.activation, ctx.scales, ctx.specs, ctx.device = activation, scales, specs, tensors[0].device
-        ctx.may_overwrite = saves_privately()
+        ctx.activation, ctx.scales, ctx.spec = activation, [each.scale for each in gate_up], spec_of(down)
+        ctx.device, ctx.may_overwrite = tensors[0].device, saves_privately()
         ctx.save_for_backward(*tensors)
-        gate_up, down = _operands(scales, specs, tensors)
-        compute = functools.partial(mlp_forward, gate_up, down, activation)
-        return (now_or_later(later, compute, tensors[0], down.weight.outputs),)
+        return (now_or_later(later, lambda: mlp_forward(gate_up, down, activation), tensors[0], down.weight.outputs),)
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, dy: Tensor) -> Any:
-        gate_up, down = _operands(ctx.scales, ctx.specs, ctx.saved_tensors)
+        gate_up, tensors = _grouped(ctx.scales, ctx.saved_tensors)
         needs, down_needs = _grouped(ctx.scales, ctx.needs_input_grad[4:])
         # The graph of a second derivative saves gate and up itself, and may outlast this node's.
         ctx.may_overwrite = ctx.may_overwrite and saves_privately() and not torch.is_grad_enabled()
-        reuse_inputs = ctx.may_overwrite and not retains_graph()
-        dbases, ddown = mlp_backward(gate_up, down, ctx.activation, rows(dy), PerTensor(*down_needs), reuse_inputs)
+        down, reuse_inputs = unflatten(ctx.spec, tensors), ctx.may_overwrite and not retains_graph()
+        dbases, ddown = mlp_backward(gate_up, down, ctx.activation, rows(dy), down_needs, reuse_inputs)
         grads = [each for group in zip(gate_up, needs, dbases, strict=True) for each in output_grads(*group)]
         return None, None, None, None, *grads, *ddown
 
 
-def _grouped(scales: Sequence[float], values: Sequence[Any]) -> tuple[list[LoraOutput], Sequence[Any]]:
+def _grouped(scales: Sequence[float], values: Sequence[Any]) -> tuple[list[LoraOutput], PerTensor]:
     left = iter(values)
-    return [LoraOutput(next(left), next(left), next(left), scale) for scale in scales], list(left)
+    return [LoraOutput(next(left), next(left), next(left), scale) for scale in scales], PerTensor(*left)
 
 
-def _operands(scales: list[float], specs: list[Spec], tensors: Sequence[Any]) -> tuple[list[LoraOutput], Projection]:
-    gate_up, down = _grouped(scales, tensors)
-    return gate_up, unflatten(specs, down)[0]
+_apply = direct_apply(_GateAndProject)

@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from logitless.compat.autograd import direct_apply
 from logitless.kernels.layers.types import LoraOutput
 from logitless.ops.layers.lora import scaled_matmul, total
 from logitless.ops.layers.saving import Deferred, VersionGuard, apply_saving_first, now_or_later, without_autocast
 from logitless.ops.layers.weights import Dense, Weight
-from logitless.ops.matmul import as_matrix
 
 
 class Lora(NamedTuple):
@@ -47,25 +47,23 @@ Spec = tuple[Weight, float | None]
 """What is left of a projection without its tensors: the kind of weight, and LoRA's scale if there is one."""
 
 
-def flatten(projections: Sequence[Projection]) -> tuple[list[Spec], list[Tensor | None]]:
-    """Take the tensors out, since autograd sees only those that are arguments of their own."""
-    specs, tensors = list[Spec](), list[Tensor | None]()
-    for weight, bias, lora in projections:
-        a, b, scale = lora or (None, None, None)
-        specs.append((weight.with_tensor(None), scale))
-        tensors += weight.tensor, bias, a, b
-    return specs, tensors
+def flatten(projection: Projection) -> tuple[Tensor | None, ...]:
+    """List the tensors in the order of `PerTensor`, since autograd sees only those that are arguments of their own."""
+    weight, bias, lora = projection
+    return (weight.tensor, bias, None, None) if lora is None else (weight.tensor, bias, lora.a, lora.b)
 
 
-def unflatten(specs: Sequence[Spec], tensors: Sequence[Any]) -> list[Projection]:
-    return [
-        Projection(weight.with_tensor(each.weight), each.bias, None if scale is None else Lora(each.a, each.b, scale))
-        for (weight, scale), each in zip(specs, by_projection(tensors), strict=True)
-    ]
+def spec_of(projection: Projection) -> Spec:
+    return projection.weight.with_tensor(None), None if projection.lora is None else projection.lora.scale
+
+
+def unflatten(spec: Spec, tensors: Sequence[Any]) -> Projection:
+    (kind, scale), (weight, bias, a, b) = spec, tensors
+    return Projection(kind.with_tensor(weight), bias, None if scale is None else Lora(a, b, scale))
 
 
 def by_projection(values: Sequence[Any]) -> list[PerTensor]:
-    """Group values that are in the order of `flatten`'s tensors."""
+    """Group values that are in the order of several projections' tensors."""
     return list(map(PerTensor, *[iter(values)] * len(PerTensor._fields)))
 
 
@@ -107,64 +105,58 @@ def grad_input(projections: Sequence[Projection], dys: Sequence[Tensor], dxas: S
 
 def linear(x: Tensor, projection: Projection, guard: VersionGuard | None = None) -> Tensor:
     """Apply the projection as one autograd node. `guard` is checked before x is used for a gradient."""
-    specs, tensors = flatten([projection])
-    return apply_saving_first(_Linear, x, guard, specs, *tensors)
+    return apply_saving_first(_apply_linear, x, guard, projection, *flatten(projection))
 
 
 def project_together(x: Tensor, projections: Sequence[Projection], guard: VersionGuard | None) -> list[LoraOutput]:
     """Apply `project` for each projection, as one autograd node that adds up their gradients of x."""
-    specs, tensors = flatten(projections)
-    outputs = _Together.apply(x, guard, specs, *tensors)
-    return list(map(with_lora, outputs[: len(specs)], outputs[len(specs) :], projections))
+    outputs = _apply_together(x, guard, projections, *[tensor for each in projections for tensor in flatten(each)])
+    return list(map(with_lora, outputs[: len(projections)], outputs[len(projections) :], projections))
 
 
 def rows(tensor: Tensor | None) -> Any:
-    return None if tensor is None else as_matrix(tensor)
-
-
-def _keep(ctx: Any, x: Tensor, guard: Any, specs: list[Spec], needs: Sequence[bool]) -> Tensor | None:
-    """Put on `ctx` what is no tensor, and return x if a gradient will need it."""
-    ctx.specs, ctx.needs, ctx.shape, ctx.device = specs, by_projection(needs), x.shape, x.device
-    needs_x = any(each.weight or each.a for each in ctx.needs)
-    ctx.guard = guard if needs_x else None
-    return x if needs_x else None
+    return None if tensor is None else tensor.reshape(-1, tensor.shape[-1])
 
 
 class _Linear(torch.autograd.Function):
     """Also returns xa, so that a second derivative can reach x through it without x being saved."""
 
     @staticmethod
-    def forward(ctx: Any, later: Deferred, x: Tensor, guard: Any, specs: list[Spec], *tensors: Any) -> Any:
-        ((weight, bias, lora),) = (projection,) = unflatten(specs, tensors)
-        xa = None if lora is None else F.linear(x, lora.a)
-        ctx.dtype = x.dtype
+    def forward(ctx: Any, later: Deferred, x: Tensor, guard: Any, projection: Projection, *tensors: Any) -> Any:
+        (weight, bias, lora), needs = projection, PerTensor(*ctx.needs_input_grad[4:])
+        xa, needs_x = None if lora is None else F.linear(x, lora.a), needs.weight or needs.a
+        ctx.device, ctx.call = x.device, (spec_of(projection), needs, x.shape, x.dtype, guard if needs_x else None)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(_keep(ctx, x, guard, specs, ctx.needs_input_grad[4:]), xa, *tensors)
+        ctx.save_for_backward(x if needs_x else None, xa, *tensors)
         y = now_or_later(later, lambda: total(with_lora(weight.forward(x, bias), xa, projection)), x, weight.outputs)
         return y, xa
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, dy: Any, dxa: Tensor | None) -> Any:
-        if ctx.guard is not None:
-            ctx.guard.check()
+        spec, needs, shape, dtype, guard = ctx.call
+        if guard is not None:
+            guard.check()
         x, xa, *tensors = ctx.saved_tensors
-        (projection,) = unflatten(ctx.specs, tensors)
+        projection = unflatten(spec, tensors)
         if dy is None:  # A second derivative has reached only xa.
-            dy = torch.zeros(*ctx.shape[:-1], projection.weight.outputs, dtype=ctx.dtype, device=ctx.device)
-        dy = as_matrix(dy)
-        dxa = grad_xa(projection, dy) if dxa is None else grad_xa(projection, dy) + as_matrix(dxa)
-        dx = grad_input([projection], [dy], [dxa]).view(ctx.shape) if ctx.needs_input_grad[1] else None
-        return None, dx, None, None, *grad_tensors(projection, ctx.needs[0], rows(x), rows(xa), dy, dxa)
+            dy = torch.zeros(*shape[:-1], projection.weight.outputs, dtype=dtype, device=ctx.device)
+        dy = rows(dy)
+        dxa = grad_xa(projection, dy) if dxa is None else grad_xa(projection, dy) + rows(dxa)
+        dx = grad_input([projection], [dy], [dxa]).view(shape) if ctx.needs_input_grad[1] else None
+        return None, dx, None, None, *grad_tensors(projection, needs, rows(x), rows(xa), dy, dxa)
 
 
 class _Together(torch.autograd.Function):
     """Returns every base and then every xa. Whoever adds the update gives B its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, guard: Any, specs: list[Spec], *tensors: Any) -> Any:
-        ctx.save_for_backward(_keep(ctx, x, guard, specs, ctx.needs_input_grad[3:]), *tensors)
-        outputs = [project(x, each) for each in unflatten(specs, tensors)]
+    def forward(ctx: Any, x: Tensor, guard: Any, projections: Sequence[Projection], *tensors: Any) -> Any:
+        ctx.specs, ctx.needs = list(map(spec_of, projections)), by_projection(ctx.needs_input_grad[3:])
+        needs_x = any(each.weight or each.a for each in ctx.needs)
+        ctx.shape, ctx.device, ctx.guard = x.shape, x.device, guard if needs_x else None
+        ctx.save_for_backward(x if needs_x else None, *tensors)
+        outputs = [project(x, each) for each in projections]
         return *[each.base for each in outputs], *[each.xa for each in outputs]
 
     @staticmethod
@@ -173,9 +165,12 @@ class _Together(torch.autograd.Function):
         if ctx.guard is not None:
             ctx.guard.check()
         (x, *tensors), matrices = ctx.saved_tensors, list(map(rows, gradients))
-        projections, dtensors = unflatten(ctx.specs, tensors), list[Any]()
+        projections, dtensors = list(map(unflatten, ctx.specs, by_projection(tensors))), list[Any]()
         dys, dxas = matrices[: len(projections)], matrices[len(projections) :]
         for projection, needs, dy, dxa in zip(projections, ctx.needs, dys, dxas, strict=True):
             dtensors += grad_tensors(projection, needs._replace(b=False), rows(x), None, dy, dxa)
         dx = grad_input(projections, dys, dxas).view(ctx.shape) if ctx.needs_input_grad[0] else None
         return dx, None, None, *dtensors
+
+
+_apply_linear, _apply_together = direct_apply(_Linear), direct_apply(_Together)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
+from logitless.compat.autograd import direct_apply
 from logitless.kernels.tiles import WIDEST_NORM
 from logitless.ops import checks
 from logitless.ops.backend import has_kernels, is_traced, upcast
@@ -56,7 +57,7 @@ def normalise(x: Tensor, weight: Tensor | None, norm: Norm, residual: Tensor | N
     if is_traced():
         y, total = formula(x, weight, norm, residual)
     else:
-        y, total = _Normalise.apply(_in_whole_rows(x), weight, norm, residual)
+        y, total = _apply(_in_whole_rows(x), weight, norm, residual)
     return y if residual is None else (y, total)
 
 
@@ -122,3 +123,6 @@ class _Normalise(torch.autograd.Function):
         else:
             dx, dweight = _gradients(x, weight, dy, dtotal, norm, trains)
         return dx, dweight, None, dx if ctx.needs_input_grad[3] else None
+
+
+_apply = direct_apply(_Normalise)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from logitless.compat.autograd import direct_apply
 from logitless.ops import checks
 from logitless.ops.backend import has_kernels, is_traced, upcast
 
@@ -67,7 +68,7 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -
     if not rotation.heads_first:
         q, k = rotate(q.transpose(1, 2), k.transpose(1, 2), cos, sin, rotation._replace(heads_first=True))
         return q.transpose(1, 2), k.transpose(1, 2)
-    return _Rotate.apply(q, k, cos, sin, rotation)
+    return _apply(q, k, cos, sin, rotation)
 
 
 def formula(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation, backward: bool = False) -> Any:
@@ -116,3 +117,6 @@ class _Rotate(torch.autograd.Function):
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> Any:
         cos, sin = ctx.saved_tensors
         return *_rotate_pair(dq, dk, cos, sin, ctx.back, backward=True), None, None, None
+
+
+_apply = direct_apply(_Rotate)

@@ -1,6 +1,7 @@
 """What the layer ops save for the backward pass, and when."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitless.compat.autograd import count_dispatch_modes, is_in_backward, may_hook_saving, version
+from logitless.compat.autograd import count_dispatch_modes, has_saving_hooks, is_in_backward, may_hook_saving, version
 from logitless.ops.backend import autocast_dtype
 
 Compute = Callable[[], Tensor]
@@ -16,15 +17,15 @@ Deferred = list[Compute] | None
 """Where a Function leaves its last step undone, or None if it is to finish."""
 
 
-def apply_saving_first(function: Any, *arguments: Any) -> Tensor:
-    """Apply a Function whose first output comes from `now_or_later`, and return that output.
+def apply_saving_first(apply: Callable[..., Any], *arguments: Any) -> Tensor:
+    """Call the `apply` of a Function whose first output comes from `now_or_later`, and return that output.
 
     Checkpointing stops recomputing at the last tensor saved, but a Function saves only when its forward has ended. So
     in a recomputation the Function defers its output, and a second one computes it, if checkpointing has not stopped
     by then. Selective checkpointing, which is a dispatch mode, must see the same ops in both passes.
     """
     later: Deferred = [] if is_in_backward() or count_dispatch_modes() else None
-    output = function.apply(later, *arguments)[0]
+    output = apply(later, *arguments)[0]
     return _Fill.apply(output, later[0]) if later else output
 
 
@@ -106,13 +107,14 @@ class VersionGuard:
 
     def __init__(self, tensor: Tensor, kind: str) -> None:
         self.kind, self.version = kind, version(tensor)
-        if self.version is not None:
-            # It shares the tensor's version counter, but not its memory.
-            self.alias = tensor.detach()
-            self.alias.data = tensor.new_empty(0)
+        self.watched: Callable[[], Tensor | None] = weakref.ref(tensor)  # Without hooks, autograd keeps it alive.
+        if self.version is not None and has_saving_hooks():
+            alias = tensor.detach()  # It shares the tensor's version counter, and is then rid of its memory.
+            alias.data = tensor.new_empty(0)
+            self.watched = lambda: alias
 
     def check(self) -> None:
-        if self.version is not None and version(self.alias) != self.version:
+        if (tensor := self.watched()) is not None and version(tensor) != self.version:
             raise RuntimeError(
                 f"logitless: the input of {self.kind} was changed in place, and its backward pass needs it as it was. "
                 f"Change a copy, or leave {self.kind!r} out of the `layers` given to logitless.patch."
