@@ -48,7 +48,8 @@ class Snapshot:
     def contents(self, container: dict[Any, Any] | list[Any]) -> list[Any]:
         """Note every entry and that there are no more, and return the values."""
         self.size(container)
-        return [self.item(container, key) for key in (range(len(container)) if type(container) is list else container)]
+        keys = range(len(container)) if isinstance(container, list) else list(container.keys())
+        return [self.item(container, key) for key in keys]
 
     def class_attribute(self, cls: type, name: str) -> Any:
         """Note what `name` means on the class, inherited or not, and return it unbound or None."""

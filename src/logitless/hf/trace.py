@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from logitless.hf.hooks import Trust, origin
 from logitless.hf.snapshot import Snapshot
@@ -95,7 +96,7 @@ class _Walk:
         """Note what the code can read on `value`, and return where that leads."""
         snapshot = self.snapshot
         if isinstance(value, nn.Module):
-            return snapshot.attributes(value, self.names)
+            return () if isinstance(value, ScriptModule) else snapshot.attributes(value, self.names)
         if isinstance(value, types.ModuleType):
             is_known = value.__name__.partition(".")[0] in sys.stdlib_module_names
             return () if is_known else self.namespace(value, value.__name__)

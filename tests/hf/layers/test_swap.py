@@ -83,10 +83,15 @@ def test_a_global_hook_still_sees_the_activation():
         tiny.assert_same_step(stock, patched, fused=False)
 
 
-def test_a_scripted_module_is_passed_by():
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_a_scripted_module_is_passed_by(patch_first):
     stock, patched = tiny.model(), tiny.model()
+    if patch_first:
+        logitless.patch(patched)
     patched.model.layers[0].mlp.act_fn = torch.jit.script(nn.SiLU())
-    logitless.patch(patched)
+    patched.model.layers[1].mlp.down_proj = torch.jit.script(patched.model.layers[1].mlp.down_proj)
+    if not patch_first:
+        logitless.patch(patched)
     tiny.assert_same_step(stock, patched)
 
 
