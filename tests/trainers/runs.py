@@ -106,7 +106,7 @@ def assert_same_training(patched, stock, *, ranks=1, steps=3, evaluations=0, eng
     for rank, (got, want) in enumerate(zip(patched.ranks, stock.ranks, strict=True)):
         assert got["engines"] == want["engines"] == set(engines), f"{got['engines']} and {want['engines']}"
         ((fused_calls, fallbacks, layers, report),) = got["reports"]
-        assert layers == {"rms_norm", "rope", "swiglu"}, report
+        assert layers == {"rms_norm", "rope", "swiglu"} | ({"lora"} if "LoraModel" in engines else set()), report
         assert (fused_calls, fallbacks) == (steps + evaluations, {}) and not want["reports"], report
         assert (len(got["losses"]), len(got["eval_losses"])) == (steps, evaluations)
         for kind in ("losses", "eval_losses"):

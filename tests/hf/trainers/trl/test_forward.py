@@ -122,6 +122,23 @@ def test_unknown_internals(monkeypatch, kind, move, reason):
         runs.run(kind, strict)
 
 
+def test_a_trl_from_before_its_own_head_is_given_logits(monkeypatch):
+    class OlderTrainer(transformers.Trainer):
+        __module__ = "trl.trainer.older"
+
+        def compute_loss(self, model, inputs, **_):
+            output = model(**inputs)
+            return output.loss + output.logits.square().mean()
+
+    monkeypatch.delattr(utils, "add_fused_lm_head")
+    stock, patched, report = tiny.twins()
+    arguments = transformers.TrainingArguments("out", max_steps=2, use_cpu=True, report_to=[], save_strategy="no")
+    want = OlderTrainer(stock, arguments, train_dataset=ROWS).train().training_loss
+    with pytest.warns(FallbackWarning, match=r"the trainers of TRL 1.* read the logits \(upgrade"):
+        got = OlderTrainer(patched, arguments, train_dataset=ROWS).train().training_loss
+    assert got == pytest.approx(want, rel=1e-5) and (report.fused_calls, report.calls_with_logits) == (0, 2)
+
+
 def test_a_later_change_to_trainer_still_reaches_trl(monkeypatch):
     model = runs.saved_model()
     logitless.patch(model)
