@@ -6,11 +6,19 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from torch.utils.data import RandomSampler
 from transformers import Trainer
 
 
 class CheckpointingTrainer(Trainer):
     """Runs code around the writing of a checkpoint. Trainer's callbacks come only after older ones are deleted."""
+
+    shuffler: Any = None
+    """A sampler to use where Trainer would shuffle the rows at random."""
+
+    def _get_train_sampler(self, *arguments: Any, **options: Any) -> Any:
+        stock = super()._get_train_sampler(*arguments, **options)
+        return self.shuffler if self.shuffler is not None and isinstance(stock, RandomSampler) else stock
 
     def checkpointing(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -75,6 +75,7 @@ class Settings:
     trust_remote_code: bool = False
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     patch: bool = True
+    unpad: bool = True
     guard: Limits | bool = True
     engine: Literal["auto", "fsdp", "zero2", "zero3", "ulysses"] = "auto"
     sequence_parallel: int | None = None

@@ -32,7 +32,7 @@ from logitless.finetune.run.progress import (
     logged,
     plot_curves,
 )
-from logitless.finetune.run.resume import Resumption, settings_of
+from logitless.finetune.run.resume import HISTORIES, Resumption, settings_of
 from logitless.finetune.run.trainer import RunTrainer
 from logitless.finetune.tasks.sft import build_trainer
 
@@ -76,7 +76,7 @@ def run(config: Config, checked: Checked, args: Any, output: Output, display: Di
     transformers.set_seed(args.seed)  # LoRA's initial weights are random.
     model, new_stops = load_model(config, args, checked.tokenizer, checked.new_rows, checked.data.stop_tokens)
     display.say(describe_model(config, model, args))
-    report = logitless.patch(model, precision=config.precision) if config.patch else None
+    report = logitless.patch(model, precision=config.precision, unpad=config.unpad) if config.patch else None
     trainer = build_trainer(config, model, checked.tokenizer, checked.data, args)
     check_engine(config, trainer)
     trainer.output, trainer.settings = output, settings_of(config, model, checked.data, args)
@@ -149,8 +149,11 @@ def starting_point(trainer: RunTrainer, display: Display) -> Path | None:
         resumption = Resumption(checkpoint, trainer.settings)
         display.say(*resumption.check(steps, args.ignore_data_skip), f"Resuming from {checkpoint}")
         trainer.add_callback(resumption)
+        if not resumption.saved.get(HISTORIES):
+            trainer.shuffler = None  # The run goes on in the order that it began in.
     elif trainer.output.resume:
         display.say("There is no checkpoint yet, so starting at step 0")
+    trainer.settings[HISTORIES] = trainer.shuffler is not None
     return checkpoint
 
 

@@ -41,6 +41,7 @@ SAMPLING = ("train_sampling_strategy", "group_by_length", "dataloader_drop_last"
 SAMPLES, EVALUATION = "checksum of the samples", "checksum of the evaluation data"
 # Trainer skips as many batches as it had taken, which are other samples once one of these has changed.
 ORDER = (SAMPLES, "number of rows", "batch size", "seed", "sequence_parallel", *SAMPLING)
+HISTORIES = "histories in one batch"
 NOT_OF_THE_ADAPTER = ("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping")
 START_ANEW = "start a new run with --overwrite or another output_dir"
 
@@ -92,6 +93,7 @@ class Resumption(TrainerCallback):
         self.checkpoint, seal = checkpoint, read_seal(checkpoint)
         self.is_current = seal.get("format") == FORMAT
         saved = ({} if self.is_current else first_format.recorded_settings(checkpoint)) | seal.get("settings", {})
+        self.saved = saved
         self.changes = {
             key: f"{key} ({saved[key]}, now {value})" if key != "model" else "model (its weights or its config differ)"
             for key, value in settings.items()

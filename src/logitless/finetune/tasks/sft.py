@@ -3,11 +3,13 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import TrainerCallback
 
 from logitless.finetune.config import Config
 from logitless.finetune.data.build import Data
+from logitless.finetune.data.histories import HistorySampler, related
 from logitless.finetune.data.samples import IGNORE
 from logitless.finetune.errors import InputError
 from logitless.finetune.parallel import ulysses
@@ -31,9 +33,22 @@ def build_trainer(config: Config, model: Any, tokenizer: Any, data: Data, args: 
     )
     if config.packing:
         trainer.add_callback(IsolationProbe(trainer, list(data.uses["input"])[:64]))
+    elif group == 1:
+        trainer.shuffler = history_sampler(trainer, data)
     if group > 1:
         ulysses.make_resumable(trainer, group)
     return trainer
+
+
+def history_sampler(trainer: TargetMeanTrainer, data: Data) -> HistorySampler | None:
+    """Return None if no samples share a history. This ignores `unpad`, which must not change what a run learns."""
+    args, rows = trainer.args, trainer.train_dataset
+    if args.train_batch_size == 1 or rows is None or np.diff(rows.data["document"].to_numpy()).all():
+        return None
+    sizes = list(map(len, related(data.samples("train"))))
+    seed = args.seed if args.data_seed is None else args.data_seed
+    sampler = HistorySampler(sizes, args.train_batch_size, seed, lambda: int(trainer.state.epoch or 0))
+    return sampler if len(sizes) < len(rows) else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,9 +73,12 @@ class Collator:
         }
         if not self.by_position:
             return batch | {"attention_mask": padded([[1] * len(row["input_ids"]) for row in rows], 0)}
-        # The padding continues the row's last sample, which cannot attend to what follows it.
-        lengths = [[*row["lengths"][:-1], width - sum(row["lengths"][:-1])] for row in rows]
-        positions = torch.stack([torch.cat([torch.arange(length) for length in each]) for each in lengths])
+        # Padding at position 0 is one token over and over, which is computed once. Ulysses needs positions that rise,
+        # so there the padding continues the row's last sample, which cannot attend to what follows it.
+        lengths = [row["lengths"] for row in rows]
+        if self.multiple > 1:
+            lengths = [[*each[:-1], width - sum(each[:-1])] for each in lengths]
+        positions = padded([[at for length in each for at in range(length)] for each in lengths], 0)
         return batch | {"position_ids": positions, "use_cache": False}
 
 
