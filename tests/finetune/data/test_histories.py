@@ -15,7 +15,8 @@ from tests.finetune.tiny import curve, record_reports, succeed, write_rows
 
 # As a reasoning model's does, it drops a part of an answer once that is history.
 FORGETFUL = (
-    "{% for m in messages %}{{ m.role }}: {{ m.content if loop.last else m.content.split('</think>')[-1] }}{{ eos_token }}"
+    "{% for m in messages %}{{ m.role }}: "
+    "{{ m.content if loop.last else m.content.split('</think>')[-1] }}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
 )
 

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from logitless.finetune.model.new_tokens import NEAR_ZERO
+from logitless.hf.backbone.watching import Layout, watch_embedding
 
 # Samples whose largest gradient is below this share of the step's largest are bystanders.
 BLAME_SHARE = 0.1
@@ -19,6 +21,7 @@ class Batch:
     pad_id: int | None  # Its row is zero by design.
     loss: torch.Tensor | None = None
     gradient: torch.Tensor | None = None  # For each token. There is none if the embedding is frozen.
+    slots: torch.Tensor | None = None  # If the batch was unpadded, each position's index in the sizes above.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Recorder:
         self.losses: list[torch.Tensor] = []
         self.hooks = [model.register_forward_hook(self.after_model)]
         if hasattr(model, "get_input_embeddings"):
-            self.hooks.append(model.get_input_embeddings().register_forward_hook(self.after_embedding))
+            self.hooks.append(watch_embedding(model.get_input_embeddings(), self.after_embedding))
 
     def remove(self) -> None:
         for hook in self.hooks:
@@ -45,11 +48,13 @@ class Recorder:
         self.batches, self.losses = [], []
 
     @torch.compiler.disable
-    def after_embedding(self, module: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        if not (torch.is_grad_enabled() and inputs and inputs[0].dim() == 2):
+    def after_embedding(self, module: Any, ids: torch.Tensor, output: Any, layout: Layout | None) -> None:
+        if not (torch.is_grad_enabled() and ids.dim() == 2):
             return
         norms = torch.linalg.vector_norm(output.detach(), dim=-1)
-        batch = Batch(inputs[0], norms, getattr(module, "padding_idx", None))
+        batch = Batch(ids, norms, getattr(module, "padding_idx", None))
+        if layout is not None:
+            batch.ids, batch.slots = layout
         self.batches.append(batch)
 
         def keep_size(gradient: torch.Tensor) -> None:
@@ -67,7 +72,26 @@ class Recorder:
                 self.batches[-1].loss = self.losses[-1]
 
     def suspects(self) -> list[Suspect]:
-        return [suspect(batch, row) for batch in self.batches for row in range(len(batch.ids))]
+        return [suspect(batch, row) for batch in map(in_rows, self.batches) for row in range(len(batch.ids))]
+
+
+def in_rows(batch: Batch) -> Batch:
+    """Give an unpadded batch's sizes the shape of its ids."""
+    if batch.slots is None:
+        return batch
+    slots, count = batch.slots.to(batch.embedding.device), batch.embedding.shape[1]
+    embedding = F.pad(batch.embedding[0], (0, 1), value=torch.nan)[slots]  # Padding is no zero row.
+    if batch.gradient is None:
+        return dataclasses.replace(batch, embedding=embedding)
+    sizes = F.pad(batch.gradient[0].float(), (0, 1))[slots].nan_to_num(torch.inf, torch.inf)
+    is_padding = slots == count
+    sizes = sizes.masked_fill(is_padding & (sizes.isinf() | is_padding).all(1, keepdim=True), torch.inf)
+    # A shared prompt has the gradient of all its rows. Where a row's own tokens explain that, the others are cleared.
+    own = sizes.masked_fill(slots.flatten().bincount()[slots] > 1, 0.0).masked_fill(is_padding, 0.0)
+    largest = own.amax(1, keepdim=True)
+    is_explained = largest.max() >= BLAME_SHARE * sizes.masked_fill(is_padding, 0.0).max()
+    is_cleared = is_explained & (largest < BLAME_SHARE * largest.max())
+    return dataclasses.replace(batch, embedding=embedding, gradient=torch.where(is_cleared, own, sizes))
 
 
 def suspect(batch: Batch, row: int) -> Suspect:

@@ -13,6 +13,7 @@ from logitless.hf import binding
 from logitless.hf.backbone import attention, flat
 from logitless.hf.backbone.batch import Batch, Form, read_batch, tokens_of
 from logitless.hf.backbone.probe import Recipe, probe
+from logitless.hf.backbone.watching import Layout
 from logitless.hf.errors import Unsupported
 from logitless.hf.head.call import Call
 from logitless.hf.hooks import Trust, origin, require_unhooked
@@ -35,6 +36,7 @@ def unpad(model: Any, state: State, call: Call, inputs: dict[str, Any]) -> None:
     try:
         if state.options.unpads and (flat_batch := _flat_batch(model, call, inputs, state.memo)) is not None:
             inputs[flat.RUN] = flat_batch
+            call.layout = None if inputs.get("input_ids") is None else Layout(inputs["input_ids"], flat_batch.slots)
     except Unsupported as error:
         report.count(report.padded_calls, str(error))
     report.count_tokens(call.aligned.numel(), None if flat_batch is None else len(flat_batch.sources))

@@ -64,6 +64,8 @@ class Call:
     loss: torch.Tensor | None = None
     """The head's loss, without any term that the model adds to it."""
     loss_node: Any = None
+    layout: Any = None
+    """The `Layout` of a call whose ids are unpadded."""
 
     def __post_init__(self) -> None:
         self.labels_version = version(self.labels)
