@@ -86,6 +86,6 @@ def made_after(node: Any, other: Any) -> bool:
 
 def tensors_in(value: Any) -> list[Tensor]:
     """List the tensors in nested tuples, lists and dicts."""
-    if isinstance(value, dict | tuple | list):
+    if isinstance(value, (dict, tuple, list)):  # torch 2.8 cannot trace a union of types.
         return [leaf for each in (value.values() if isinstance(value, dict) else value) for leaf in tensors_in(each)]
     return [value] if torch.is_tensor(value) else []

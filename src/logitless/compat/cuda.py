@@ -17,5 +17,5 @@ def has_scaled_mm() -> bool:
     return hasattr(torch, "_scaled_mm")
 
 
-def scaled_mm(*operands: torch.Tensor, **options: Any) -> None:
+def scaled_mm(*operands: Any, **options: Any) -> None:
     torch._scaled_mm(*operands, **options)

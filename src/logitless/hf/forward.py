@@ -67,7 +67,7 @@ def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"skip_logits must be True, False or None, not {options.skip_logits!r}")
     if options.skip_logits is False:
         state.logits_were_asked_for = True
-    named = dict(zip(state.positional, args, strict=False))
+    named = state.name_arguments(args)
     inputs = {**named, **kwargs}
     if inputs.get("labels") is None and inputs.get("shift_labels") is None:
         if options.skip_logits:

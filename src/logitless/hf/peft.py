@@ -65,7 +65,7 @@ def require_unhooked_factors(layer: Any, names: Sequence[str], trust: Trust, sna
 
 def scale(layer: Any, name: str) -> float:
     """Read an adapter's scaling, which schedules and `rescale_adapter_scale` change between calls."""
-    if not isinstance(value := layer.scaling[name], int | float):
+    if not isinstance(value := layer.scaling[name], (int, float)):
         raise Unsupported("LoRA's scaling is not a number")
     return float(value)
 

@@ -86,7 +86,7 @@ class Scoring:
     scratch_bytes: int | None = None
 
     def run(self, model: Any, state: State, args: tuple[Any, ...], inputs: dict[str, Any]) -> TokenScores:
-        named = dict(zip(state.positional, args, strict=False))
+        named = state.name_arguments(args)
         if len(named | inputs) == len(args) + len(inputs):  # Or else the forward is left to say what is wrong.
             args, inputs = (), named | inputs
         labels, shifts = _take_labels(inputs, state)

@@ -46,6 +46,10 @@ class State:
         self.key = str(next(_KEYS))  # Text, since torch.compile makes a number that changes symbolic.
         _STATES[self.key] = self
 
+    def name_arguments(self, args: tuple[Any, ...]) -> dict[str, Any]:
+        """Name the forward's positional arguments. torch 2.8 cannot trace a `zip` of unequal lengths."""
+        return {name: args[at] for at, name in enumerate(self.positional[: len(args)])}
+
     def examine(self, kind: CallKind | None = None) -> Verdict:
         """Find out whether this kind of call can be fused now."""
         kind = kind or CallKind()

@@ -70,7 +70,9 @@ def _is_followed(module: str) -> bool:
         return module.startswith(("torch.nn.modules.", "torch.nn.functional")) and module != nn.Module.__module__
     if package == "transformers":
         return not module.startswith("transformers.utils.") and not module.endswith(".configuration_utils")
-    return package != "logitless" and package not in sys.stdlib_module_names and not package.startswith("namedtuple_")
+    # typing_extensions replaces parts of typing, which torch calls.
+    is_python = package in sys.stdlib_module_names or package.startswith(("namedtuple_", "typing_extensions"))
+    return package != "logitless" and not is_python
 
 
 class _Walk:

@@ -28,7 +28,7 @@ def check_shape(name: str, value: Tensor, *shapes: tuple[int, ...]) -> None:
 
 
 def check_number(name: str, value: float, *, positive: bool = False, below: float = math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float):
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not 0 <= value < below or (positive and value == 0):
         raise ValueError(f"{name} must lie in {'(' if positive else '['}0, {below}), not {value!r}")

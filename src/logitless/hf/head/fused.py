@@ -96,5 +96,5 @@ def _head(call: Call, hidden: Tensor, weight: Any, bias: Any) -> Head:
     if lora is not None:
         lora = lora[0].reshape(*shape, -1), lora[1]
     hidden = sharding.whole(hidden).reshape(*shape, hidden.shape[-1])
-    scale, softcap, width = call.transform[:3]
+    scale, softcap, width = call.transform.scale, call.transform.softcap, call.transform.width
     return Head(hidden, weight, bias, lora=lora, scale=scale, softcap=softcap, width=width, shard=shard)
