@@ -35,6 +35,8 @@ class Row:
     """How long the GPU works in a step."""
     kernels_ms: dict[str, float] = field(default_factory=dict)
     """The kernels that take the most of that."""
+    recording_s: float | None = None
+    """The part of the warm-up that went into recording CUDA graphs."""
     warm_up_s: float | None = None
     """What the untimed steps took beyond their steady time: compiling, and recording graphs."""
     tokens_given: int | None = None

@@ -52,7 +52,8 @@ def remove(model: nn.Module) -> None:
     if STATE in vars(model):
         report = state_of(model).report
         report.fused, report.head, report.expected_route, report.precision = False, "unpatched", None, "exact"
-        report.unpad = False
+        report.unpad = report.graphs = False
+        report.recorded_sizes, report.graph_bytes = [], 0
     restore_layers(model)
     for module in model.modules():
         if module is model or STATE not in vars(module):
@@ -87,7 +88,8 @@ def _fuse_head(model: Any, state: State) -> None:
     binding.bind(model, forward)
     report = state.report
     report.fused, report.strict, report.precision = True, state.options.strict, state.options.precision
-    report.unpad = state.options.unpads
+    report.unpad, report.graphs = state.options.unpads, state.options.graphs
+    report.recorded_sizes, report.graph_bytes = [], 0
 
 
 def _refuse(state: State, reason: str) -> None:

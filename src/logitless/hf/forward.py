@@ -8,7 +8,7 @@ import torch
 
 from logitless.compat.modules import is_replica
 from logitless.hf import binding, peft
-from logitless.hf.backbone.unpad import unpad
+from logitless.hf.backbone.graphs.replay import plan_backbone
 from logitless.hf.context import during, local
 from logitless.hf.errors import UnsupportedModelError
 from logitless.hf.head.call import Call, Request, next_tokens
@@ -82,7 +82,7 @@ def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
             raise UnsupportedModelError(f"use_token_scaling=True cannot reach the loss of this {state.report.model}")
         return _run(model, None, args, kwargs)
     as_tuple = _asks_for_tuple(model, inputs)
-    unpad(model, state, call, inputs)
+    plan_backbone(model, state, call, inputs)
     output = _finish(_run(model, call, (), inputs), call, options)
     return output.to_tuple() if as_tuple else output
 

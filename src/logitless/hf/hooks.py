@@ -34,6 +34,8 @@ class Trust(enum.Enum):
     """They also move activations, and the placeholder serves them as logits do."""
     ANY_SHAPE = (*_ENGINES, *_RECORDERS, "trl.models.activation_offloading")
     """They treat a tensor the same whatever its shape, so a batch can be given to them as one flat row."""
+    REPLAY = (*_RECORDERS, "accelerate.hooks")
+    """They do the same on every call while the weights are on one device, so a graph may skip them."""
     LIBRARIES = tuple(f"{name}." for name in _LIBRARIES)
     """They neither compute with a tensor that passes through them nor keep its gradient."""
     TORCH = ("torch", "deepspeed.")

@@ -15,6 +15,7 @@ class PatchOptions:
     strict: bool = False
     precision: str = "exact"
     unpad: bool | None = None
+    graphs: bool = False
     # The rest are set only through Liger's switches.
     logits_in_eval: bool = False
     """Whether `skip_logits` defaults to False in evaluation mode."""
@@ -26,7 +27,7 @@ class PatchOptions:
     """Whether the hooks of `guards.py` are on the backbone."""
 
     def __post_init__(self) -> None:
-        for name in ("head", "strict"):
+        for name in ("head", "strict", "graphs"):
             if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
         if not isinstance(self.unpad, bool | None):
@@ -36,7 +37,7 @@ class PatchOptions:
 
     @property
     def unpads(self) -> bool:
-        return bool(self.layers) if self.unpad is None else self.unpad
+        return bool(self.layers or self.graphs) if self.unpad is None else self.unpad
 
 
 def chosen_kinds(layers: Any) -> frozenset[str]:

@@ -24,6 +24,7 @@ def patch(
     strict: bool = False,
     precision: str = "exact",
     unpad: bool | None = None,
+    graphs: bool = False,
 ) -> Report:
     """Make this one model compute its loss without logits and run faster layers, in place, and report what was fused.
 
@@ -31,13 +32,17 @@ def patch(
     that cannot be fused stays stock, with one warning; with `strict` it raises UnsupportedModelError, now or on the
     call. `layers` may list some of "rms_norm", "rope", "swiglu", "geglu" and "lora". `precision="fp8"` runs most of
     the head's backward matmuls in FP8, on calls that gain from it. `unpad` has fused calls skip padding and compute
-    a shared prompt once; None means on, unless `layers` is False.
+    a shared prompt once; None means on, unless `layers` is False. `graphs` replays the decoder of such calls as
+    CUDA graphs, where the host is the bottleneck.
     Patching again brings the same report up to date.
     """
     if unpad is True and head is False:
         raise ValueError("unpad=True is for calls with a fused head, and head=False leaves that stock")
+    if graphs is True and (head is False or unpad is False):
+        raise ValueError("graphs=True replays fused calls on one flat row, so it needs both head and unpad")
     given: dict[str, Any] = {"head": head, "layers": chosen_kinds(layers), "strict": strict, "precision": precision}
-    report = patch_with(model, dataclasses.replace(options_of(model), **given, unpad=unpad, logits_in_eval=False))
+    given |= {"unpad": unpad, "graphs": graphs, "logits_in_eval": False}
+    report = patch_with(model, dataclasses.replace(options_of(model), **given))
     report.ran_in_fp8 = None
     return report
 

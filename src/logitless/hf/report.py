@@ -1,10 +1,12 @@
 """What a patch fused, what it left stock, and what has happened on the calls since."""
 
+import contextlib
 import itertools
 import re
 import threading
 import warnings
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +20,8 @@ _LOCK = threading.Lock()
 _FP8_OUTCOMES = {None: "fp8 is asked for", True: "fp8", False: "exact, though fp8 is asked for"}
 _KEYS = itertools.count()
 _REPORTS: weakref.WeakValueDictionary[int, "Report"] = weakref.WeakValueDictionary()
+LayerCounts = list[tuple[dict[str, int], str, int]]
+"""Amounts to add to entries of the layers' counts."""
 
 
 @dataclass(eq=False)
@@ -77,6 +81,16 @@ class Report:
     unpadded_calls: int = 0
     padded_calls: dict[str, int] = field(default_factory=dict)
     """How many calls could not be unpadded, for each reason. A compiled call counts only when it is compiled."""
+    graphs: bool = False
+    """Whether the decoder is to be replayed as CUDA graphs."""
+    replayed_calls: int = 0
+    eager_calls: dict[str, int] = field(default_factory=dict)
+    """How many uncompiled fused calls were not replayed, for each reason."""
+    recorded_sizes: list[int] = field(default_factory=list)
+    """The token count of each recording that is kept now."""
+    recording_seconds: float = 0.0
+    graph_bytes: int = 0
+    """The GPU memory that the recordings reserve."""
 
     def __post_init__(self) -> None:
         self._key = next(_KEYS)
@@ -87,7 +101,7 @@ class Report:
         self.__post_init__()  # A copy counts its own calls.
 
     def __str__(self) -> str:
-        rows = [*self._head_rows(), *self._layer_rows(), *self._unpad_rows(), *self._call_rows()]
+        rows = [*self._head_rows(), *self._layer_rows(), *self._unpad_rows(), *self._graph_rows(), *self._call_rows()]
         rows += [("note", each) for each in self.notes]
         return "\n".join([f"logitless: {self.model}", *(f"  {name:9}{text}" for name, text in rows)])
 
@@ -113,6 +127,16 @@ class Report:
             return [("unpad", "on" if self.unpad else "off")] if self.fused else []
         rows = [("unpad", f"computed {self.tokens_computed:,} of {self.tokens_given:,} tokens")]
         return rows + [("", f"not unpadded: {count} x {reason}") for reason, count in self.padded_calls.items()]
+
+    def _graph_rows(self) -> list[tuple[str, str]]:
+        calls = self.replayed_calls + sum(self.eager_calls.values())
+        if not self.graphs or not calls:
+            return [("graphs", "on")] if self.graphs else []
+        text = f"replayed {self.replayed_calls} of {calls} calls"
+        if self.recorded_sizes:
+            text += f", from {len(self.recorded_sizes)} recordings in {_in_units(max(self.graph_bytes, 1))}"
+        text += f"; recording took {self.recording_seconds:.1f} s" if self.recording_seconds else ""
+        return [("graphs", text), *(("", f"eager: {count} x {reason}") for reason, count in self.eager_calls.items())]
 
     def _call_rows(self) -> list[tuple[str, str]]:
         rows = []
@@ -177,6 +201,24 @@ class Report:
         """Add one to an entry of the layers' counts. They give no warning, since a stock layer costs only time."""
         with _LOCK:
             counts[key] = counts.get(key, 0) + 1
+
+    @contextlib.contextmanager
+    def uncounted(self) -> Iterator[LayerCounts]:
+        """Take back the layers' calls within. Afterwards they are in the yielded list, for `add_layer_counts`."""
+        tables = self.layer_calls, self.layer_fallbacks, self.joined_calls, self.unjoined_calls
+        copies, added = [dict(table) for table in tables], LayerCounts()
+        try:
+            yield added
+        finally:
+            for table, before in zip(tables, copies, strict=True):
+                added += [(table, key, more) for key in table if (more := table[key] - before.get(key, 0))]
+                table.clear()
+                table.update(before)
+
+    def add_layer_counts(self, counts: LayerCounts) -> None:
+        with _LOCK:
+            for table, key, more in counts:
+                table[key] = table.get(key, 0) + more
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from logitless.hf import binding
-from logitless.hf.backbone.unpad import unpad
+from logitless.hf.backbone.graphs.replay import plan_backbone
 from logitless.hf.context import during
 from logitless.hf.forward import fusing
 from logitless.hf.head import sharding
@@ -99,7 +99,7 @@ class Scoring:
         call = open_call(model, state, _Request(LossOptions(), scoring=scoring), aligned, inputs)
         if inputs.get("return_dict") is False or not model.config.return_dict:
             inputs["return_dict"] = True
-        unpad(model, state, call, inputs)
+        plan_backbone(model, state, call, inputs)
         output = answered(call, binding.call_inner, model, *args, **inputs)
         if call.watched_head is not None:
             require_no_placeholder(output)

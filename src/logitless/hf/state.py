@@ -37,6 +37,8 @@ class State:
         self.positional = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
         self.adapters: tuple[int, ...] = ()
         """Those that the model had when its layers were swapped."""
+        self.graphs: Any = None
+        """The model's `Graphs`, from the first call that may use them."""
         self.keep_logits = False
         """Set on nn.DataParallel's replicas, whose threads cannot see the caller's wish."""
         self.logits_were_asked_for = False

@@ -25,6 +25,7 @@ def markdown(report: Report) -> str:
                     "Peak GiB": _gib(row.peak_mib),
                     "Reserved GiB": _gib(row.reserved_mib),
                     "Warm-up, s": "" if row.warm_up_s is None else f"{row.warm_up_s:.1f}",
+                    "Of that recording, s": f"{row.recording_s:.1f}" if row.recording_s else "",
                     "Tokens computed": f"{row.tokens_computed} of {row.tokens_given}" if row.tokens_given else "",
                 }
             )

@@ -82,6 +82,8 @@ class Trainee:
         head_ran = report.fused_calls or self.contender.options.get("head") is False
         if not head_ran or set(report.layer_calls) != set(report.fused_layers) or report.layer_fallbacks:
             raise RuntimeError(f"the step was not fused throughout: {report}")
+        if self.contender.options.get("graphs") and not report.replayed_calls:
+            raise Unavailable(f"nothing was replayed: {'; '.join(report.eager_calls)}")
         if report.precision == "fp8" and not report.ran_in_fp8:
             raise Unavailable("; ".join(report.notes))
         return f"{report.route} route" if report.route else ""
@@ -136,6 +138,7 @@ def _measure_steps(trainee: Trainee, steps: int, busy: bool, row: Row) -> None:
     for name, count in trainee.token_counts().items():
         setattr(row, name, round((count - before[name]) / (passes * len(batches))))
     row.report = str(trainee.report or "")
+    row.recording_s = getattr(trainee.report, "recording_seconds", None) or None
     _note_memory(trainee, batches, row)
     if not trainee.last_loss.isfinite():
         raise ArithmeticError(f"the last step's loss is {trainee.last_loss.item()}")
@@ -148,7 +151,7 @@ def _measure_steps(trainee: Trainee, steps: int, busy: bool, row: Row) -> None:
 
 def _warm_up_passes(job: Job, contender: Contender) -> int:
     passes = 1 if job.slow else math.ceil(WARM_UP_STEPS / len(job.batches))
-    # A size is recorded only after it has run eagerly, and recording must not fall among the timed steps.
+    # The first call runs eagerly, so its size may be recorded only in the second pass.
     return contender.warmup or passes * (2 if contender.options.get("graphs") and not job.slow else 1)
 
 

@@ -12,7 +12,7 @@ from logitless.hf.errors import Unsupported
 
 _PER_POSITION = ("input_ids", "attention_mask", "position_ids")
 _UNDERSTOOD = {*_PER_POSITION, "inputs_embeds", "return_dict"}
-_FOR_THE_LOSS = {"labels", "shift_labels", "num_items_in_batch", "ignore_index"}
+FOR_THE_LOSS = {"labels", "shift_labels", "num_items_in_batch", "ignore_index"}
 _KEEP_ALL = ("logits_to_keep", int, 0)
 _CACHES = ("cache", "past_key_values")
 
@@ -79,7 +79,7 @@ def _switches(inputs: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
         raise Unsupported("the call passes a cache or asks for one")
     switches = []
     for name, value in inputs.items():
-        if value is None or name in _UNDERSTOOD or name in _FOR_THE_LOSS or (name, type(value), value) == _KEEP_ALL:
+        if value is None or name in _UNDERSTOOD or name in FOR_THE_LOSS or (name, type(value), value) == _KEEP_ALL:
             continue
         if name == "output_hidden_states" and isinstance(value, list | tuple | int):
             value = tuple(value) if isinstance(value, list) else value

@@ -54,10 +54,10 @@ def _flat_batch(model: Any, call: Call, inputs: dict[str, Any], memo: Memo) -> f
     if inputs.get("output_attentions", model.config.output_attentions):
         raise Unsupported("the call asks for attention weights")
     memo.get("hooks in the backbone", functools.partial(_require_no_foreign_hooks, model))
-    recipe = _recipe(model, batch.form, memo)
+    recipe = find_recipe(model, batch.form, memo)
     if not saves_tokens and recipe.uses_flash:
         return None  # Flash attention takes packed rows as they are.
-    _require_same_keys(batch, recipe)
+    require_same_keys(batch, recipe)
     binding.bind(recipe.backbone, flat.forward)
     positions = batch.counted_positions() if recipe.counts_positions else batch.positions
     return flat.FlatBatch(plan, positions, recipe.formulas, tokens_of(inputs).device)
@@ -75,17 +75,19 @@ def _require_no_foreign_hooks(model: nn.Module, snapshot: Snapshot) -> None:
             require_unhooked(module, name, Trust.ANY_SHAPE, snapshot)
 
 
-def _recipe(model: Any, form: Form, memo: Memo) -> Recipe:
+def find_recipe(model: Any, form: Form, memo: Memo, into: Snapshot | None = None) -> Recipe:
     attention.install()
-    known = _recipe(model, form._replace(packed=False, mask=True), memo) if form.packed else None
+    known = find_recipe(model, form._replace(packed=False, mask=True), memo, into) if form.packed else None
     # Whether a packed row's samples see each other depends on the cache, which checkpointing may switch off.
     with_gradients = form.packed and torch.is_grad_enabled()
     return memo.get(
-        ("unpad", form, model.training, with_gradients), functools.partial(probe, model, form, known, with_gradients)
+        ("unpad", form, model.training, with_gradients),
+        functools.partial(probe, model, form, known, with_gradients),
+        into,
     )
 
 
-def _require_same_keys(batch: Batch, recipe: Recipe) -> None:
+def require_same_keys(batch: Batch, recipe: Recipe) -> None:
     """Refuse the batches in which the stock model's queries see other keys than the plan gives them."""
     if recipe.shortest_window < batch.real.shape[1] and batch.has_holes():
         raise Unsupported("padding between real tokens counts towards the sliding window")

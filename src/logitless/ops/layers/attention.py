@@ -20,12 +20,13 @@ from torch import Tensor
 from logitless.compat.attention import flash_varlen
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     """Sequences of similar length as one batch. Each is padded on the right with its own last token."""
 
     queries: Tensor  # [sequences, most queries]: indices of tokens
     keys: Tensor  # [sequences, most keys]: indices of gathered keys
     prefixes: Tensor | None  # [sequences]: how many keys precede the first query; None if none does
+    bounds: tuple[Tensor, Tensor] | None = None  # [queries] each: the first and last key, if the block is a whole row
 
 
 class Sequences:
@@ -62,7 +63,7 @@ class Sequences:
         return both.split([key.shape[-1], value.shape[-1]], -1)  # type: ignore[return-value]
 
     @functools.cached_property
-    def blocks(self) -> tuple[list[_Block], Tensor]:
+    def blocks(self) -> tuple[list[Block], Tensor]:
         """Group the sequences, and return the groups with each token's index among all their padded queries."""
         groups = defaultdict(list)
         for index, lengths in enumerate(zip(self.query_lengths, self.key_lengths, strict=True)):
@@ -75,7 +76,7 @@ class Sequences:
             shifts[members] = count + torch.arange(0, padded.numel(), padded.shape[1], device="cpu") - padded[:, 0]
             count += padded.numel()
             blocks.append(
-                _Block(
+                Block(
                     upload(padded, device),
                     upload(_padded_ranges(keys, members), device),
                     upload(prefixes, device) if prefixes.any() else None,
@@ -183,7 +184,7 @@ def _attend_block(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    block: _Block,
+    block: Block,
     options: AttentionOptions,
     sinks: Tensor | None,
     explicit: bool,
@@ -197,7 +198,9 @@ def _attend_block(
     if explicit:
         output = _explicit(query, key, value, _visible(block, window), options, sinks)
     else:
-        visible = None if block.prefixes is None and window is None else _visible(block, window)
+        visible = (
+            None if block.prefixes is None and block.bounds is None and window is None else _visible(block, window)
+        )
         output = F.scaled_dot_product_attention(
             query, key, value, visible, options.dropout, is_causal=visible is None, scale=options.scale
         )
@@ -208,12 +211,14 @@ def _as_batch(tokens: Tensor, index: Tensor) -> Tensor:
     return tokens.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
 
 
-def _visible(block: _Block, window: int | None) -> Tensor:
+def _visible(block: Block, window: int | None) -> Tensor:
     """Return [sequences or 1, 1, queries, keys], True where a query sees a key. Padded queries see one too."""
     keys, own = (torch.arange(each.shape[1], device=each.device) for each in (block.keys, block.queries))
+    first, own = block.bounds or (None, own)
     own = own[None] if block.prefixes is None else (own + block.prefixes[:, None]).clamp(max=len(keys) - 1)
     own = own[:, None, :, None]
-    return keys <= own if window is None else (keys <= own) & (keys > own - window)
+    visible = keys <= own if window is None else (keys <= own) & (keys > own - window)
+    return visible if first is None else visible & (keys >= first[:, None])
 
 
 def _explicit(

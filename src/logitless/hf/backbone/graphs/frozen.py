@@ -1,0 +1,143 @@
+"""All that a graph takes for granted: the decoder's code and settings, and where its tensors lie."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Hashable, Iterator
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from logitless.compat import modules
+from logitless.compat.autograd import count_dispatch_modes, has_storage, is_in_backward, may_hook_saving
+from logitless.compat.graphs import is_sharded
+from logitless.hf import binding
+from logitless.hf.errors import Unsupported
+from logitless.hf.hooks import Trust, require_unhooked
+from logitless.hf.snapshot import Snapshot
+from logitless.ops.backend import autocast_dtype, forced_route
+
+_DEPTH = 4
+_OPAQUE = type, types.ModuleType, types.FunctionType, nn.Module
+_FORM = attrgetter("dtype", "shape")
+
+
+def mode_of(model: nn.Module, device: torch.device) -> Hashable:
+    """Return what chooses kernels from outside the model. Each value has graphs of its own."""
+    if count_dispatch_modes() or not may_hook_saving() or is_in_backward() or torch.is_anomaly_enabled():
+        raise Unsupported("a dispatch mode, saved-tensor hooks, an outer checkpoint or anomaly detection is active")
+    cuda, matmul = torch.backends.cuda, torch.backends.cuda.matmul
+    return (
+        model.training,
+        torch.is_grad_enabled(),
+        device,
+        autocast_dtype(device),
+        forced_route(),
+        torch.are_deterministic_algorithms_enabled(),
+        matmul.fp32_precision if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32,
+        (matmul.allow_bf16_reduced_precision_reduction, matmul.allow_fp16_reduced_precision_reduction),
+        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+    )
+
+
+def require_replayable(model: Any, snapshot: Snapshot) -> None:
+    """Refuse unless nothing but the modules' own code runs in the decoder, on weights that stay where they are."""
+    if not isinstance(snapshot.item(vars(F), "scaled_dot_product_attention"), types.BuiltinFunctionType):
+        raise Unsupported("scaled_dot_product_attention was replaced")
+    exempt = {model, *model.get_output_embeddings().modules()}
+    for name, module in model.named_modules():
+        snapshot.contents(modules.children(module))
+        if is_sharded(module):
+            raise Unsupported("its weights are sharded")
+        if module not in exempt:
+            require_unhooked(module, name, Trust.REPLAY, snapshot)
+
+
+class Weights:
+    """Every tensor that the backbone's modules lead to. Making this notes those modules' attributes in `snapshot`."""
+
+    def __init__(self, backbone: nn.Module, device: torch.device, snapshot: Snapshot) -> None:
+        self.device, self._modules = device, list(backbone.modules())
+        found: dict[int, Any] = {}
+        for module in self._modules:
+            snapshot.size(state := vars(module))
+            for name in [name for name in state if _may_be_read(name)]:
+                _note(snapshot.item(state, name), snapshot, found, _DEPTH)
+        self.tensors = [each for each in found.values() if isinstance(each, Tensor)]
+        if not all(has_storage(each) and not hasattr(each, "__tensor_flatten__") for each in self.tensors):
+            raise Unsupported("a weight is sharded, or is a tensor subclass that wraps others")
+        self._places = self._locate()
+        snapshot.field(self, "are_in_place")
+        parameters = list(backbone.parameters())
+        self.trainable = [each for each in parameters if snapshot.field(each, "requires_grad")]
+        if any(each.device != device for each in parameters):
+            raise Unsupported("its weights are offloaded, or spread over several devices")
+        if any(type(each) is not nn.Parameter for each in self.trainable):
+            raise Unsupported("a trained weight is not a plain parameter")
+
+    @property
+    def are_in_place(self) -> bool:
+        """The tensors are kept and not their storage, so that moving the model off the GPU frees that."""
+        return self._locate() == self._places
+
+    def _locate(self) -> list[list[Any]]:
+        return [list(map(read, self.tensors)) for read in (Tensor.data_ptr, Tensor.stride, _FORM)]
+
+    @contextlib.contextmanager
+    def aliased(self) -> Iterator[list[nn.Parameter]]:
+        """Put new parameters on the same memory in place of the trainable ones, and yield them.
+
+        A recording's backward then touches no `.grad` and runs no hook. Nor does it meet DDP's autograd nodes, which
+        belong to another stream and would break the capture.
+        """
+        aliases = {id(each): nn.Parameter(each.detach()) for each in self.trainable}
+        tables = [vars(module)[modules.PARAMETERS] for module in self._modules]
+        with _replaced([(t, name, aliases[id(p)]) for t in tables for name, p in t.items() if id(p) in aliases]):
+            yield list(aliases.values())
+
+    def without_saved_random_state(self) -> contextlib.AbstractContextManager[None]:
+        """For a decoder that draws nothing. Older versions of torch cannot save the generator during a capture."""
+        key, changes = modules.CHECKPOINT_FUNCTION, []
+        for state in map(vars, self._modules):
+            if getattr(state.get(key), "func", None) is checkpoint:
+                changes.append((state, key, functools.partial(state[key], preserve_rng_state=False)))
+        return _replaced(changes)
+
+
+@contextlib.contextmanager
+def _replaced(changes: list[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
+    originals = [(table, key, table[key]) for table, key, _ in changes]
+    try:
+        for table, key, value in changes:
+            table[key] = value
+        yield
+    finally:
+        for table, key, value in originals:
+            table[key] = value
+
+
+def _may_be_read(name: str) -> bool:
+    """Leave out the hooks, which `require_replayable` notes, and the methods that each `bind` makes anew."""
+    return "hooks" not in name and not name.startswith(("__", modules.REPLICATE, binding.INNER))
+
+
+def _note(value: Any, snapshot: Snapshot, found: dict[int, Any], depth: int) -> None:
+    """Note what `value` holds, down to a 4-bit weight's nested scales."""
+    if isinstance(value, (int, float, str, type(None), *_OPAQUE)) or id(value) in found:
+        return
+    found[id(value)] = value
+    if isinstance(value, dict | list):
+        inner = snapshot.contents(value)
+    elif isinstance(value, tuple | set):
+        snapshot.size(value)
+        inner = list(value)
+    elif type(value) in (Tensor, nn.Parameter) or type(value).__module__.startswith(("logitless.", "logging")):
+        return
+    else:
+        inner = snapshot.contents(vars(value)) if type(getattr(value, "__dict__", None)) is dict else []
+    for each in inner if depth else ():
+        _note(each, snapshot, found, depth - 1)

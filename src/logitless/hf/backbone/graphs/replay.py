@@ -1,0 +1,277 @@
+"""Deciding for each fused call whether its decoder is replayed, recorded first, or run eagerly, and reporting why."""
+
+import functools
+import threading
+import time
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from logitless.compat import modules
+from logitless.hf import binding
+from logitless.hf.backbone import flat
+from logitless.hf.backbone.attention import ATTEND
+from logitless.hf.backbone.batch import FOR_THE_LOSS, Form, read_batch, tokens_of
+from logitless.hf.backbone.graphs import buckets, frozen
+from logitless.hf.backbone.graphs.buckets import Bucket, TooLarge
+from logitless.hf.backbone.graphs.pool import Pool
+from logitless.hf.backbone.graphs.recording import Recording
+from logitless.hf.backbone.graphs.rehearsal import Unrecordable
+from logitless.hf.backbone.probe import Recipe
+from logitless.hf.backbone.unpad import find_recipe, require_same_keys, unpad
+from logitless.hf.errors import Unsupported
+from logitless.hf.head.call import Call
+from logitless.hf.report import Report
+from logitless.hf.snapshot import Memo, Snapshot
+from logitless.hf.state import State
+
+MOST_TOKENS = 16384
+MOST_RECORDINGS = 48
+PAYBACK = 32
+"""Replays that pay for a recording. Graphs that are dropped sooner are not made again at once."""
+LONGEST_WAIT = 1024
+_PER_POSITION = ("input_ids", "position_ids", "attention_mask")
+
+
+def plan_backbone(model: Any, state: State, call: Call, inputs: dict[str, Any]) -> None:
+    """Add to a fused call's `inputs` what has its backbone replayed, or else unpadded, where that is exact."""
+    if state.options.graphs and call.modules and not torch.compiler.is_compiling():
+        graphs = state.graphs = state.graphs or Graphs(state.report)
+        try:
+            with graphs.lock:
+                inputs[flat.RUN] = graphs.plan(model, state.memo, call, inputs)
+            return
+        except Unsupported as error:
+            graphs.step_aside(str(error), call.aligned.numel())
+    unpad(model, state, call, inputs)
+
+
+class _Mode:
+    """What is known about the model in one mode, such as training under autocast, for as long as `snapshot` holds."""
+
+    def __init__(self, wait: int = 1, reason: str = "it is the first call of its kind") -> None:
+        self.wait, self.waited, self.reason = wait, 0, reason
+        """How many calls run eagerly first. They also let the model finish what it sets up lazily."""
+        self.snapshot: Snapshot | None = None
+        self.refusal: str | None = None
+        self.recipes: dict[Form, Recipe] = {}
+        self.weights: frozen.Weights | None = None
+        self.ceiling, self.too_large = MOST_TOKENS + 1, f"it has more than {MOST_TOKENS} tokens"
+        self.rehearsed: dict[Hashable, tuple[type, list[Tensor]]] = {}
+        """For each set of the backbone's keywords, the class of its output and the tensors that its graphs keep."""
+        self.replays = 0
+
+    def successor(self) -> "_Mode":
+        """A model that keeps changing is examined ever more rarely."""
+        wait = 1 if self.replays >= PAYBACK else min(2 * self.wait, LONGEST_WAIT)
+        return _Mode(wait, "the model's weights, adapters, hooks or settings were replaced, moved or switched")
+
+    def recipe(self, model: Any, form: Form, memo: Memo, device: torch.device) -> Recipe:
+        if form not in self.recipes:
+            self.snapshot = snapshot = self.snapshot or Snapshot()
+            try:
+                self.recipes[form] = self._examine(model, form, memo, device, snapshot)
+            finally:
+                snapshot.seal()
+        return self.recipes[form]
+
+    def _examine(self, model: Any, form: Form, memo: Memo, device: torch.device, snapshot: Snapshot) -> Recipe:
+        if self.weights is None:
+            self._or_refuse(frozen.require_replayable, model, snapshot)
+        recipe = find_recipe(model, form, memo, snapshot)
+        if self.weights is None:
+            binding.bind(recipe.backbone, flat.forward)
+            self.weights = self._or_refuse(frozen.Weights, recipe.backbone, device, snapshot)
+        return recipe
+
+    def _or_refuse(self, examine: Any, *arguments: Any) -> Any:
+        try:
+            return examine(*arguments)
+        except Unsupported as error:
+            self.refusal = str(error)
+            raise
+
+
+class _Job(NamedTuple):
+    """One call that may be replayed."""
+
+    mode: _Mode
+    recipe: Recipe
+    bucket: Bucket
+    table: Tensor
+    flat_batch: flat.FlatBatch
+    given: int
+
+
+class Graphs:
+    """All the graphs of one model."""
+
+    def __init__(self, report: Report) -> None:
+        self.report, self.lock = report, threading.RLock()
+        self.pool: Pool | None = None
+        self.modes: dict[Hashable, _Mode] = {}
+        self.recordings: dict[tuple[_Mode, Bucket, Hashable], Recording] = {}
+        """The one that was used longest ago comes first."""
+        self._replays_at_eviction = 0
+
+    def plan(self, model: Any, memo: Memo, call: Call, inputs: dict[str, Any]) -> Any:
+        """Return the value of `flat.RUN`."""
+        if modules.is_replica(model):
+            raise Unsupported("the model is a replica of nn.DataParallel")
+        if not torch.is_tensor(inputs.get("input_ids")):
+            raise Unsupported("the call passes no input_ids")
+        if inputs.get("output_attentions", model.config.output_attentions):
+            raise Unsupported("the call asks for attention weights")
+        Pool.require_device(device := tokens_of(inputs).device)
+        # Before reading the batch, which waits for the GPU: the comparisons then overlap with the last step.
+        mode = self._mode(frozen.mode_of(model, device))
+        batch = read_batch(inputs, call.aligned, call.ignore_index)
+        plan = buckets.plan_for(batch)
+        if buckets.round_up(len(plan.sources)) >= mode.ceiling:
+            raise Unsupported(mode.too_large)
+        recipe = mode.recipe(model, batch.form, memo, device)
+        require_same_keys(batch, recipe)
+        assert batch.ids is not None
+        positions = batch.counted_positions() if recipe.counts_positions else batch.positions
+        bucket = buckets.bucket_of(plan, recipe.formulas)
+        table = buckets.table_of(bucket, plan, batch.ids, positions)
+        flat_batch = flat.FlatBatch(plan, positions, recipe.formulas, device)
+        return functools.partial(self._run, _Job(mode, recipe, bucket, table, flat_batch, batch.real.size))
+
+    def _mode(self, key: Hashable) -> _Mode:
+        mode = self.modes.setdefault(key, _Mode())
+        if mode.snapshot is not None and not mode.snapshot.holds():
+            self._drop([each for each in self.recordings if each[0] is mode])
+            mode = self.modes[key] = mode.successor()
+        if mode.waited < mode.wait:
+            mode.waited += 1
+            raise Unsupported(mode.reason)
+        if mode.refusal is not None:
+            raise Unsupported(mode.refusal)
+        return mode
+
+    def _run(self, job: _Job, backbone: nn.Module, inputs: dict[str, Any]) -> Any:
+        count = len(job.flat_batch.sources)
+        self.report.count_tokens(job.given, count)
+        try:
+            with self.lock:
+                keywords = _keywords(inputs)
+                hidden = self._recording(job, keywords)(job.table, count)
+                job.mode.replays += 1
+                self.report.replayed_calls += 1
+        except Unsupported as error:
+            self.step_aside(str(error), count)
+        else:
+            return job.flat_batch.expand(job.mode.rehearsed[keywords][0](last_hidden_state=hidden[None]), {})
+        return job.flat_batch(backbone, inputs)
+
+    def _recording(self, job: _Job, keywords: Hashable) -> Recording:
+        if self.pool is not None and self.pool.device != job.flat_batch.sources.device:
+            self._drop(list(self.recordings))
+        if self.pool is not None and self.pool.owner() is not None:
+            raise Unsupported("an earlier forward still waits for its backward pass")
+        if self.pool is not None and self.pool.stream != self.pool.current_stream():
+            raise Unsupported("the call is on another stream than the earlier ones")
+        key = job.mode, job.bucket, keywords
+        if key not in self.recordings:
+            self._make_way()
+            began = time.perf_counter()
+            try:
+                self._record(job, keywords)
+            finally:
+                self.report.recording_seconds += time.perf_counter() - began
+                self._update_report()
+        recording = self.recordings[key] = self.recordings.pop(key)
+        return recording
+
+    def _make_way(self) -> None:
+        if len(self.recordings) >= MOST_RECORDINGS:
+            if self.report.replayed_calls < self._replays_at_eviction + PAYBACK:
+                raise Unsupported(f"{MOST_RECORDINGS} other sizes are recorded")
+            self._replays_at_eviction = self.report.replayed_calls
+            self._drop([next(iter(self.recordings))])
+
+    def _record(self, job: _Job, keywords: Any) -> None:
+        """Add the job's recording, or note in its mode why there will be none and raise `Unsupported`."""
+        mode, outputs = job.mode, set[type]()
+        assert mode.weights is not None and mode.snapshot is not None
+        pool = self.pool = self.pool or Pool(mode.weights.device)
+        recording, reserved = Recording(pool, mode.weights, self.report, job.table), pool.bytes
+        try:
+            recording.record(functools.partial(_decode, job, dict(keywords), outputs), keywords not in mode.rehearsed)
+            if not mode.snapshot.holds():
+                raise Unrecordable("its forward changes the model's own attributes")
+        except (TooLarge, torch.OutOfMemoryError) as error:
+            why = error if isinstance(error, TooLarge) else "recording ran out of memory"
+            mode.ceiling, mode.too_large = job.bucket.tokens, f"from {job.bucket.tokens} tokens on, {why}"
+            reason, is_sound = mode.too_large, isinstance(error, TooLarge) and pool.bytes == reserved
+        except Unrecordable as error:
+            reason, is_sound = str(error), pool.bytes == reserved
+            mode.refusal = reason
+        except Exception as error:  # If the model is at fault, the eager call that follows raises this again.
+            reason, is_sound = f"recording failed: {_first_line(error)}", False
+            mode.refusal = reason
+        except BaseException:
+            self._drop(list(self.recordings))
+            raise
+        else:
+            mode.rehearsed.setdefault(keywords, (outputs.pop(), recording.kept))
+            self.recordings[mode, job.bucket, keywords] = recording
+            return
+        # A pool gives memory back only as a whole.
+        self._drop([] if is_sound else list(self.recordings))
+        raise Unsupported(reason)
+
+    def step_aside(self, reason: str, tokens: int) -> None:
+        """Count an eager call. It cannot use the pool's memory, so the graphs go if it might need that."""
+        self.report.count(self.report.eager_calls, reason)
+        with self.lock:
+            if self.pool is not None and self.recordings:
+                largest = max(bucket.tokens for _, bucket, _ in self.recordings)
+                if 2 * self.pool.bytes * tokens / largest > self.pool.spare():
+                    self._drop(list(self.recordings))
+                    for mode in self.modes.values():
+                        mode.ceiling, mode.too_large = 0, "larger calls need the memory of the graphs"
+
+    def _drop(self, keys: list[Any]) -> None:
+        """A forward that waits for its backward keeps its own recording."""
+        for key in keys:
+            del self.recordings[key]
+        if not self.recordings:
+            self.pool = None
+        self._update_report()
+
+    def _update_report(self) -> None:
+        self.report.recorded_sizes = sorted(bucket.tokens for _, bucket, _ in self.recordings)
+        self.report.graph_bytes = self.pool.bytes if self.pool else 0
+
+
+def _keywords(inputs: dict[str, Any]) -> Hashable:
+    """Return the backbone's inputs that are the same for all of a graph's calls."""
+    keywords = {name: each for name, each in inputs.items() if name not in (*_PER_POSITION, *FOR_THE_LOSS)}
+    for name, each in keywords.items():
+        if not isinstance(each, bool | int | str | None):
+            raise Unsupported(f"the decoder is passed {name}")
+        if each and name.startswith("output_"):
+            raise Unsupported(f"the call asks for {name}")
+    return frozenset(keywords.items())
+
+
+def _decode(job: _Job, keywords: dict[str, Any], outputs: set[type], table: Tensor) -> Tensor:
+    ids, positions, attend = buckets.read_table(job.bucket, table, job.recipe.formulas)
+    mask = torch.empty(flat.NO_MASK, dtype=torch.bool, device=table.device)
+    inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": mask, "use_cache": False, ATTEND: attend}
+    output = binding.call_inner(job.recipe.backbone, **keywords | inputs)
+    if not isinstance(output, dict) or list(output) != ["last_hidden_state"]:
+        raise Unrecordable("the decoder returns more than its last hidden states")
+    outputs.add(type(output))
+    return output["last_hidden_state"].squeeze(0)
+
+
+def _first_line(error: BaseException) -> str:
+    """Describe the error that broke a capture, and not the one with which it then ended."""
+    while error.__context__ is not None and not error.__suppress_context__:
+        error = error.__context__
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

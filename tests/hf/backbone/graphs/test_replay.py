@@ -1,0 +1,281 @@
+"""What must run eagerly, and the bounds on recordings."""
+
+import copy
+import gc
+import pickle
+import random
+import weakref
+
+import peft
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import logitless
+from logitless.hf.backbone.graphs import frozen, recording, replay
+from logitless.hf.backbone.graphs.pool import Pool
+from logitless.hf.state import state_of
+from tests.hf import tiny
+from tests.hf.backbone.graphs.steps import DEVICE, Twins, checkpointed, lora, rows
+from tests.hf.models import subclass
+
+
+def mlp(model):
+    return model.get_decoder().layers[1].mlp
+
+
+def around_layer(function):
+    """A change that has one decoder layer's output go through `function(module, output)`."""
+
+    def change(model):
+        forward = type(layer := model.model.layers[1]).forward
+        subclass(layer, lambda self, *args, **kwargs: function(self, forward(self, *args, **kwargs)))
+
+    return change
+
+
+def two_adapters(model):
+    model = lora(model)
+    model.add_adapter("other", peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"]))
+    return model
+
+
+def replace_weight(model):
+    a = mlp(model).up_proj.lora_A["default"]
+    a.weight = torch.nn.Parameter(a.weight.detach() * 2)
+
+
+def move_weight(model):
+    weight = mlp(model).up_proj.base_layer.weight
+    weight.data = weight.data * 2
+
+
+def replace_buffer(model):
+    model.get_decoder().rotary_emb.inv_freq = model.get_decoder().rotary_emb.inv_freq / 4
+
+
+CHANGES = {
+    "another adapter": lambda model: model.set_adapter("other"),
+    "a scaling": lambda model: mlp(model).up_proj.scaling.update(default=0.5),
+    "a replaced parameter": replace_weight,
+    "a moved parameter": move_weight,
+    "a replaced buffer": replace_buffer,
+    "an unfrozen weight": lambda model: model.get_decoder().norm.requires_grad_(),
+    "an epsilon": lambda model: setattr(model.get_decoder().norm, "variance_epsilon", 0.5),
+    "fewer layers": lambda model: setattr(model.config, "num_hidden_layers", 1),
+    "checkpointing": checkpointed,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_changed_model_is_recorded_again(change):
+    twins = Twins(two_adapters)
+    twins.assert_replays()
+    for model in twins.both:
+        change(model)
+    twins.assert_settles()
+    assert twins.report.recorded_sizes == [16]
+
+
+def test_replaced_code_is_recorded_again(monkeypatch):
+    twins = Twins()
+    twins.assert_replays()
+    forward = type(mlp(twins.stock)).forward
+    monkeypatch.setattr(type(mlp(twins.stock)), "forward", lambda self, x: 2 * forward(self, x))
+    twins.assert_settles()
+
+
+def test_a_reference_pass_without_adapters_keeps_the_graphs():
+    twins = Twins(lora)
+    for _ in range(4):
+        with torch.no_grad(), twins.stock.disable_adapter(), twins.patched.disable_adapter():
+            torch.testing.assert_close(*(model(**rows(7, 6)).loss for model in twins.both))
+        tiny.assert_same_step(*twins.both, rows(9, 4))
+    twins.assert_replays()
+    with torch.no_grad():
+        torch.testing.assert_close(*(model(**rows(7, 6)).loss for model in twins.both))
+
+
+def test_a_model_that_keeps_changing_is_recorded_ever_more_rarely():
+    twins = Twins(lora)
+    for step in range(20):
+        for model in twins.both:
+            mlp(model).up_proj.scaling["default"] = 1 + step / 10
+        tiny.assert_same_step(*twins.both, rows(9, 4))
+    assert twins.report.replayed_calls == 4
+
+
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook"])
+def test_a_hook_that_is_added_later_runs_on_every_call(kind):
+    twins, calls = Twins(), []
+    twins.assert_replays()
+    with getattr(mlp(twins.patched), f"register_{kind}")(lambda *_: calls.append(1)):
+        twins.assert_settles("watches model.layers.1.mlp")
+    assert len(calls) == 6
+    twins.assert_settles()
+
+
+def test_sharded_weights():
+    Twins(lambda model: setattr(mlp(model), "_is_fsdp_managed_module", True)).assert_eager("its weights are sharded")
+
+
+def test_offloaded_weights():
+    def offload(model):
+        model.model.register_parameter("offloaded", torch.nn.Parameter(torch.ones(3, device="meta"), False))
+
+    twins = Twins()
+    offload(twins.patched)
+    twins.assert_eager("offloaded")
+
+
+def count_calls(module, output):
+    vars(module)["calls"] = vars(module).get("calls", 0) + 1
+    return output
+
+
+OUTSIDE = torch.ones((), requires_grad=True, device=DEVICE)
+TOTAL = torch.zeros((), device=DEVICE)
+LAYERS = {
+    "reads from the device": lambda module, y: y if y.abs().max().item() < 1e6 else y / 2,
+    "reads from the device, in aten.index": lambda module, y: y + 0 * len(y[y > 0]),
+    "draws random numbers on the host": lambda module, y: y + 0 * random.random(),
+    "changes a tensor that outlasts its call": lambda module, y: (TOTAL.to(y.device).add_(1), y)[1],
+    "needs a gradient": lambda module, y: y * OUTSIDE.to(y.device),
+    "changes the model's own attributes": count_calls,
+}
+
+
+@pytest.mark.parametrize("reason", LAYERS)
+def test_a_layer_that_a_graph_cannot_repeat(reason):
+    twins = Twins(around_layer(LAYERS[reason]))
+    twins.assert_eager(reason)
+    tiny.assert_same_step(*twins.both, rows(9, 4))
+    assert not twins.report.replayed_calls and not twins.report.graph_bytes
+
+
+def test_a_failed_recording_leaves_the_model_and_other_models_usable(monkeypatch):
+    """Without the rehearsal, the read from the device breaks the capture itself."""
+    other, twins = Twins(), Twins(around_layer(LAYERS["reads from the device"]))
+    other.assert_replays()
+    parameters = list(map(id, twins.patched.parameters()))
+    monkeypatch.setattr(recording.Rehearsal, "__torch_dispatch__", lambda _, op, t, a=(), k=None: op(*a, **k or {}))
+    twins.assert_eager("recording failed")
+    twins.assert_eager("recording failed")
+    assert list(map(id, twins.patched.parameters())) == parameters
+    assert torch.rand(64, device=DEVICE).std() > 0
+    other.assert_replays()
+    other.assert_replays(rows(12, 13))
+
+
+def test_running_out_of_memory_leaves_smaller_sizes_their_graphs(monkeypatch):
+    def fail(*args):
+        raise torch.OutOfMemoryError
+
+    twins = Twins()
+    with monkeypatch.context() as patcher:
+        patcher.setattr(replay.Pool, "capture", fail)
+        twins.assert_eager("from 32 tokens on, recording ran out of memory", rows(12, 13))
+    twins.assert_replays()
+    twins.assert_eager("from 32 tokens on", rows(20, 20))
+
+
+def test_calls_that_a_graph_cannot_serve():
+    twins = Twins()
+    twins.assert_replays()
+    embeds = {"inputs_embeds": torch.randn(2, 9, 32, device=DEVICE), "labels": rows(9, 9)["labels"]}
+    twins.assert_eager("passes no input_ids", embeds)
+    twins.assert_eager("output_hidden_states", rows(9, 4) | {"output_hidden_states": True})
+    twins.assert_eager("cache", rows(9, 4) | {"use_cache": True})
+    for context in (FlopCounterMode(display=False), torch.autograd.graph.save_on_cpu()):
+        with context:
+            twins.assert_eager("a dispatch mode, saved-tensor hooks")
+
+
+def test_a_model_that_cannot_be_unpadded():
+    def mix(module, y):
+        return y + y.roll(1, 1) / 100
+
+    Twins(around_layer(mix)).assert_eager("would differ from the stock model's")
+
+
+def test_other_settings_of_torch_have_their_own_graphs():
+    model, device = tiny.model(), torch.device(DEVICE)
+    modes = {frozen.mode_of(model, device)}
+    for context in (torch.autocast(DEVICE), torch.no_grad(), torch.nn.attention.sdpa_kernel([])):
+        with context:
+            modes.add(frozen.mode_of(model, device))
+    assert len(modes) == 4
+
+
+def test_the_size_that_was_used_longest_ago_is_dropped(monkeypatch):
+    monkeypatch.setattr(replay, "MOST_RECORDINGS", 2)
+    monkeypatch.setattr(replay, "PAYBACK", 3)
+    twins = Twins()
+    for length in (9, 20, 9, 40):
+        twins.assert_replays(rows(length, 4))
+    assert twins.report.recorded_sizes == [16, 48]
+    twins.assert_eager("2 other sizes are recorded", rows(20, 4))
+    gc.collect(), torch.cuda.empty_cache()
+    twins.assert_replays(rows(9, 4, seed=1))
+
+
+def test_a_size_at_which_the_gpu_is_the_bottleneck_is_not_kept(monkeypatch):
+    twins = Twins()
+    twins.assert_replays()
+    with monkeypatch.context() as patcher:
+        patcher.setattr(replay.Pool, "clock", lambda pool, ticks=iter(range(9)): next(ticks))  # noqa: B008
+        twins.assert_eager("from 32 tokens on, the GPU is the bottleneck", rows(20, 4))
+    twins.assert_eager("the GPU is the bottleneck", rows(40, 4))
+    twins.assert_replays()
+    assert twins.report.recorded_sizes == [16]
+
+
+def test_memory_is_bounded_and_given_up_to_larger_calls(monkeypatch):
+    twins = Twins()
+    with monkeypatch.context() as patcher:
+        patcher.setattr(replay.Pool, "limit", lambda pool, to_come: 100)
+        twins.assert_eager("too much of the GPU's memory", rows(20, 4))
+    twins.assert_replays()
+    monkeypatch.setattr(replay.Pool, "spare", lambda pool: 6 * pool.bytes)
+    twins.assert_eager("too much of the GPU's memory", rows(20, 4))
+    assert twins.report.graph_bytes
+    twins.assert_eager("too much of the GPU's memory", rows(40, 4))
+    assert not twins.report.graph_bytes
+    twins.assert_eager("larger calls need the memory")
+
+
+@pytest.mark.parametrize("undo", [logitless.unpatch, logitless.patch])
+def test_the_pool_goes_with_the_option_although_a_loss_is_kept(undo):
+    twins = Twins()
+    kept = twins.assert_replays()
+    pool = weakref.ref(state_of(twins.patched).graphs.pool)
+    undo(twins.patched)
+    gc.collect()
+    assert pool() is None and kept.loss.grad_fn and "graphs" not in str(twins.report)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_records_for_itself(clone):
+    twins = Twins()
+    twins.assert_replays()
+    twins.patched = clone(twins.patched)
+    twins.report = state_of(twins.patched).report
+    twins.assert_eager("the first call")
+    twins.assert_replays()
+
+
+def test_without_a_gpu_the_report_says_so(monkeypatch):
+    monkeypatch.setattr(replay, "Pool", Pool)
+    model = tiny.model()
+    report = logitless.patch(model, graphs=True)
+    assert "graphs   on" in str(report)
+    tiny.assert_same_step(tiny.model(), model)
+    assert "replayed 0 of 1 calls" in str(report) and report.eager_calls == {"the model is not on an NVIDIA GPU": 1}
+
+
+def test_bad_options():
+    with pytest.raises(TypeError, match="graphs must be True or False, not 'yes'"):
+        logitless.patch(tiny.model(), graphs="yes")
+    for name in ("head", "unpad"):
+        with pytest.raises(ValueError, match="needs both head and unpad"):
+            logitless.patch(tiny.model(), graphs=True, **{name: False})
