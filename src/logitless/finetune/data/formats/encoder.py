@@ -19,7 +19,7 @@ from logitless.finetune.data.formats.chat.messages import (
     read_alpaca,
     read_chat,
 )
-from logitless.finetune.data.formats.chat.template import end_tokens, template_for
+from logitless.finetune.data.formats.chat.template import end_tokens, inner_tokens, template_for
 from logitless.finetune.data.formats.chat.turns import DroppedTargetError
 from logitless.finetune.data.formats.chat.windows import OTHER_TEMPLATE, Windows
 from logitless.finetune.data.formats.fim import Parts, Repository, choose_middle, chunks, infill_sample
@@ -38,6 +38,7 @@ from logitless.finetune.errors import RowError, brief, counted
 from logitless.finetune.findings import Findings, Place
 
 Fields = Mapping[str, Any]
+KEEPS_REASONING = "TRL's chat_templates/*_training.jinja keep reasoning that is written in <think> tags."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +71,8 @@ class Encoder:
             samples = [] if self.is_rejected(fields, name) else getattr(self, name)(fields)
         except DroppedTargetError as error:
             message = f"{error}, which the model is to learn. The row is left out."
-            self.findings.error("dropped-target", self.place, message, OTHER_TEMPLATE, token=error.what)
+            fix = f"{OTHER_TEMPLATE} {KEEPS_REASONING}" if error.what == "reasoning" else OTHER_TEMPLATE
+            self.findings.error("dropped-target", self.place, message, fix, token=error.what)
             name, samples = "", []
         except RowError as error:
             self.findings.error("broken-row", self.place, str(error), "Correct the row, or remove it.")
@@ -87,10 +89,10 @@ class Encoder:
         return "infill" if name == "text" and self.vocabulary.triple[2] in sample.input_ids else name
 
     def stop_of(self, sample: Sample) -> list[int]:
-        """Return the end token that a sample's targets end with, if any. A window of a text may end anywhere."""
+        """Return the end token that a sample's targets end with, if any. A window or a cut row may end anywhere."""
         end = self.end_of(sample.labels[sample.labels != IGNORE], self.vocabulary.endings)
         is_window = len(sample) == self.config.max_length and end not in end_tokens(self.vocabulary)
-        return [] if end is None or is_window else [end]
+        return [] if end is None or is_window or end in inner_tokens(self.vocabulary) else [end]
 
     def is_rejected(self, fields: Fields, name: str) -> bool:
         """Tell whether the row is labelled as a bad answer, as in data for KTO."""

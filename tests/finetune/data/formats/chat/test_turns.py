@@ -121,6 +121,22 @@ def test_a_role_token_ends_the_turn_where_nothing_else_does():
     assert Encoding("glm4moe", calling(None)[:2]).shown[0].endswith("</tool_call><|observation|>]]")
 
 
+@pytest.mark.parametrize(
+    ("template", "last", "stops"),
+    [
+        ("gptoss", assistant("A", thinking="why"), {"<|return|>"}),
+        ("gptoss", assistant(None, OSLO, thinking="why"), {"<|call|>"}),
+        ("qwen2_5", assistant("A"), {"<|im_end|>"}),
+        ("llama3", assistant("A"), {"<|eot_id|>"}),
+    ],
+)
+def test_a_tokenised_chat_that_was_cut_anywhere_teaches_no_other_stop(template, last, stops):
+    """One such row would make the saved model stop in the middle of every answer."""
+    ids = Encoding(template, [user("Q"), last]).samples[0].input_ids.tolist()
+    cuts = [end + 1 for end, token in enumerate(ids) if token >= 256]
+    assert {stop for cut in cuts for stop in Encoding(template, {"input_ids": ids[:cut]}).stops} == stops
+
+
 def test_a_template_with_no_end_token_is_reported():
     assert Encoding("{% for m in messages %}{{ m.content }}\n{% endfor %}", TWO_TURNS).codes == ["no-end-token"]
 
@@ -141,6 +157,19 @@ def test_a_target_that_the_template_drops_is_an_error(template, chat, what):
     (finding,) = encoding.findings
     assert (finding.severity, finding.code, encoding.samples) == ("error", "dropped-target", [])
     assert f"the {what} of message 2" in finding.message and "chat_template" in finding.fix
+
+
+@pytest.mark.parametrize(
+    "template",
+    ["deepseek_r1_distill", "deepseek_r1_distill_v2", "deepseekv3", "deepseekv3_v2", "deepseekv3_v5", "deepseekv3_v6"],
+)
+def test_reasoning_that_deepseek_strips_trains_with_the_template_that_is_advised(template):
+    chat = [user("2+2?"), assistant("<think>\nadd\n</think>\n\n4"), user("3+3?"), assistant("<think>\nsum\n</think>6")]
+    (finding,) = Encoding(template, chat).findings
+    assert finding.code == "dropped-target" and "_training.jinja" in finding.fix
+    advised = Encoding(f"{template}_training", chat)
+    ((first, second),) = advised.trained
+    assert "add\n</think>\n\n4<" in first and "sum\n</think>6<" in second and not advised.findings
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ CALLING = Message("assistant", "", calls=(Call("probe", {"key": VALUE}, {"id": C
 RESULT = Message("tool", "Result", others={"name": "probe", "tool_call_id": CALL_ID})
 AS_PYTHON = re.compile(r"\{'key'|None")
 MOST_CACHED_TEMPLATES = 16
+LONGEST_CONTROL = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,6 +161,12 @@ class Template:
         """Complete the `text` of a chat whose `last` message is a turn that only the next one would end."""
         return text + self.borrowed[bool(last.calls)] if self.borrowed and last.role == "assistant" else text
 
+    def through_stop(self, text: str, last: Message) -> tuple[str, list[str]]:
+        """Cut the `text` of a chat after its `last` turn. Also return the control token that ends it, if one does."""
+        text = self.ended(text, last).removesuffix(self.trailer).rstrip()
+        controls = self.controls.finditer(text, max(len(text) - LONGEST_CONTROL, 0))
+        return text, [control[0] for control in controls if control.end() == len(text)]
+
 
 def template_for(vocabulary: Vocabulary, tools: list[Any], options: dict[str, Any]) -> Template:
     tokenizer = vocabulary.tokenizer
@@ -183,6 +190,19 @@ def end_tokens(vocabulary: Vocabulary) -> frozenset[int | None]:
     with contextlib.suppress(RowError):
         stops = template_for(vocabulary, [], {}).stops
     return frozenset([vocabulary.end, vocabulary.infill_end, *map(vocabulary.controls.get, stops)])
+
+
+@functools.lru_cache(MOST_CACHED_TEMPLATES)
+def inner_tokens(vocabulary: Vocabulary) -> frozenset[int | None]:
+    """Return the control tokens after which a model must go on, such as gpt-oss's <|channel|> and <|end|>."""
+    inner = {vocabulary.tokenizer.bos_token_id, vocabulary.tokenizer.unk_token_id}
+    with contextlib.suppress(RowError):
+        template = template_for(vocabulary, [], {})
+        turns = [(template.probe(QUESTION, last).text, last) for last in (ANSWER, CALLING)]
+        written = set(template.controls.findall(template.source + turns[0][0]))
+        stops = {stop for turn in turns for stop in template.through_stop(*turn)[1]}
+        inner.update(map(vocabulary.controls.get, written - stops))
+    return frozenset(inner - {vocabulary.end, vocabulary.infill_end})
 
 
 @functools.lru_cache(MOST_CACHED_TEMPLATES)

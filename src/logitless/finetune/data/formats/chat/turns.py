@@ -20,7 +20,6 @@ from logitless.finetune.data.formats.chat.template import Template
 from logitless.finetune.errors import RowError
 
 INSTRUCTIONS = ("system", "developer")
-LONGEST_CONTROL = 128
 OPEN_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
 
 
@@ -157,9 +156,8 @@ class Turns:
 
     def through_stop(self, text: str, index: int) -> str:
         """Cut the `text` of a chat that ends with the turn `index` after that turn's stop token."""
-        text = self.template.ended(text, self.chat.messages[index]).removesuffix(self.template.trailer).rstrip()
-        controls = self.template.controls.finditer(text, max(len(text) - LONGEST_CONTROL, 0))
-        self.stops.update(control[0] for control in controls if control.end() == len(text))
+        text, stops = self.template.through_stop(text, self.chat.messages[index])
+        self.stops.update(stops)
         return text
 
     def require_whole(self, index: int, trace: Trace) -> None:
