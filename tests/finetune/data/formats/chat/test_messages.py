@@ -87,6 +87,10 @@ def test_a_developer_message_is_the_system_message(template):
     [
         ([user("Q1"), assistant("bad", weight=0), user("No"), assistant("good")], {}),
         ([user("Q1"), assistant("good"), user("No"), assistant("bad", train=False)], {}),
+        *(
+            ([user("Q1"), assistant("bad", **{key: False}), user("No"), assistant("good")], {})
+            for key in ("trainable", "loss", "loss_mask")
+        ),
         ([user("Q1"), {"from": "gpt", "value": "bad", "weight": 0.0}, user("No"), assistant("good")], {}),
         ({"prompt": [user("Q1"), assistant("bad"), user("No")], "completion": [assistant("good")]}, {}),
         ([user("Q1"), assistant("bad"), user("No"), assistant("good")], {"loss_on": "last"}),

@@ -18,7 +18,7 @@ OTHER_ROLES = {
 SHAREGPT_KEYS = {"from": "role", "value": "content"}
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # OpenAI's, and those of other trainers. 0 or false makes a message context only.
-TRAINING_KEYS = ("weight", "train", "training")
+TRAINING_KEYS = ("weight", "train", "training", "trainable", "loss", "loss_mask")
 NULLABLE = ("default", "const")  # In a JSON Schema.
 TEXT_PARTS = ("text", "input_text", "output_text")
 
