@@ -9,7 +9,9 @@ import pytest
 
 from logitless.finetune import train
 from logitless.finetune.config import read_config
+from logitless.finetune.run.checkpoints import delete_checkpoint
 from logitless.finetune.run.output import Output
+from tests.finetune.data.files import write_files
 from tests.finetune.tiny import infill_rows, run_train, succeed, write_rows
 
 FIRST_RELEASE = Path(__file__).parents[2] / "releases" / "7027d85" / "runs"
@@ -76,6 +78,16 @@ def test_the_first_releases_quotations_go_with_its_model(configure, tmp_path):
     (out / "model.safetensors").write_text("merged by the user")
     names = {path.name for path in Output(read_config(configure()), overwrite=True).written()}
     assert names == set(os.listdir(out)) - {"README.md", "model.safetensors"}
+
+
+@pytest.mark.parametrize("run", ["full", "lora"])
+@pytest.mark.parametrize("mine", [[], ["model.gguf", "scores/results.json"]])
+def test_a_checkpoint_with_no_list_of_its_files_loses_only_a_trainers(tmp_path, run, mine):
+    checkpoint = shutil.copytree(FIRST_RELEASE / run / "checkpoint-2", tmp_path / "checkpoint-2")
+    engines = ["global_step2/mp_rank_00_model_states.pt", "latest", "optimizer_0/.metadata", "rng_state_1.pth"]
+    write_files(checkpoint, dict.fromkeys([*engines, *mine], ""))
+    delete_checkpoint(checkpoint)
+    assert sorted(contents(checkpoint)) == mine and checkpoint.exists() == bool(mine)
 
 
 @pytest.mark.parametrize("guard", [True, False])

@@ -16,6 +16,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from logitless.finetune.errors import InputError
+from logitless.finetune.run.file_names import is_checkpoint_file
 
 CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 SEAL = "complete.json"
@@ -45,9 +46,10 @@ def unseal(checkpoint: Path) -> set[str]:
     """Prepare for a checkpoint to be written again, and return the files in it that no run wrote."""
     if not is_checkpoint(checkpoint):
         return files_in(checkpoint)
-    listed = listed_files(checkpoint)
+    # One that was cut short, or is of the first format or of another Trainer, has no list.
+    written = listed_files(checkpoint) or list(filter(is_checkpoint_file, files_in(checkpoint)))
     (checkpoint / SEAL).unlink(missing_ok=True)
-    return files_in(checkpoint) - set(listed) if listed else set()
+    return files_in(checkpoint) - set(written)
 
 
 def read_seal(checkpoint: Path) -> dict[str, Any]:
@@ -108,7 +110,7 @@ def rotate(newest: Path, limit: int | None, best: str | None) -> None:
 
 
 def delete_checkpoint(checkpoint: Path) -> None:
-    """Delete all but the files that were put there after it was sealed."""
+    """Delete all but the files that no run wrote."""
     if checkpoint.is_symlink():
         checkpoint.unlink()
     elif others := unseal(checkpoint):

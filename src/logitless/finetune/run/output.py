@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 import tempfile
 import zlib
@@ -23,14 +22,8 @@ from logitless.finetune.run.checkpoints import (
     latest_checkpoint,
     write_json,
 )
+from logitless.finetune.run.file_names import WEIGHTS, is_model_file
 
-WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
-# A run writes these too, or they would change how its model loads.
-COMPANIONS = (
-    *("adapter_config.json", "config.json", "generation_config.json", "trainer_state.json", "curves.png"),
-    *("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json", "chat_template.jinja"),
-    *("vocab.json", "merges.txt", "tokenizer.model", "additional_chat_templates"),
-)
 # Maps the name of each file that a run wrote to its stamps: two while one file is being replaced by another.
 MANIFEST = ".logitless.json"
 STAMPED_BYTES = 2**20
@@ -54,10 +47,6 @@ def stamp(path: Path) -> str:
         return "folder"
     with path.open("rb") as file:
         return f"{path.stat().st_size}-{zlib.crc32(file.read(STAMPED_BYTES)):08x}"
-
-
-def is_model_file(path: Path) -> bool:
-    return bool(WEIGHTS.fullmatch(path.name)) or path.name in COMPANIONS
 
 
 def remove(path: Path) -> None:

@@ -14,7 +14,8 @@ from logitless.compat.trainer import CheckpointingTrainer
 from logitless.finetune.config import Config
 from logitless.finetune.errors import InputError
 from logitless.finetune.run.checkpoints import rotate, seal, unseal
-from logitless.finetune.run.output import Output, is_model_file, writing
+from logitless.finetune.run.file_names import is_model_file
+from logitless.finetune.run.output import Output, writing
 
 OPTIMIZER_KEYS = ("optim", "adam_", "learning_rate", "weight_decay")
 SCHEDULE_KEYS = ("lr_scheduler_", "warmup_")
