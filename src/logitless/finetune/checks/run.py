@@ -22,7 +22,7 @@ from logitless.finetune.errors import InputError
 from logitless.finetune.findings import Findings, Place
 from logitless.finetune.model.load import with_empty_lora
 from logitless.finetune.model.new_tokens import NewRows
-from logitless.finetune.model.pretrained import pretrained
+from logitless.finetune.model.pretrained import Pretrained, pretrained
 from logitless.finetune.parallel.engines import deepspeed_place, deepspeed_settings
 from logitless.finetune.parallel.ulysses import check_heads
 from logitless.finetune.run.arguments import checked_training
@@ -37,6 +37,7 @@ class Checked:
     data: Data
     tokenizer: Any
     new_rows: NewRows
+    source: Pretrained  # As it was found at the start: its folder may be gone by the end of a run.
     unused_tensors: list[str]  # Of the checkpoint. The language model does not load them.
 
 
@@ -97,7 +98,7 @@ def check_config(
         },
         list(vocabulary.family.triple),
     )
-    return Checked(report, data, tokenizer, new_rows, unused)
+    return Checked(report, data, tokenizer, new_rows, source, unused)
 
 
 def check_evaluation(config: Config, data: Data) -> None:

@@ -48,7 +48,10 @@ def copy_other_files(source: Pretrained, folder: Path) -> list[str]:
 
 def complete_weights(source: Pretrained, folder: Path, unused: Collection[str], restore_dtype: bool) -> list[str]:
     """Add the source's `unused` tensors to the model in `folder`. Return lines that say what came of it."""
-    architecture, original = read_architecture(source), stored_tensors(source)
+    try:
+        architecture, original = read_architecture(source), stored_tensors(source)
+    except (OSError, ValueError) as error:  # It may be a checkpoint that another run has deleted since.
+        return [f"Warning: only what was trained is saved, since {source.location} can no longer be read: {error}"]
     if "quantization_config" in architecture or not original:
         return []
     shards = {file: load_file(file) for file in sorted(folder.glob("model*.safetensors"))}
