@@ -1,3 +1,4 @@
+import copy
 import importlib
 import pkgutil
 from pathlib import Path
@@ -55,6 +56,12 @@ def test_the_key_follows_the_format_and_the_settings_of_the_samples_alone(build,
     assert build(rows_of("a"), chat_template_kwargs={"a": 1}).data.folder != first
     monkeypatch.setattr(cache, "FORMAT", cache.FORMAT + 1)
     assert build(rows_of("a")).data.folder != first
+
+
+def test_the_key_follows_the_chat_template(build, coder):
+    other, chat = copy.deepcopy(coder), [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    other.chat_template = coder.chat_template.replace("{{ m.content }}", "{{ m.content }}!")
+    assert [build([{"messages": chat}], each).trained for each in (coder, other)] == [["b</turn>"], ["b!</turn>"]]
 
 
 def test_the_key_has_the_code_of_every_reader_and_encoder():
