@@ -75,9 +75,18 @@ def test_no_import_of_ours_hides_in_a_string():
         assert set(re.findall(r"import_module\(\s*f?\"logitless\.(\w+)", path.read_text())) <= {part}, path
 
 
+def suffixes_in(node):
+    """List the strings that only end a name, as in `f"{prefix}_loss"`."""
+    if isinstance(node, ast.JoinedStr):
+        return node.values[1:]
+    return node.args if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "removesuffix" else []
+
+
 def private_names(path):
     """Yield what the file takes from other libraries under a private name: attributes, strings and imports."""
-    for node in ast.walk(ast.parse(path.read_text())):
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    suffixes = {each for node in nodes for each in suffixes_in(node)}
+    for node in (node for node in nodes if node not in suffixes):
         if isinstance(node, ast.Attribute):
             yield node.attr
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.isidentifier():

@@ -51,6 +51,12 @@ def without_fsdp(module: nn.Module) -> nn.Module:
     return children(module).get("_fsdp_wrapped_module", module)
 
 
+def without_wrappers(name: str) -> str:
+    """Return a parameter's name without the parts that FSDP1, activation checkpointing and torch.compile add."""
+    wrappers = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+    return ".".join(part for part in name.split(".") if part not in wrappers)
+
+
 def is_replica(module: nn.Module) -> bool:
     """Tell whether nn.DataParallel made this module for one call."""
     return bool(module.__dict__.get("_is_replica"))

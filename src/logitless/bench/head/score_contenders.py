@@ -11,6 +11,7 @@ from logitless.bench.head.contenders import Contender, Loss, liger, require_gpu,
 from logitless.bench.head.inputs import Inputs
 from logitless.bench.head.reference import JSD_BETA, Outputs
 from logitless.bench.memory import with_peak_bytes
+from logitless.compat.trl import log_prob_chunk_size
 
 Scorer = Callable[[Tensor, Tensor, Tensor], Outputs]
 Variant = Callable[[Inputs, tuple[str, ...]], dict[str, Scorer]]
@@ -27,7 +28,8 @@ def our_scores(inputs: Inputs, outputs: tuple[str, ...], uniform: bool = False) 
 def trl_scores(inputs: Inputs, outputs: tuple[str, ...]) -> dict[str, Scorer]:
     require_gpu(inputs)
     from trl.kernels import ChunkedLogProbFunction
-    from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE as columns
+
+    columns = log_prob_chunk_size()
 
     def scores(hidden: Tensor, weight: Tensor, target: Tensor) -> Outputs:
         found = ChunkedLogProbFunction.apply(hidden, weight, None, target, 1.0, columns, None, 1.0, outputs, None, None)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from logitless.compat.modules import without_wrappers
 from logitless.finetune.errors import brief, printable
 from logitless.finetune.guard.batches import Suspect, most_suspect
 from logitless.finetune.guard.gradients import Gradients
@@ -66,17 +67,12 @@ def from_all_ranks(suspects: list[Suspect]) -> list[Suspect]:
 
 def worst_parameters(gradients: Gradients) -> list[tuple[str, str]]:
     """Those that are not finite, or else those that make up nine tenths of the squared norm."""
-    names = [plain_name(name) for name in gradients.names]
+    names = [without_wrappers(name) for name in gradients.names]
     if spoilt := (~gradients.squares.isfinite()).nonzero().flatten().tolist():
         return [(names[index], "its gradient is not finite") for index in spoilt]
     squares, order = torch.sort(gradients.squares, descending=True)
     count = int((squares.cumsum(0) < 0.9 * squares.sum()).sum()) + 1
     return [(names[index], f"gradient norm {gradients.squares[index].sqrt():.3g}") for index in order[:count].tolist()]
-
-
-def plain_name(name: str) -> str:
-    wrappers = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
-    return ".".join(part for part in name.split(".") if part not in wrappers)
 
 
 def describe(suspect: Suspect, name: str | None, tokenizer: Any) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from logitless.compat.datasets import fingerprint as datasets_fingerprint
 from logitless.finetune.config import Config
 from logitless.finetune.data.documents import Document
 from logitless.finetune.data.readers.arrow import ROWS_PER_READ, read_batches
@@ -159,7 +160,7 @@ class HubSet:
             ) from error
 
     def fingerprint(self) -> str:
-        return f"{self.name} {self.rows._fingerprint}"
+        return f"{self.name} {datasets_fingerprint(self.rows)}"
 
     def documents(self, findings: Findings) -> Iterator[Document]:
         return read_batches(self.rows.with_format("arrow").iter(ROWS_PER_READ), self.name)
