@@ -38,7 +38,7 @@ def test_a_missing_extra_is_named(arguments, module, monkeypatch, capsys):
 
 def test_the_train_extra_lists_what_fine_tuning_imports():
     extra = re.search(r"(?ms)^train = \[.*?^\]", (ROOT / "pyproject.toml").read_text())[0]
-    listed = {name.removeprefix("py") for name in re.findall(r'(?m)^ +"(\w+)', extra)}
+    listed = {name.replace("-", "_").removeprefix("py") for name in re.findall(r'(?m)^ +"([\w-]+)', extra)}
     source = "".join(path.read_text() for path in (ROOT / "src" / "logitless" / "finetune").rglob("*.py"))
     imported = set(re.findall(r"(?m)^ *(?:from|import) (\w+)(?:[\w.]* import |[\w.]*(?: as \w+)?$)", source))
     needed = {name.removeprefix("py") for name in imported - sys.stdlib_module_names}

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from logitless.finetune.config import Config
 
 EXTRA_MODULES = {
-    "train": ("transformers", "accelerate", "datasets", "jinja2", "peft", "yaml", "rich"),
+    "train": ("transformers", "accelerate", "datasets", "jinja2", "pathspec", "peft", "yaml", "rich"),
     "bench": ("rich",),
 }
 EXTRAS = {"train": "train", "check": "train", "bench": "bench"}
