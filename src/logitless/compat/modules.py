@@ -31,6 +31,11 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module.__dict__[CHILDREN]
 
 
+def is_filled_in(module: nn.Module) -> bool:
+    """Tell whether pickle has given this module and all below it their state."""
+    return CHILDREN in vars(module) and all(each is None or is_filled_in(each) for each in children(module).values())
+
+
 def own_tensors(module: nn.Module) -> dict[str, Any]:
     # Not by key: ZeRO-3's table would gather the parameter, perhaps on one rank alone.
     return dict([*module.__dict__[PARAMETERS].items(), *module.__dict__[BUFFERS].items()])

@@ -18,7 +18,7 @@ from logitless.hf.head.probe import CallKind
 from logitless.hf.layers.kinds import restore_layers, swap_layers
 from logitless.hf.options import PatchOptions
 from logitless.hf.report import Report
-from logitless.hf.state import STATE, State, state_of
+from logitless.hf.state import STATE, State, is_patched, state_of
 
 
 def apply(model: nn.Module, options: PatchOptions, restore: Callable[..., Any], report: Report | None = None) -> Report:
@@ -56,7 +56,7 @@ def remove(model: nn.Module) -> None:
         report.recorded_sizes, report.graph_bytes = [], 0
     restore_layers(model)
     for module in model.modules():
-        if module is model or STATE not in vars(module):
+        if module is model or not is_patched(module):  # A model inside it may have a fused head of its own.
             binding.unbind(module)
 
 

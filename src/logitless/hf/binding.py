@@ -85,8 +85,11 @@ def _as_forward(handler: Handler, cls: Any, is_outer: bool = True) -> Handler:
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return handler(module, *args, **kwargs)
 
-    forward.__doc__, vars(forward)["__signature__"] = cls.forward.__doc__, inspect.signature(cls.forward)
-    if is_outer:
+    forward.__doc__ = cls.forward.__doc__
+    if not is_outer:
+        # Not on the outer one, whose attributes other libraries copy to wrappers that take no `self`.
+        vars(forward)["__signature__"] = inspect.signature(cls.forward)
+    else:
         # accelerate unwraps a forward to the end of this chain and binds what it finds, which must be unbound and ours.
         vars(forward)["__wrapped__"] = _as_forward(handler, cls, False)
     return forward

@@ -11,6 +11,7 @@ class _Local(threading.local):
         """The `Call` of the patched model that is running."""
         self.keep_logits = False
         """Set while a trainer needs real logits, as when it collects predictions."""
+        self.is_probing = False
         self.attention: Any = None
         """The `Swap` of the attention layer that is running."""
 

@@ -135,6 +135,8 @@ def _prepare(model: Any, state: State, options: _Keywords, inputs: dict[str, Any
     if verdict.transform is None:
         return None
     call = _describe(state.report, verdict.transform, options, inputs)
+    if call.preshifted and verdict.gets_shift_labels:
+        inputs["shift_labels"], call.gives_shift_labels = call.aligned, True
     return call if keep or verdict.unsupported_reason else fusing(call, model, verdict)
 
 

@@ -1,12 +1,14 @@
 """`patch` and `unpatch`, and what a patch changes for the whole process."""
 
 import dataclasses
+import warnings
 from collections.abc import Collection
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
+from logitless.compat.modules import is_filled_in
 from logitless.compat.wrapping import wrap_once
 from logitless.hf.apply import apply, find_model, remove
 from logitless.hf.layers.kinds import keeping_swaps
@@ -75,7 +77,12 @@ def restore_model(cls: Any, options: dict[str, Any], report: Report) -> nn.Modul
     def set_state(state: dict[str, Any]) -> None:
         del vars(model)["__setstate__"]
         model.__setstate__(state)
-        patch_with(model, PatchOptions(**options), report)
+        if is_filled_in(model):
+            patch_with(model, PatchOptions(**options), report)
+        else:
+            warnings.warn(
+                f"logitless: this {cls.__name__} was copied through one of its parts, and is stock", stacklevel=2
+            )
 
     # The model must exist before its state does, since hooks and wrappers in that state may refer to it.
     vars(model)["__setstate__"] = set_state

@@ -130,7 +130,9 @@ def probe_trainable_tokens(layer: Any, snapshot: Snapshot) -> None:
 
     def probe() -> None:
         x, weight = probing.synthetic((2, 3, 8), 0), probing.synthetic((6, 8), 1)
-        base = nn.Linear(8, 6, has_bias, dtype=torch.float32)
+        base = nn.utils.skip_init(nn.Linear, 8, 6, has_bias, dtype=torch.float32)
+        for seed, parameter in enumerate(base.parameters()):
+            parameter.data = probing.synthetic(parameter.shape, 2 + seed).detach()
         parts = {"base_layer": base, "get_merged_weights": lambda _: weight, "_check_overlapping_tokens": len}
         switches = dict(zip(SWITCHES, (["one"], False, []), strict=True))
         got = call_stub(stub(layer, trainable_tokens_delta={"one": None}, **parts, **switches), x)

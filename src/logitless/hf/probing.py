@@ -1,9 +1,11 @@
 """Running a module's own code on synthetic tensors, and comparing it with one of our formulas."""
 
+import contextlib
 import gc
+import random
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 
 from logitless.compat.deepspeed import outside_zero_init
+from logitless.hf.context import local
 from logitless.hf.errors import Hooked, Unsupported
 from logitless.hf.snapshot import Snapshot
 from logitless.hf.trace import Trace
@@ -30,12 +33,13 @@ def traced(
     """Run `probe` under that device type's autocast alone, and note in `snapshot` all that it could have read.
 
     `roots` are the real modules or functions whose code it runs, and `ignored` the attributes that it sets itself.
-    Any error becomes `Unsupported`, and random numbers that the code draws are put back.
+    Any error becomes `Unsupported`. Random numbers that the code draws are put back, and what it stores is undone.
     """
     trace, (device, dtype) = Trace(), autocast
 
     def run() -> Result:
-        with torch.random.fork_rng(devices=[]), torch.autocast(device if dtype else "cpu", dtype, dtype is not None):
+        local.is_probing = True
+        with torch.autocast(device if dtype else "cpu", dtype, dtype is not None):
             sys.settrace(trace)
             try:
                 return probe()
@@ -46,22 +50,41 @@ def traced(
             finally:
                 sys.settrace(None)
 
-    with _ONE_AT_A_TIME, outside_zero_init():
-        collects = gc.isenabled()
+    try:
+        with _without_lasting_effects(trace):
+            return in_new_thread(run), trace
+    finally:
+        # What the code writes is no setting, or each call would have it probed again.
+        trace.note(snapshot, roots, {*ignored, *trace.written})
+
+
+@contextlib.contextmanager
+def _without_lasting_effects(trace: Trace) -> Iterator[None]:
+    # The probed code may call a patched model, whose own probes cannot wait for this one.
+    with contextlib.nullcontext() if local.is_probing else _ONE_AT_A_TIME, outside_zero_init():
+        collects, torch_state, python_state = gc.isenabled(), torch.get_rng_state(), random.getstate()
         gc.disable()  # Or a stranger's finalizer could be traced, on one rank and not on another.
         try:
-            return in_new_thread(run), trace
+            yield
         finally:
             if collects:
                 gc.enable()
-            trace.note(snapshot, roots, ignored)
+            trace.written = trace.rollback.restore()
+            trace.draws = random.getstate() != python_state or not torch.equal(torch.get_rng_state(), torch_state)
+            torch.set_rng_state(torch_state)
+            if trace.foreign_source():
+                random.setstate(python_state)
 
 
 def probed(probe: Callable[[], Result], snapshot: Snapshot, roots: Sequence[Any], **options: Any) -> Result:
-    """Run `traced` on code that a kernel is to replace. The kernel would not call a replaced function of torch."""
+    """Run `traced` on code that a kernel is to replace, and refuse it if it does what a kernel would not."""
     result, trace = traced(probe, snapshot, roots, **options)
     if trace.replaced:
         raise Hooked(trace.replaced[0], "undo that for the fast path")
+    if trace.written:
+        raise Unsupported(f"its forward stores `{trace.written[0]}`")
+    if trace.foreign_source() and (trace.draws or trace.tensors):
+        raise Unsupported(f"its forward {'draws random numbers' if trace.draws else 'reads a tensor of its own'}")
     return result
 
 

@@ -16,6 +16,7 @@ from logitless.compat.modules import BUFFERS, CHILDREN, PARAMETERS
 from logitless.hf.errors import Unsupported
 
 Verdict = TypeVar("Verdict")
+_MOST_VERDICTS = 64
 
 
 class Snapshot:
@@ -115,6 +116,7 @@ class Memo:
         """Return what `examine` returns, or raise what it raises. `into` is for a verdict that rests on this one."""
         entry = self._entries.get(key)
         if entry is None or not entry[0].holds():
+            self._forget(everything_stale=entry is not None)
             entry = self._entries[key] = _examined(examine)
         snapshot, verdict = entry
         if into is not None:
@@ -122,6 +124,11 @@ class Memo:
         if isinstance(verdict, Unsupported):
             raise type(verdict)(*verdict.args)  # A new one, since raising the same one again lengthens its traceback.
         return verdict
+
+    def _forget(self, everything_stale: bool) -> None:
+        """After a change, other stale snapshots go too, since they keep replaced modules and their weights alive."""
+        entries = list(self._entries.items())[-_MOST_VERDICTS:]
+        self._entries = {key: entry for key, entry in entries if not everything_stale or entry[0].holds()}
 
 
 def _examined(examine: Callable[[Snapshot], Any]) -> tuple[Snapshot, Any]:

@@ -56,14 +56,14 @@ class State:
         """Find out whether this kind of call can be fused now."""
         kind = kind or CallKind()
         if torch.compiler.is_dynamo_compiling():
-            reason, transform, switched, head = _examine_while_tracing(self.key, tuple(kind))
-            verdict = Verdict(reason, None if transform is None else LogitTransform(*transform), switched, head)
+            reason, transform, *rest = _examine_while_tracing(self.key, tuple(kind))
+            verdict = Verdict(reason, None if transform is None else LogitTransform(*transform), *rest)
         else:
             verdict = _examine(self, kind)
         try:
             require_no_mode()
         except Unsupported as error:
-            return Verdict(verdict.unsupported_reason or str(error), verdict.transform)
+            return verdict.refused(str(error))
         return verdict
 
     def shifts_labels(self) -> bool:
@@ -84,7 +84,7 @@ def _examine_while_tracing(key: str, kind: tuple[Any, ...]) -> tuple[Any, ...]:
     """The examination runs as real Python, and becomes a guard, so that another verdict compiles the call again."""
     verdict = _examine(_STATES[key], CallKind(*kind))
     if not add_guard(lambda: key in _STATES and _examine(_STATES[key], CallKind(*kind)) == verdict, "logitless' head"):
-        verdict = Verdict("this torch cannot check the head before each compiled call", verdict.transform)
+        verdict = verdict.refused("this torch cannot check the head before each compiled call")
     return verdict.unsupported_reason, verdict.transform and tuple(verdict.transform), *verdict[2:]
 
 

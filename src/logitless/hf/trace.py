@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from logitless.hf.hooks import Trust, origin
+from logitless.hf.rollback import Rollback, is_opaque
 from logitless.hf.snapshot import Snapshot
 
 _DEPTH, _LARGEST_CONTAINER = 5, 256
@@ -30,6 +31,12 @@ class Trace:
         """The globals of each code object that ran."""
         self.replaced: list[str] = []
         """Each of torch's functions that the code names and that is no longer torch's, with where it comes from."""
+        self.tensors = 0
+        """How many tensors besides weights the code can read."""
+        self.written: list[str] = []
+        """The names under which code that is not a library's stored anything."""
+        self.draws = False
+        self.rollback = Rollback()
         self._is_importing = False
 
     def __call__(self, frame: types.FrameType, event: str, argument: Any) -> Any:
@@ -38,8 +45,10 @@ class Trace:
         if frame.f_code.co_name == "_find_and_load":
             self._is_importing = True
             return self._until_return
-        if _is_followed(str(frame.f_globals.get("__name__"))):
+        if _is_followed(source := str(frame.f_globals.get("__name__"))):
             self.scopes[frame.f_code] = frame.f_globals
+            if not source.startswith(Trust.LIBRARIES.value):
+                self.rollback.save(frame)
         return None
 
     def _until_return(self, frame: types.FrameType, event: str, argument: Any) -> Any:
@@ -54,10 +63,9 @@ class Trace:
     def note(self, snapshot: Snapshot, roots: Iterable[Any], ignored: Collection[str] = ()) -> None:
         """Note all that the code could reach from `roots` and its globals, except attributes named in `ignored`."""
         names = {name for code in self.scopes for name in (*code.co_names, *code.co_consts) if type(name) is str}
-        walk = _Walk(self, snapshot, sorted(filter(str.isidentifier, names.union(_CALL).difference(ignored))))
-        reached = [
-            snapshot.item(scope, name) for code, scope in self.scopes.items() for name in code.co_names if name in scope
-        ]
+        walk = _Walk(self, snapshot, sorted(filter(str.isidentifier, names.union(_CALL).difference(ignored))), ignored)
+        named = [(scope, name) for code, scope in self.scopes.items() for name in code.co_names if name in scope]
+        reached = [snapshot.item(scope, name) for scope, name in named if name not in ignored]
         snapshot.size(vars(Tensor), Tensor)
         walk.follow([*roots, *reached, *walk.namespace(Tensor, "torch.Tensor", _OPERATORS)])
 
@@ -76,8 +84,8 @@ def _is_followed(module: str) -> bool:
 
 
 class _Walk:
-    def __init__(self, trace: Trace, snapshot: Snapshot, names: list[str]) -> None:
-        self.trace, self.snapshot, self.names = trace, snapshot, names
+    def __init__(self, trace: Trace, snapshot: Snapshot, names: list[str], ignored: Collection[str]) -> None:
+        self.trace, self.snapshot, self.names, self.ignored = trace, snapshot, names, ignored
 
     def follow(self, values: list[Any]) -> None:
         seen: dict[int, Any] = {}
@@ -100,8 +108,7 @@ class _Walk:
         if isinstance(value, nn.Module):
             return () if isinstance(value, ScriptModule) else snapshot.attributes(value, self.names)
         if isinstance(value, types.ModuleType):
-            is_known = value.__name__.partition(".")[0] in sys.stdlib_module_names
-            return () if is_known else self.namespace(value, value.__name__)
+            return () if is_opaque(value) else self.namespace(value, value.__name__)
         if isinstance(value, types.FunctionType):
             return self._function(value) if value.__code__ in self.trace.scopes else vars(value).values()
         if isinstance(value, types.MethodType):
@@ -114,10 +121,9 @@ class _Walk:
             return self._container(value) if len(value) <= _LARGEST_CONTAINER else ()
         if isinstance(value, Tensor):
             snapshot.version(value)
+            self.trace.tensors += 1
             return ()
-        cls = value if isinstance(value, type) else type(value)
-        is_opaque = str(cls.__module__).partition(".")[0] in ("builtins", "logging", "logitless", "torch")
-        return () if is_opaque else self._object(value, cls)
+        return () if is_opaque(value) else self._object(value, value if isinstance(value, type) else type(value))
 
     def _function(self, function: Any) -> list[Any]:
         self.snapshot.field(function, "__code__")
@@ -134,6 +140,8 @@ class _Walk:
         """A config may answer to other names than those of its attributes, so all of them are noted."""
         found = [self.snapshot.class_attribute(cls, name) for name in self.names]
         if cls is not value and type(state := getattr(value, "__dict__", None)) is dict:
-            self.snapshot.contents(state)
-            found += [state[name] for name in self.names if name in state]
-        return found
+            self.snapshot.size(state)
+            items = {name: self.snapshot.item(state, name) for name in list(state) if name not in self.ignored}
+            found += [items[name] for name in self.names if name in items]
+        slots = [each.__name__ for each in found if isinstance(each, types.MemberDescriptorType) and cls is not value]
+        return found + [self.snapshot.field(value, name) for name in slots if hasattr(value, name)]

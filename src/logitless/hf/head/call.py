@@ -49,6 +49,8 @@ class Call:
     """The `num_items_in_batch` that the forward will give its loss."""
     modules: list[nn.Module] = field(default_factory=list)
     """The head's modules that are to fuse. Empty when this call builds logits."""
+    gives_shift_labels: bool = False
+    """Whether the forward gets them too."""
     watched_head: nn.Module | None = None
     """The module whose output is to be a `Placeholder`."""
     targets: Targets | None = None
@@ -68,7 +70,7 @@ class Call:
     """The `Layout` of a call whose ids are unpadded."""
 
     def __post_init__(self) -> None:
-        self.labels_version = version(self.labels)
+        self.versions = version(self.labels), version(self.aligned)
 
     def decline(self, reason: str) -> None:
         """Build the logits after all."""

@@ -10,7 +10,7 @@ from logitless.hf.errors import Unsupported
 from logitless.hf.head import modules
 from logitless.hf.head.loss import probe_loss
 from logitless.hf.head.modules import Part, Path
-from logitless.hf.head.probe import CallKind, ForwardProbe
+from logitless.hf.head.probe import CallKind, ForwardProbe, takes
 from logitless.hf.head.transform import LogitTransform
 from logitless.hf.hooks import Trust, require_own_forward
 from logitless.hf.report import Report
@@ -28,6 +28,11 @@ class Verdict(NamedTuple):
     """The head's modules whose forward changes."""
     watched_head: Path | None = None
     """The head, if its output is to be a `Placeholder`."""
+    gets_shift_labels: bool = False
+    """Whether the forward is to see that keyword. The user's own code may act on it."""
+
+    def refused(self, reason: str) -> "Verdict":
+        return Verdict(self.unsupported_reason or reason, self.transform, (), None, self.gets_shift_labels)
 
 
 def examine(model: Any, kind: CallKind, memo: Memo, report: Report) -> Verdict:
@@ -36,7 +41,7 @@ def examine(model: Any, kind: CallKind, memo: Memo, report: Report) -> Verdict:
 
 
 def _examine(model: Any, kind: CallKind, memo: Memo, report: Report, snapshot: Snapshot) -> Verdict:
-    parts, reason, transform = list[Part](), None, None
+    parts, reason, transform, is_foreign = list[Part](), None, None, False
     try:
         memo.get("loss", functools.partial(probe_loss, model), snapshot)
         path = modules.find_head(model, snapshot)
@@ -47,14 +52,15 @@ def _examine(model: Any, kind: CallKind, memo: Memo, report: Report, snapshot: S
         require_own_forward(model, "the model", Trust.LIBRARIES, snapshot, outer=False)
         transform, is_foreign = memo.get("forward", lambda notes: _probe(model, notes).fit(), snapshot)
         if reason is None and is_foreign:
-            memo.get(("readers", kind), lambda notes: _probe(model, notes).require_no_reader(kind), snapshot)
+            memo.get(("call", kind), lambda notes: _probe(model, notes).require_same(kind, transform), snapshot)
     except Unsupported as error:
         reason = reason or str(error)
+    gets_shift_labels = is_foreign and takes(model, "shift_labels")
     if reason is not None or transform is None:
-        return Verdict(reason, transform)
+        return Verdict(reason, transform, gets_shift_labels=gets_shift_labels)
     report.head = ", ".join([*modules.describe(parts), *transform.terms()])
     _foresee_route(report, parts)
-    return Verdict(None, transform, modules.bind(parts, is_foreign), path if is_foreign else None)
+    return Verdict(None, transform, modules.bind(parts, is_foreign), path if is_foreign else None, gets_shift_labels)
 
 
 def _probe(model: Any, snapshot: Snapshot) -> ForwardProbe:

@@ -28,6 +28,7 @@ from logitless.ops.checks import IGNORE_INDEX
 from logitless.ops.head.cross_entropy import cross_entropy
 
 _CAUSAL = "ForCausalLM"
+_OTHER_LABELS = f"logitless: the forward gave its loss other labels than it was given. {WAY_OUT}"
 
 
 class LossFunction:
@@ -126,10 +127,10 @@ def _loss_of_call(
     smoothed = call.request.options.label_smoothing > 0
     if call.result is not None:
         if call.loss is not None or not foreseen:
-            raise RuntimeError(f"logitless: the forward gave its loss other labels than it was given. {WAY_OUT}")
+            raise RuntimeError(_OTHER_LABELS)
         if ignore_index != call.ignore_index or not _same_count(num_items_in_batch, call.count):
             raise RuntimeError(f"logitless: the forward gave its loss other keywords than it was given. {WAY_OUT}")
-        call.loss = _fused_loss(call, logits)
+        call.loss = _with_labels_compared(call, _fused_loss(call, logits), labels, shift_labels)
     elif smoothed:
         call.loss = _smoothed_loss(call, logits)
     elif call.request.token_scaling:
@@ -137,7 +138,8 @@ def _loss_of_call(
         losses = F.cross_entropy(logits.float().flatten(0, -2), aligned, ignore_index=ignore_index, reduction="none")
         call.loss = _scaled_mean(call, losses)
     else:
-        aligned = call.aligned.contiguous() if foreseen or call.preshifted else shift_labels
+        is_ours = (foreseen or call.preshifted) and not (call.gives_shift_labels and shift_labels is not None)
+        aligned = call.aligned.contiguous() if is_ours else shift_labels
         call.loss = stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, aligned, **kwargs)
     if not torch.compiler.is_compiling():
         call.loss_node = call.loss.grad_fn
@@ -146,10 +148,35 @@ def _loss_of_call(
 
 
 def _same_labels(call: Call, labels: Tensor) -> bool:
-    """Tell whether these are the labels that the forward was given. A copy on another device has to be trusted."""
+    """Tell whether these are the labels that the forward was given. Where only their values could tell, say yes."""
     if torch.compiler.is_compiling() or labels.device != call.labels.device:
         return labels.numel() == call.labels.numel()
-    return same_values(labels, call.labels) and version(call.labels) == call.labels_version
+    is_given = same_values(labels, call.labels) or (call.gives_shift_labels and same_values(labels, call.aligned))
+    return is_given and (version(call.labels), version(call.aligned)) == call.versions
+
+
+def _with_labels_compared(call: Call, loss: Tensor, labels: Tensor, shift_labels: Tensor | None) -> Tensor:
+    """Compare the values that `_same_labels` took on trust, if the forward is the user's. That waits for the GPU."""
+    given = labels if shift_labels is None else shift_labels
+    if call.watched_head is None or not (torch.compiler.is_compiling() or given.device != call.labels.device):
+        return loss
+    if shift_labels is None and call.preshifted:
+        return loss + _require_equal(given, call.labels)
+    aligned = next_tokens(given.view_as(call.labels), call.ignore_index) if shift_labels is None else given
+    return loss + _require_equal(aligned, call.aligned)
+
+
+@torch.library.custom_op("logitless::require_equal", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _require_equal(labels: Tensor, expected: Tensor) -> Tensor:
+    """Return a zero, which keeps this op in a compiled graph."""
+    if not torch.equal(labels.flatten().to(expected), expected.flatten()):
+        raise RuntimeError(_OTHER_LABELS)
+    return torch.zeros((), device="cpu")
+
+
+@_require_equal.register_fake
+def _(labels: Tensor, expected: Tensor) -> Tensor:
+    return torch.empty((), device="cpu")
 
 
 def _same_count(count: Any, expected: Any) -> bool:

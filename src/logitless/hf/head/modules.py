@@ -114,7 +114,7 @@ def _require_plain_adapter(layer: Any, kind: str, path: Path, memo: Memo, snapsh
             peft.require_unhooked_factors(layer, peft.active_adapters(layer), Trust.SHARDING, snapshot)
         memo.get((path, id(layer)), functools.partial(probe, layer), snapshot)
     except Unsupported as error:
-        raise Unsupported(f"in the head's adapter {error}") from error
+        raise Unsupported(f"the head's adapter cannot be fused: {error}") from error
 
 
 def _require_own_methods(cls: type, snapshot: Snapshot) -> None:

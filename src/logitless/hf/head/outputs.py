@@ -51,7 +51,8 @@ class SkippedLogits:
 
 # What a scale, a soft-cap, a trim, a cast and an engine's move are made of, and what only looks at a tensor's form.
 _STEPS = (
-    "add|sub|mul|div|truediv|true_divide|neg|tanh|sigmoid|to|float|type_as|contiguous|clone|detach|"
+    "add|sub|mul|div|truediv|true_divide|neg|tanh|sigmoid|to|type|type_as|float|half|bfloat16|double|cpu|cuda|"
+    "contiguous|clone|detach|"
     "view|view_as|reshape|flatten|squeeze|unsqueeze|narrow|getitem"
 )
 _FORM = r"__get__|__repr__|size|dim|numel|stride|storage_offset|untyped_storage|element_size|_?is_(?!nonzero)\w+"
@@ -67,14 +68,18 @@ class Placeholder(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "out" in (kwargs or {}) or not _is_allowed(function, len(args) > 0 and isinstance(args[0], cls)):
+        acts_on_placeholder = len(args) > 0 and isinstance(args[0], cls)
+        if "out" in (kwargs or {}) or not _is_allowed(function, acts_on_placeholder, torch.is_grad_enabled()):
             _refuse()
         return super().__torch_function__(function, types, args, kwargs)
 
 
 @runs_while_tracing
-def _is_allowed(function: Any, acts_on_placeholder: bool) -> bool:
+def _is_allowed(function: Any, acts_on_placeholder: bool, has_gradients: bool) -> bool:
     """An op in place must act on a placeholder, or an ordinary tensor would take on its values unnoticed."""
+    name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+    if has_gradients and name in ("detach", "detach_", "data"):
+        return False  # It would change the gradient and not the values, which are all that is checked.
     match = _ALLOWED.fullmatch(function.__name__)
     return match is not None and (acts_on_placeholder or not (match["in_place"] or match["underscore"]))
 

@@ -3,10 +3,11 @@
 No table of models is needed, and no weight is read, so the probe also works on sharded and offloaded models.
 """
 
+import contextlib
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ class CallKind(NamedTuple):
 
 
 def call_kind(model: nn.Module, inputs: dict[str, Any]) -> CallKind:
-    usual = ("input_ids", "attention_mask", "labels", "shift_labels", *_KEYWORDS)
+    usual = ("input_ids", "attention_mask", "labels", *_KEYWORDS)
     keywords = [(name, _like(value)) for name, value in inputs.items() if value is not None and name not in usual]
     return CallKind(model.training, torch.is_grad_enabled(), tuple(keywords))
 
@@ -51,7 +52,9 @@ def _like(value: Any) -> Any:
         return value.dim(), value.dtype
     if isinstance(value, bool | str):
         return value
-    return (1 if value else 0) if isinstance(value, int | float) else True
+    if isinstance(value, int | float):
+        return 0 if not value else 0.5 if isinstance(value, float) else 1
+    return True
 
 
 @dataclass
@@ -95,19 +98,17 @@ class ForwardProbe:
         """Return what the forward does to the logits, and whether any of its code is not a library's own."""
         return self._traced(self._fit)
 
-    def require_no_reader(self, kind: CallKind) -> None:
-        """Refuse this kind of call if the forward would compute with a `Placeholder` in it."""
+    def require_same(self, kind: CallKind, transform: LogitTransform) -> None:
+        """Refuse this kind of call unless the forward does just what `fit` found, and reads no `Placeholder`."""
+        keywords = {name: _example(like) for name, like in kind.keywords if takes(self.model, name)}
 
         def probe() -> None:
-            keywords = {name: _example(like) for name, like in kind.keywords}
-            try:
-                with torch.set_grad_enabled(kind.grad_enabled):
-                    run = self._run(self._logits()[..., :1], kind.training, Placeholder, keywords)
-                require_no_placeholder(run.output)
-            except LogitsSkippedError:
-                raise Unsupported("the model's own code reads the logits", _USE_SCORES) from None
-            except Exception:  # The examples do not suit this forward. The real call's Placeholder still protects it.
-                return
+            # The examples may not suit this forward. The real call is still held to `transform` as it runs.
+            with _unless_it_crashes(), torch.set_grad_enabled(kind.grad_enabled):
+                require_no_placeholder(self._run(self._logits()[..., :1], kind.training, Placeholder, keywords).output)
+            with _unless_it_crashes():
+                if keywords and self._fit([kind.training], keywords)[:3] != transform[:3]:
+                    raise Unsupported(f"the forward changes the logits when it is given {', '.join(keywords)}")
 
         self._traced(probe)
 
@@ -125,13 +126,13 @@ class ForwardProbe:
         logits[0, :2, 0] = torch.tensor([_TINY, _HUGE])
         return logits
 
-    def _fit(self) -> LogitTransform:
+    def _fit(self, modes: Sequence[bool] = (True, False), keywords: Any = ()) -> LogitTransform:
         logits = self._logits()
-        runs = [self._run(logits, training) for training in (True, False)]
+        runs = [self._run(logits, training, keywords=keywords) for training in modes]
         transforms = set(map(_fit_transform, runs))
         if len(transforms) > 1:
             raise Unsupported("the forward treats the logits differently in training and in evaluation")
-        _require_same_outputs(runs[0], self._run(logits[..., :1], training=True))
+        _require_same_outputs(runs[0], self._run(logits[..., :1], modes[0], keywords=keywords))
         return transforms.pop()
 
     def _run(self, logits: torch.Tensor, training: bool, cls: type = torch.Tensor, keywords: Any = ()) -> _Run:
@@ -141,6 +142,8 @@ class ForwardProbe:
         stubs.called, stub = self.called, stubs.copy(self.model)
         vars(stub)[LOSS_FUNCTION] = run.loss_function
         inputs = {**dict(keywords), **_extra_inputs(self.model), "input_ids": ids, "labels": run.labels}
+        if "shift_labels" in inputs:
+            inputs["shift_labels"] = run.labels
         run.output = type(self.model).forward(stub, **inputs)
         if not run.loss_calls:
             raise Unsupported("the forward computes its loss itself", "have it call `self.loss_function`")
@@ -149,18 +152,33 @@ class ForwardProbe:
         return run
 
 
+@contextlib.contextmanager
+def _unless_it_crashes() -> Iterator[None]:
+    try:
+        yield
+    except LogitsSkippedError:
+        raise Unsupported("the model's own code reads the logits", _USE_SCORES) from None
+    except Unsupported:
+        raise
+    except Exception:
+        return
+
+
 def _example(like: Any) -> Any:
     return torch.ones((1, _TOKENS, *[1] * like[0])[: like[0]], dtype=like[1]) if isinstance(like, tuple) else like
 
 
-def _extra_inputs(model: Any) -> dict[str, Any]:
+def takes(model: Any, keyword: str) -> bool:
     parameters = inspect.signature(type(model).forward).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return keyword in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
+def _extra_inputs(model: Any) -> dict[str, Any]:
     # A masked position shows a forward that filters the labels by the mask.
     offered = {**_KEYWORDS, "attention_mask": torch.tensor([[1] * (_TOKENS - 1) + [0]]), "return_dict": True}
     if getattr(model.config.get_text_config(), "output_router_logits", False):
         offered["output_router_logits"] = False  # The stub has no routers, and their loss does not read logits.
-    return {name: value for name, value in offered.items() if takes_any or name in parameters}
+    return {name: value for name, value in offered.items() if takes(model, name)}
 
 
 def _fit_transform(run: _Run) -> LogitTransform:

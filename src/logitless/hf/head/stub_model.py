@@ -45,6 +45,8 @@ class _Stub:
         return _BackboneOutput(self._hidden)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "forward":
+            return self
         parametrized = children(self._module).get("parametrizations", {})
         # Reading a parametrized tensor could advance its state. A forward only asks for its dtype or device.
         value = stored(parametrized[name], "original") if name in parametrized else getattr(self._module, name)

@@ -58,7 +58,11 @@ class Swap:
 
 
 def lasting_reason(error: Unsupported) -> str | None:
-    return str(error) if isinstance(error, Hooked) and torch.is_grad_enabled() else None
+    return (
+        f"earlier, {error}; patch again once that is gone"
+        if isinstance(error, Hooked) and torch.is_grad_enabled()
+        else None
+    )
 
 
 def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -151,7 +151,7 @@ def test_trainable_tokens(kind):
 
 
 def test_an_adapter_that_cannot_be_fused_trains_through_logits():
-    with pytest.warns(FallbackWarning, match="the head's LoRA is a variant"):
+    with pytest.warns(FallbackWarning, match="a variant of LoRA"):
         got = compare_with_logits("SFT", {"target_modules": ["lm_head"], "use_dora": True})
     assert got.fused_calls == {"policy": 0}
 
@@ -222,7 +222,7 @@ def test_the_fp32_head_is_left_to_trl():
 
 
 def test_distilling_into_an_adapter_that_cannot_be_fused_is_refused():
-    with pytest.raises(UnsupportedModelError, match=r"would ignore the adapter.*LoRA is a variant"):
+    with pytest.raises(UnsupportedModelError, match=r"would ignore the adapter.*a variant of LoRA"):
         runs.run("Distillation", runs.saved_model(), patch="before", **lora(target_modules=["lm_head"], use_dora=True))
 
 
