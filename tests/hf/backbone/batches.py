@@ -1,9 +1,14 @@
 """Batches written as strings, and the comparison of an unpadded step with the stock one."""
 
+import pytest
 import torch
+import transformers
 
 import logitless
 from tests.hf import tiny
+
+if not hasattr(transformers.AttentionInterface, "get_interface"):
+    pytest.skip("this transformers is never unpadded", allow_module_level=True)
 
 SHARED = ("abcdefghijklmn", "opqrstu.......", "abcdefghijkxy.", "..vwxyz.......", "abcdzyx.......")
 """Padding on both sides, and prompts at two depths in rows that are not neighbours."""

@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from transformers.integrations.neftune import neftune_post_forward_hook
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -80,6 +79,8 @@ def test_padding_inside_a_window():
 
 
 def test_neftune_scales_its_noise_by_the_stock_batch():
+    from transformers.integrations.neftune import neftune_post_forward_hook
+
     def add_noise(model):
         model.model.embed_tokens.neftune_noise_alpha = 5.0
         model.model.embed_tokens.register_forward_hook(neftune_post_forward_hook)

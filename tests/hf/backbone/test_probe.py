@@ -129,6 +129,13 @@ def test_a_change_after_the_first_call_is_probed(monkeypatch):
     assert_steps_aside(*models, "would differ")
 
 
+def test_a_window_that_is_set_after_the_first_call_is_heeded():
+    models = twins(family="mistral", sliding_window=None)
+    before = assert_unpadded(*models)
+    models[0].config.sliding_window = models[1].config.sliding_window = 3
+    assert assert_unpadded(*models).loss != before.loss
+
+
 def test_what_trainers_do_in_every_step_does_not_probe_again(monkeypatch):
     _, model, report = twins(lambda model: peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")))
 

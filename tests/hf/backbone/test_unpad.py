@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -205,6 +206,26 @@ def lora(**settings):
 )
 def test_adapters(adapter, computed):
     assert_unpadded(*twins(lambda model: peft.get_peft_model(model, copy.deepcopy(adapter))), computed=computed)
+
+
+def test_a_model_whose_weights_are_offloaded():
+    stock, patched, report = twins()
+    accelerate.cpu_offload(patched, torch.device("cpu"))
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(patched(**padded()).loss, stock(**padded()).loss)
+    assert report.unpadded_calls == 2, report.padded_calls
+
+
+def test_a_4_bit_model(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    tiny.model(hidden_size=64, intermediate_size=64, head_dim=16).save_pretrained(tmp_path)
+    settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    stock, patched = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=settings).train()
+        for _ in range(2)
+    )
+    assert_unpadded(stock, patched, logitless.patch(patched), computed=SHARED_COMPUTED)
 
 
 def test_attention_dropout_is_applied_and_repeated_by_checkpointing():

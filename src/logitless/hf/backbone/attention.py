@@ -60,7 +60,8 @@ class Formula(NamedTuple):
             eager=eager,
         )
         query, key, value = map(tokens_first, tensors)
-        return varlen_attention(query, key, value, sequences, options, keywords.get("s_aux") if eager else None)[None]
+        output = varlen_attention(query, key, value, sequences, options, keywords.get("s_aux") if eager else None)
+        return output[None].contiguous()  # Some models take a view of it.
 
 
 def tokens_first(states: Tensor) -> Tensor:

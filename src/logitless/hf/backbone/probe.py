@@ -227,7 +227,7 @@ def _attend_on_cpu(attend: FlatAttention) -> Callable[..., Any]:
             raise Unsupported("its attention gets a mask that the model has built or changed itself")
         formula = attend.formulas[module]
         keywords |= {} if formula.kind == "eager" else {"dropout": 0.0}
-        return formula.attend(module, [query, key, value], attend.sequences, keywords).contiguous(), None
+        return formula.attend(module, [query, key, value], attend.sequences, keywords), None
 
     return run
 

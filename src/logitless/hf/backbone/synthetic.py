@@ -25,6 +25,8 @@ _MOST = 2**24
 _FOLD = 16
 _MATMULS = {"matmul", "__matmul__", "mm", "bmm", "addmm", "grouped_mm", "_grouped_mm", "grouped_mm_fallback"}
 _FREE = {"__get__", "__len__", "size", "dim", "numel", "stride", "data_ptr", "transpose", "t", "to", "float", "type"}
+# Without the first two, transformers can hook the copy to collect its hidden states and router logits.
+_LEFT_OUT = (modules.COMPILED_CALL, modules.HAS_RECORDERS, modules.ACCELERATE_FORWARD, modules.ACCELERATE_HOOK)
 _DROPOUTS = (F.dropout, torch.dropout)
 
 
@@ -48,9 +50,7 @@ class SyntheticModel:
     def _with_new_tensors(self, module: nn.Module) -> Any:
         copy = modules.without_hooks(module)
         state, shapes = vars(copy), self._shapes[module]
-        ours = [name for name in state if name.startswith(binding.PREFIX)]
-        # Without the last two, transformers can hook the copy to collect its hidden states and router logits.
-        for name in [*shapes, *ours, modules.COMPILED_CALL, modules.HAS_RECORDERS]:
+        for name in [*shapes, *_LEFT_OUT, *(name for name in state if name.startswith(binding.PREFIX))]:
             state.pop(name, None)
         state[modules.PARAMETERS] = dict.fromkeys(state[modules.PARAMETERS].keys()) | {
             name: self._weight(shape, name, isinstance(module, nn.Embedding)) for name, shape in shapes.items()

@@ -4,6 +4,7 @@ import peft
 import pytest
 
 import logitless
+from tests.hf.backbone import batches  # noqa: F401  It skips this module where nothing is unpadded.
 from tests.hf.trainers.trl import trl_runs as runs
 
 
