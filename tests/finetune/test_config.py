@@ -96,6 +96,8 @@ def test_examples_are_valid(file):
         (HEAD + "patch: 'false'", "true or false, not 'false'"),
         (HEAD + "dtype: bf16", "'bfloat16'.*not 'bf16'"),
         (HEAD + "dtype: float16", "fp16: true"),
+        (HEAD + "graphs: true\nunpad: false", "needs both patch and unpad"),
+        (HEAD + "graphs: always", "graphs must be 'auto' or true or false, not 'always'"),
         (HEAD + "precision: bf16", "'fp8'.*not 'bf16'"),
         (HEAD + "precision: fp8\npatch: false", "`patch: false` switches off"),
         (HEAD + "precision: fp8\ntraining: {label_smoothing_factor: 0.1}", "label_smoothing_factor 0.1"),

@@ -76,6 +76,7 @@ class Settings:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     patch: bool = True
     unpad: bool = True
+    graphs: Literal["auto"] | bool = False
     guard: Limits | bool = True
     engine: Literal["auto", "fsdp", "zero2", "zero3", "ulysses"] = "auto"
     sequence_parallel: int | None = None
@@ -227,6 +228,8 @@ def check_combinations(config: Config) -> None:
         raise InputError(f"{config.file}: precision 'fp8' is for the fused head, which `patch: false` switches off.")
     if config.precision == "fp8" and (smoothing := config.training.get("label_smoothing_factor")):
         raise InputError(f"{config.file}: precision 'fp8' cannot be combined with label_smoothing_factor {smoothing}.")
+    if config.graphs is True and not (config.patch and config.unpad):
+        raise InputError(f"{config.file}: `graphs: true` needs both patch and unpad. Write `graphs: auto`, or false.")
     if config.dtype == "float16" and config.lora is None:
         raise InputError(
             f"{config.file}: dtype 'float16' is for LoRA only, since the optimizer's state underflows in it. "

@@ -71,12 +71,22 @@ def train(config: Config, *, overwrite: bool = False, skip_check: bool = False) 
     check_finite(trainer)
 
 
+def wants_graphs(config: Config, args: Any) -> bool:
+    """`auto` is for runs in which each GPU has the whole model and the whole optimizer."""
+    if config.graphs != "auto":
+        return config.graphs
+    return config.unpad and args.device.type == "cuda" and not (args.deepspeed or args.fsdp or args.torch_compile)
+
+
 def run(config: Config, checked: Checked, args: Any, output: Output, display: Display) -> RunTrainer:
     keep_to_one_gpu(args, display)
     transformers.set_seed(args.seed)  # LoRA's initial weights are random.
     model, new_stops = load_model(config, args, checked.tokenizer, checked.new_rows, checked.data.stop_tokens)
     display.say(describe_model(config, model, args))
-    report = logitless.patch(model, precision=config.precision, unpad=config.unpad) if config.patch else None
+    graphs = wants_graphs(config, args)
+    report = (
+        logitless.patch(model, precision=config.precision, unpad=config.unpad, graphs=graphs) if config.patch else None
+    )
     trainer = build_trainer(config, model, checked.tokenizer, checked.data, args)
     check_engine(config, trainer)
     trainer.output, trainer.settings = output, settings_of(config, model, checked.data, args)

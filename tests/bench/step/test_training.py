@@ -62,13 +62,18 @@ def test_options_reach_the_patch_and_its_token_counts_are_given_for_a_timed_step
             report.tokens_given, report.tokens_computed = 100 * len(calls), 40 * len(calls)
 
         report.tokens_given = report.tokens_computed = 0
+        report.replayed_calls, report.recording_seconds = 1, 2.5
         model.register_forward_hook(count)
         return report
 
     monkeypatch.setattr(logitless, "patch", counting_patch)
     row = measure("tiny", "logitless:graphs=True", steps=2)
-    assert (row.tokens_given, row.tokens_computed) == (100, 40)
+    assert (row.tokens_given, row.tokens_computed, row.recording_s) == (100, 40, 2.5)
     assert calls == [True] * (2 * training.WARM_UP_STEPS + 2 + 1)  # A CPU takes one more step for its memory.
+
+
+def test_a_step_that_was_never_replayed_is_not_given_as_one_with_graphs():
+    assert "nothing was replayed: the model is not on an NVIDIA GPU" in measure("tiny", "logitless:graphs=True").problem
 
 
 def test_an_option_that_the_patch_lacks_is_named_before_a_model_is_built(monkeypatch):

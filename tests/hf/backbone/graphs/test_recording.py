@@ -7,6 +7,7 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import logitless
+from logitless.finetune.guard.batches import Recorder
 from logitless.hf.backbone.graphs import recording
 from tests.hf import tiny
 from tests.hf.backbone.graphs.steps import DEVICE, Twins, checkpointed, gradients, lora, rows
@@ -183,6 +184,20 @@ def test_token_scores_are_replayed_too():
     scores = logitless.token_scores(twins.patched, **rows(9, 4))
     torch.testing.assert_close(-scores.log_probs.sum() / scores.mask.sum(), want)
     assert twins.report.replayed_calls == 1
+
+
+@pytest.mark.parametrize("change", [checkpointed, lora], ids=["full", "frozen embedding"])
+def test_the_guard_sees_each_replayed_batch_as_it_sees_an_eager_one(change):
+    twins = Twins(change)
+    logitless.patch(twins.stock)
+    recorders = list(map(Recorder, twins.both))
+    for model in twins.both:
+        for seed in range(2):
+            tiny.step(model, rows(9, 4, seed=seed))
+    want, got = (each.suspects() for each in recorders)
+    assert twins.report.replayed_calls == 2 and len(got) == 4
+    assert [(each.ids, each.position) for each in got] == [(each.ids, each.position) for each in want]
+    assert [each.size for each in got] == pytest.approx([each.size for each in want], rel=1e-4)
 
 
 def test_a_replay_that_differs_is_never_used(monkeypatch):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -60,8 +60,11 @@ def require_replayable(model: Any, snapshot: Snapshot) -> None:
 class Weights:
     """Every tensor that the backbone's modules lead to. Making this notes those modules' attributes in `snapshot`."""
 
-    def __init__(self, backbone: nn.Module, device: torch.device, snapshot: Snapshot) -> None:
+    def __init__(self, backbone: Any, device: torch.device, snapshot: Snapshot) -> None:
         self.device, self._modules = device, list(backbone.modules())
+        self.embedding: nn.Module | None = None
+        with contextlib.suppress(NotImplementedError):
+            self.embedding = backbone.get_input_embeddings()
         found: dict[int, Any] = {}
         for module in self._modules:
             snapshot.size(state := vars(module))
@@ -98,6 +101,16 @@ class Weights:
         tables = [vars(module)[modules.PARAMETERS] for module in self._modules]
         with _replaced([(t, name, aliases[id(p)]) for t in tables for name, p in t.items() if id(p) in aliases]):
             yield list(aliases.values())
+
+    @contextlib.contextmanager
+    def embedding_with(self, look_up: Callable[..., Tensor]) -> Iterator[None]:
+        """Have `look_up` answer the embedding's calls, in place of its hooks and its forward."""
+        state = vars(self.embedding)
+        try:
+            state[modules.COMPILED_CALL] = look_up
+            yield
+        finally:
+            del state[modules.COMPILED_CALL]
 
     def without_saved_random_state(self) -> contextlib.AbstractContextManager[None]:
         """For a decoder that draws nothing. Older versions of torch cannot save the generator during a capture."""

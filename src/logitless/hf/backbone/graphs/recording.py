@@ -1,10 +1,12 @@
 """One bucket's forward and backward graphs, and the autograd node that replays them.
 
 Nothing that leaves this file is a graph's buffer: hidden states and gradients are copied out after each replay. They
-reach `.grad` through autograd as usual, so accumulation, hooks and DDP work as they do without graphs.
+reach `.grad` through autograd as usual, so accumulation, hooks and DDP work as they do without graphs. The embedding
+stays outside the graphs, with its hooks and its large gradient.
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -26,43 +28,50 @@ TOLERANCE = 0.05
 """Between a replay and an eager pass. They run the same kernels, but attention's backward adds up in any order."""
 _OPTIMISER_BYTES = 12
 """For each trained number: Adam's two moments and its gradient, which a first step has yet to allocate."""
-Decoder = Callable[[Tensor], Tensor]
-"""Maps a table on the device to hidden states, [tokens, hidden size]."""
+Decoder = Callable[[Tensor, Tensor], Tensor]
+"""Maps a table on the device and embeddings, [tokens, size], to hidden states, [tokens, hidden size]."""
 
 
 class Recording:
-    def __init__(self, pool: Pool, weights: Weights, report: Report, table: Tensor) -> None:
+    def __init__(self, pool: Pool, weights: Weights, report: Report) -> None:
         self.pool, self.weights, self.report = pool, weights, report
-        with torch.inference_mode(False):
-            self._table = table.to(pool.device, copy=True)
         self.parameters: list[nn.Parameter] = []
         """Those that get a gradient."""
         self.kept: list[Tensor] = []
         self._graphs: list[tuple[Any, LayerCounts]] = []
         self._gradients: list[tuple[Tensor, list[torch.Size]]] = []
         """A flat buffer for each dtype, and the shapes of the parameters that follow each other in it."""
+        self._table: Tensor
+        self._embeds: Tensor
+        """The forward's input, and then its gradient."""
         self._hidden: Tensor
         """The forward's output, and then its gradient."""
-        self._draws = False
+        self._draws = self._embeds_get_gradient = False
 
-    def __call__(self, table: Tensor, count: int) -> Tensor:
-        """Replay on a batch's table, and return the hidden states of its first `count` slots."""
-        if self.parameters:
-            return _Replay.apply(_Call(self, table, count), *self.parameters)
-        return self.forward(table)[:count].clone()
+    def __call__(self, table: Tensor, embeds: Tensor) -> Tensor:
+        """Replay on a batch's table and embeddings. Those and the hidden states have a row for each real slot."""
+        if len(self._graphs) == 1:
+            return self.forward(table, embeds.detach())
+        return _Replay.apply(_Call(self, table), embeds, *self.parameters)
 
-    def forward(self, table: Tensor) -> Tensor:
-        self.pool.owner = lambda: None
+    def _load(self, table: Tensor, embeds: Tensor) -> None:
         self._table.copy_(table, non_blocking=True)
-        self._replay(0)
-        return self._hidden
+        self._embeds[: len(embeds)] = embeds
+        self._embeds[len(embeds) :] = embeds[0]
 
-    def backward(self, gradient: Tensor) -> list[Tensor]:
+    def forward(self, table: Tensor, embeds: Tensor) -> Tensor:
+        self.pool.owner = lambda: None
+        self._load(table, embeds)
+        self._replay(0)
+        return self._hidden[: len(embeds)].clone()
+
+    def backward(self, gradient: Tensor) -> list[Any]:
+        """Return the gradient of the embeddings, or None, and those of `parameters`."""
         self.pool.owner = lambda: None
         self._hidden[: len(gradient)] = gradient
         self._hidden[len(gradient) :] = 0
         self._replay(1)
-        return [
+        return [self._embeds[: len(gradient)].clone() if self._embeds_get_gradient else None] + [
             part.view(shape)
             for flat, shapes in self._gradients
             for part, shape in zip(flat.clone().split([each.numel() for each in shapes]), shapes, strict=True)
@@ -89,8 +98,11 @@ class Recording:
             if before is not None:
                 generator.set_state(before)
 
-    def record(self, decoder: Decoder, rehearses: bool) -> None:
-        """Capture the graphs, and raise unless they are right, fit and pay. Gradients, counts and generator stay."""
+    def record(self, decoder: Decoder, table: Tensor, embeds: Tensor, rehearses: bool) -> None:
+        """Capture the graphs, and raise unless they are right, fit and pay. Gradients, counts and generator stay.
+
+        `embeds` has a row for each of the bucket's slots.
+        """
         device, has_gradients = self.pool.device, torch.is_grad_enabled()
         dtype, state = autocast_dtype(device), self.pool.generator.get_state()
         with (
@@ -102,34 +114,42 @@ class Recording:
             torch.autocast(device.type, dtype, dtype is not None, cache_enabled=False),
             self.weights.aliased() as aliases,
         ):
+            self._table, self._embeds = (
+                table.to(device, copy=True),
+                self.pool.buffer("embeds", embeds.shape, embeds.dtype),
+            )
+            self._load(table, embeds.detach())
+            leaves = [self._embeds.detach().requires_grad_(embeds.requires_grad), *aliases]
             if rehearses:
-                rehearsal = Rehearsal(device, self.weights.tensors, aliases)
+                rehearsal = Rehearsal(device, [self._table, self._embeds, *self.weights.tensors], leaves)
                 with self.drawing_from(state), rehearsal.watching():
-                    self._run_eagerly(decoder, aliases)
+                    self._run_eagerly(decoder, leaves)
                 self.kept = list(rehearsal.others.values())
             began = self.pool.clock()
-            want, gradients, needed = self._run_eagerly(decoder, aliases)
+            want, gradients, needed = self._run_eagerly(decoder, leaves)
             seconds = self.pool.clock() - began
             self._draws = not torch.equal(self.pool.generator.get_state(), state)
-            order = sorted(gradients, key=lambda index: str(aliases[index].dtype))
-            self.parameters = [self.weights.trainable[index] for index in order]
+            self._embeds_get_gradient = 0 in gradients
+            order = sorted(gradients.keys() - {0}, key=lambda index: (str(leaves[index].dtype), index))
+            self.parameters = [self.weights.trainable[index - 1] for index in order]
             self._require_room(needed + 2 * sum(each.nbytes for each in self.parameters))
             with contextlib.nullcontext() if self._draws else self.weights.without_saved_random_state():
-                self._capture(decoder, want, [aliases[index] for index in order])
+                self._capture(decoder, want, leaves[0], [leaves[index] for index in order])
             self._require_room(self.pool.bytes)
-            self._require_same(state, want, [gradients.pop(index) for index in order])
-            self._require_faster(state, seconds)
+            replay = functools.partial(self._replay_both, state, table, embeds.detach())
+            _require_same(replay(), want, gradients.pop(0, None), [gradients.pop(index) for index in order])
+            self._require_faster(replay, seconds)
 
-    def _run_eagerly(self, decoder: Decoder, aliases: list[nn.Parameter]) -> tuple[Tensor, dict[int, Tensor], int]:
-        """Return the hidden states, the gradient of each alias that gets one, and the bytes that the forward saved."""
+    def _run_eagerly(self, decoder: Decoder, leaves: list[Tensor]) -> tuple[Tensor, dict[int, Tensor], int]:
+        """Return the hidden states, the gradient of each leaf that gets one, and the bytes that the forward saved."""
         before = self.pool.allocated()
-        hidden = decoder(self._table)
+        hidden = decoder(self._table, leaves[0])
         saved = self.pool.allocated() - before
         if hidden.requires_grad:
             _backward(hidden, _upstream(hidden))
-        return hidden.detach(), _take_gradients(aliases), saved
+        return hidden.detach(), _take_gradients(leaves), saved
 
-    def _capture(self, decoder: Decoder, like: Tensor, aliases: list[nn.Parameter]) -> None:
+    def _capture(self, decoder: Decoder, like: Tensor, embeds: Tensor, aliases: list[Tensor]) -> None:
         self._hidden, outputs = self.pool.buffer("hidden", like.shape, like.dtype), []
         for dtype in dict.fromkeys(each.dtype for each in aliases):
             shapes = [each.shape for each in aliases if each.dtype == dtype]
@@ -137,19 +157,21 @@ class Recording:
             self._gradients.append((flat, shapes))
 
         def forward() -> None:
-            outputs.append(decoder(self._table))
+            outputs.append(decoder(self._table, embeds))
             self._hidden.copy_(outputs[0].detach())
 
         def backward() -> None:
             _backward(outputs.pop(), self._hidden)
             gradients = _take_gradients(aliases).values()
+            for each in _take_gradients([embeds]).values():
+                self._embeds.copy_(each)
             for flat, _ in self._gradients:
                 torch.cat([each.flatten() for each in gradients if each.dtype == flat.dtype], out=flat)
             if self._draws:
                 # Checkpointing puts the generator back, and torch gives no seed to a graph that has not moved it.
                 torch.rand(1, device=self.pool.device)
 
-        for work in (forward, backward) if aliases else (forward,):
+        for work in (forward, backward) if aliases or self._embeds_get_gradient else (forward,):
             with self.report.uncounted() as counts:
                 self._graphs.append((self.pool.capture(work), counts))
 
@@ -157,21 +179,16 @@ class Recording:
         if needed > self.pool.limit(_OPTIMISER_BYTES * sum(each.numel() for each in self.weights.trainable)):
             raise TooLarge("the graphs would take too much of the GPU's memory")
 
-    def _replay_both(self, state: Tensor) -> list[Tensor]:
+    def _replay_both(self, state: Tensor, table: Tensor, embeds: Tensor) -> list[Any]:
         with self.drawing_from(state):
-            hidden = self.forward(self._table).clone()
+            hidden = self.forward(table, embeds)
         with self.drawing_from(state):
-            return [hidden, *(self.backward(_upstream(hidden)) if self.parameters else ())]
+            return [hidden, *(self.backward(_upstream(hidden)) if len(self._graphs) > 1 else [None])]
 
-    def _require_same(self, state: Tensor, hidden: Tensor, gradients: list[Tensor]) -> None:
-        got = self._replay_both(state)
-        if not _agree(got[:1], [hidden]) or (gradients and not _agree(got[1:], gradients)):
-            raise Unrecordable("a replay differs from the eager pass, or that is not finite")
-
-    def _require_faster(self, state: Tensor, eager_seconds: float) -> None:
+    def _require_faster(self, replay: Callable[[], Any], eager_seconds: float) -> None:
         if not torch.are_deterministic_algorithms_enabled():  # Or timing would decide how a run rounds.
             began = self.pool.clock()
-            self._replay_both(state)
+            replay()
             if self.pool.clock() - began > (1 - LEAST_GAIN) * eager_seconds:
                 raise TooLarge("the GPU is the bottleneck, and a replay is no faster")
 
@@ -187,20 +204,26 @@ def _upstream(hidden: Tensor) -> Tensor:
     return (torch.arange(hidden.numel(), device=hidden.device).float().sin() / 256).to(hidden.dtype).view(hidden.shape)
 
 
-def _take_gradients(aliases: list[nn.Parameter]) -> dict[int, Tensor]:
-    gradients = {index: each.grad for index, each in enumerate(aliases) if each.grad is not None}
-    for each in aliases:
+def _take_gradients(leaves: list[Tensor]) -> dict[int, Tensor]:
+    gradients = {index: each.grad for index, each in enumerate(leaves) if each.grad is not None}
+    for each in leaves:
         each.grad = None
     if any(each.layout != torch.strided for each in gradients.values()):
         raise Unrecordable("a weight's gradient is sparse")
     return gradients
 
 
+def _require_same(got: list[Any], hidden: Tensor, dembeds: Tensor | None, gradients: list[Tensor]) -> None:
+    pairs = (got[:1], [hidden]), (got[1:2], [] if dembeds is None else [dembeds]), (got[2:], gradients)
+    if not all(_agree(mine, want) for mine, want in pairs if want):
+        raise Unrecordable("a replay differs from the eager pass, or that is not finite")
+
+
 def _agree(got: Sequence[Tensor], want: Sequence[Tensor]) -> bool:
     """A tensor that is little more than rounding, as a key bias's gradient is, is judged beside the largest."""
     errors, sizes = (
-        torch.stack([torch.linalg.vector_norm(each, dtype=torch.float32) for each in tensors])
-        for tensors in ((each.float() for each in map(torch.sub, got, want)), (each.float() for each in want))
+        torch.stack([torch.linalg.vector_norm(each.float()) for each in tensors])
+        for tensors in (map(torch.sub, got, want), want)
     )
     return bool((errors <= TOLERANCE * sizes.clamp(min=sizes.max() / 100)).all())
 
@@ -208,22 +231,22 @@ def _agree(got: Sequence[Tensor], want: Sequence[Tensor]) -> bool:
 class _Call:
     """One replayed forward, with all that it takes to replay it again."""
 
-    def __init__(self, recording: Recording, table: Tensor, count: int) -> None:
-        self.recording, self.table, self.count, self.state = recording, table, count, recording.random_state()
+    def __init__(self, recording: Recording, table: Tensor) -> None:
+        self.recording, self.table, self.state = recording, table, recording.random_state()
 
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, *parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, call: _Call, embeds: Tensor, *parameters: Tensor) -> Tensor:
         ctx.call = call
-        ctx.save_for_backward(*parameters)  # So that autograd notices an update before the backward pass.
-        hidden = call.recording.forward(call.table)[: call.count].clone()
+        ctx.save_for_backward(embeds, *parameters)  # So that autograd notices an update before the backward pass.
+        hidden = call.recording.forward(call.table, embeds)
         call.recording.pool.owner = weakref.ref(call)
         return hidden
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        _, call = ctx.saved_tensors, ctx.call
+        embeds, call = ctx.saved_tensors[0], ctx.call
         recording = call.recording
         if torch.is_grad_enabled():
             raise RuntimeError("logitless: create_graph=True cannot pass through a CUDA graph: patch with graphs=False")
@@ -231,7 +254,7 @@ class _Replay(torch.autograd.Function):
             raise RuntimeError("logitless: the model's weights were moved between a forward and its backward pass")
         if recording.pool.owner() is not call:  # A retained graph's first backward has used up the activations.
             with recording.drawing_from(call.state), recording.report.uncounted():
-                recording.forward(call.table)
+                recording.forward(call.table, embeds)
         if not retains_graph():
             del ctx.call  # A loss that is kept must not keep the pool.
         with recording.drawing_from(call.state):

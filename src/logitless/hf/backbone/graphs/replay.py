@@ -21,6 +21,7 @@ from logitless.hf.backbone.graphs.recording import Recording
 from logitless.hf.backbone.graphs.rehearsal import Unrecordable
 from logitless.hf.backbone.probe import Recipe
 from logitless.hf.backbone.unpad import find_recipe, require_same_keys, unpad
+from logitless.hf.backbone.watching import Layout
 from logitless.hf.errors import Unsupported
 from logitless.hf.head.call import Call
 from logitless.hf.report import Report
@@ -138,6 +139,7 @@ class Graphs:
         bucket = buckets.bucket_of(plan, recipe.formulas)
         table = buckets.table_of(bucket, plan, batch.ids, positions)
         flat_batch = flat.FlatBatch(plan, positions, recipe.formulas, device)
+        call.layout = Layout(inputs["input_ids"], flat_batch.slots)
         return functools.partial(self._run, _Job(mode, recipe, bucket, table, flat_batch, batch.real.size))
 
     def _mode(self, key: Hashable) -> _Mode:
@@ -158,7 +160,9 @@ class Graphs:
         try:
             with self.lock:
                 keywords = _keywords(inputs)
-                hidden = self._recording(job, keywords)(job.table, count)
+                self._require_free_pool(inputs["input_ids"].device)
+                embeds = _embed(job, inputs)
+                hidden = self._recording(job, keywords, embeds)(job.table, embeds)
                 job.mode.replays += 1
                 self.report.replayed_calls += 1
         except Unsupported as error:
@@ -167,19 +171,21 @@ class Graphs:
             return job.flat_batch.expand(job.mode.rehearsed[keywords][0](last_hidden_state=hidden[None]), {})
         return job.flat_batch(backbone, inputs)
 
-    def _recording(self, job: _Job, keywords: Hashable) -> Recording:
-        if self.pool is not None and self.pool.device != job.flat_batch.sources.device:
+    def _require_free_pool(self, device: torch.device) -> None:
+        if self.pool is not None and self.pool.device != device:
             self._drop(list(self.recordings))
         if self.pool is not None and self.pool.owner() is not None:
             raise Unsupported("an earlier forward still waits for its backward pass")
         if self.pool is not None and self.pool.stream != self.pool.current_stream():
             raise Unsupported("the call is on another stream than the earlier ones")
+
+    def _recording(self, job: _Job, keywords: Hashable, embeds: Tensor) -> Recording:
         key = job.mode, job.bucket, keywords
         if key not in self.recordings:
             self._make_way()
             began = time.perf_counter()
             try:
-                self._record(job, keywords)
+                self._record(job, keywords, embeds)
             finally:
                 self.report.recording_seconds += time.perf_counter() - began
                 self._update_report()
@@ -193,14 +199,16 @@ class Graphs:
             self._replays_at_eviction = self.report.replayed_calls
             self._drop([next(iter(self.recordings))])
 
-    def _record(self, job: _Job, keywords: Any) -> None:
+    def _record(self, job: _Job, keywords: Any, embeds: Tensor) -> None:
         """Add the job's recording, or note in its mode why there will be none and raise `Unsupported`."""
         mode, outputs = job.mode, set[type]()
         assert mode.weights is not None and mode.snapshot is not None
         pool = self.pool = self.pool or Pool(mode.weights.device)
-        recording, reserved = Recording(pool, mode.weights, self.report, job.table), pool.bytes
+        recording, reserved = Recording(pool, mode.weights, self.report), pool.bytes
         try:
-            recording.record(functools.partial(_decode, job, dict(keywords), outputs), keywords not in mode.rehearsed)
+            filled = torch.cat([embeds, embeds[:1].expand(job.bucket.tokens - len(embeds), -1)])
+            decoder = functools.partial(_decode, job, dict(keywords), outputs)
+            recording.record(decoder, job.table, filled, keywords not in mode.rehearsed)
             if not mode.snapshot.holds():
                 raise Unrecordable("its forward changes the model's own attributes")
         except (TooLarge, torch.OutOfMemoryError) as error:
@@ -250,6 +258,8 @@ class Graphs:
 
 def _keywords(inputs: dict[str, Any]) -> Hashable:
     """Return the backbone's inputs that are the same for all of a graph's calls."""
+    if inputs.get("input_ids") is None:
+        raise Unsupported("the model embeds the batch before it calls its decoder")
     keywords = {name: each for name, each in inputs.items() if name not in (*_PER_POSITION, *FOR_THE_LOSS)}
     for name, each in keywords.items():
         if not isinstance(each, bool | int | str | None):
@@ -259,15 +269,36 @@ def _keywords(inputs: dict[str, Any]) -> Hashable:
     return frozenset(keywords.items())
 
 
-def _decode(job: _Job, keywords: dict[str, Any], outputs: set[type], table: Tensor) -> Tensor:
+def _embed(job: _Job, inputs: dict[str, Any]) -> Tensor:
+    """Call the embedding as the backbone would, and return [slots, size]."""
+    if job.mode.weights is None or (embedding := job.mode.weights.embedding) is None:
+        raise Unsupported("the decoder names no embedding")
+    embeds = embedding(job.flat_batch.flatten(inputs)["input_ids"])
+    if type(embeds) is not Tensor or embeds.shape[:-1] != (1, len(job.flat_batch.sources)):
+        raise Unsupported("the embedding does not return one plain row for each token")
+    return embeds.squeeze(0)
+
+
+def _decode(job: _Job, keywords: dict[str, Any], outputs: set[type], table: Tensor, embeds: Tensor) -> Tensor:
+    def look_up(*args: Any, **kwargs: Any) -> Tensor:
+        if kwargs or len(args) != 1 or not _is_same_view(args[0], ids):
+            raise Unrecordable("the decoder embeds other ids than it is given")
+        return embeds[None].clone()
+
+    assert job.mode.weights is not None
     ids, positions, attend = buckets.read_table(job.bucket, table, job.recipe.formulas)
     mask = torch.empty(flat.NO_MASK, dtype=torch.bool, device=table.device)
     inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": mask, "use_cache": False, ATTEND: attend}
-    output = binding.call_inner(job.recipe.backbone, **keywords | inputs)
+    with job.mode.weights.embedding_with(look_up):
+        output = binding.call_inner(job.recipe.backbone, **keywords | inputs)
     if not isinstance(output, dict) or list(output) != ["last_hidden_state"]:
         raise Unrecordable("the decoder returns more than its last hidden states")
     outputs.add(type(output))
     return output["last_hidden_state"].squeeze(0)
+
+
+def _is_same_view(one: Tensor, other: Tensor) -> bool:
+    return one.data_ptr() == other.data_ptr() and one.shape == other.shape and one.is_contiguous()
 
 
 def _first_line(error: BaseException) -> str:
