@@ -284,7 +284,9 @@ def test_a_copy_of_a_trained_model_scores_with_its_own_weights(patched_first):
         if patch and patched_first:
             logitless.patch(model)
         runs.trainer("SFT", model).train()
-        return runs.run("DPO", model, patch=patch, ref_model=copy.deepcopy(model))
+        reference = copy.deepcopy(model)
+        reference.model.norm.weight.data *= 0.9  # With equal weights every reward is a tie, which rounding decides.
+        return runs.run("DPO", model, patch=patch, ref_model=reference)
 
     want = tuned_then_aligned(None)
     with pytest.warns(FallbackWarning, match="copied from a model that had TRL's head"):
