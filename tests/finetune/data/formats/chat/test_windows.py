@@ -50,6 +50,15 @@ def test_a_long_chat_loses_no_target():
     assert all(text.startswith(f"<|im_start|>system\n{RULES}<|im_end|>\n<|im_start|>user\nQ") for text in cut.texts)
 
 
+@pytest.mark.parametrize("as_completion", [False, True])
+def test_the_only_answer_of_a_long_chat_does_not_lose_its_history_silently(as_completion):
+    chat = long_chat(40)
+    row, loss_on = ({"prompt": chat[:-1], "completion": chat[-1:]}, "targets") if as_completion else (chat, "last")
+    encoding = Encoding("qwen2_5", row, max_length=256, loss_on=loss_on)
+    assert (encoding.trained, encoding.codes) == ([["A39.<|im_end|>"]], ["split-chat"])
+    assert RULES in encoding.texts[0] and "Q38." in encoding.texts[0] and "Q0." not in encoding.texts[0]
+
+
 def test_a_long_request_loses_its_start_and_keeps_the_system_message_and_its_header():
     chat = [system(RULES), user("word " * 60 + "end?"), assistant("Ja")]
     encoding = Encoding("qwen2_5", chat, max_length=70)

@@ -52,6 +52,7 @@ class Windows:
         self.contexts = contexts(self.chat.messages)
         self.reported: set[tuple[str, str]] = set()  # A row counts once in each finding.
         self.stops: set[int] = set()
+        self.loses_history = False  # Whether a window that is trained starts after the chat does.
 
     def samples(self) -> list[ChatSample]:
         messages = self.chat.messages
@@ -59,12 +60,13 @@ class Windows:
         windows = [
             window for window in self.windows([index for index in self.contexts if index < end], 0, end) if window
         ]
-        if len(windows) > 1:
+        if self.loses_history:
             self.findings.warn(
                 "split-chat",
                 self.place,
-                f"the chat is longer than max_length, {self.config.max_length:,}, and is trained as {len(windows):,} "
-                "windows. Each has the system messages and the tools, but not the earlier windows' turns.",
+                f"the chat is longer than max_length, {self.config.max_length:,}, and is trained as "
+                f"{counted(len(windows), 'window')}. A window has the system messages and the tools, but not the turns "
+                "before it.",
                 "Raise max_length if later answers depend on earlier turns.",
             )
         if windows and not self.stops:
@@ -82,10 +84,12 @@ class Windows:
             return []
         context = [as_context(messages[index]) for index in self.contexts[turns[0]]] if start else []
         window = Chat(context + messages[start:end], self.chat.tools)
-        if samples := self.fitting(window):
+        samples = self.fitting(window)
+        if samples or len(turns) == 1:
+            through_answer = window.messages[: len(context) + turns[0] + 1 - start]
+            samples = samples or self.shortened(Chat(through_answer, window.tools))
+            self.loses_history |= bool(start and samples)
             return [samples]
-        if len(turns) == 1:
-            return [self.shortened(Chat(window.messages[: len(context) + turns[0] + 1 - start], window.tools))]
         # Before a request if there is one, since the steps that answer it build on each other.
         requests = [at for at in range(1, len(turns)) if turns[at - 1] not in self.contexts[turns[at]]]
         half = min(requests or range(1, len(turns)), key=lambda at: abs(2 * at - len(turns)))
