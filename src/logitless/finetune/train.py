@@ -19,7 +19,6 @@ from logitless.finetune.guard.history import Limits
 from logitless.finetune.guard.incident import GuardError
 from logitless.finetune.model.carry_over import complete_weights, copy_other_files
 from logitless.finetune.model.load import load_model, stops_of
-from logitless.finetune.model.pretrained import pretrained
 from logitless.finetune.run.arguments import training_arguments
 from logitless.finetune.run.completions import complete
 from logitless.finetune.run.output import Output, writing
@@ -108,7 +107,8 @@ def run_check(config: Config, skip: bool, display: Display) -> Checked:
         checked = check_config(config, read_rows=not skip, will_train=True)
     display.say(*checked.report.texts(with_samples=False))
     if errors := [error for error in checked.report.errors if not skip or error.code in UNSKIPPABLE]:
-        can_skip = not any(error.code in UNSKIPPABLE for error in errors)
+        # Missing weights are refused when the model loads, which is the last word on them.
+        can_skip = not any(error.code in (*UNSKIPPABLE, "weights-not-loaded") for error in errors)
         raise InputError(
             f"nothing was trained, because the check found {counted(len(errors), 'error')}"
             f"{' (--skip-check trains all the same)' if can_skip else ''}. "
@@ -207,10 +207,10 @@ def save(trainer: RunTrainer, checked: Checked, display: Display) -> None:
         trainer.accelerator.wait_for_everyone()
         if not trainer.args.should_save:
             return
-        source = pretrained(config, "model")
-        display.say(*copy_other_files(source, output.staging))
+        display.say(*copy_other_files(checked.source, output.staging))
         if config.lora is None:
-            display.say(*complete_weights(source, output.staging, checked.unused_tensors, config.dtype == "auto"))
+            restore_dtype = config.dtype == "auto"
+            display.say(*complete_weights(checked.source, output.staging, checked.unused_tensors, restore_dtype))
         state.best_model_checkpoint = state.best_model_checkpoint and Path(state.best_model_checkpoint).name
         state.save_to_json(str(output.staging / "trainer_state.json"))
         output.delete_old_checkpoints()

@@ -37,7 +37,8 @@ def test_weights_that_do_not_load_are_an_error(codes, tmp_path, model_folder, ca
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     assert codes(model=folder) == [("error", "weights-not-loaded")]
     for flags in ([], ["--skip-check"]):
-        assert run_train(tmp_path / "config.yaml", capsys, *flags)[0] == 1 and not (tmp_path / "out").exists()
+        status, printed = run_train(tmp_path / "config.yaml", capsys, *flags)
+        assert status == 1 and "trains all the same" not in printed and not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "qwen3_moe", "gpt_neox", "gpt2", "phi3", "gpt_oss"])

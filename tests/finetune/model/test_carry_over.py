@@ -7,6 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
+from logitless.finetune import train
 from logitless.finetune.model.carry_over import complete_weights
 from logitless.finetune.model.pretrained import Pretrained
 from tests.finetune.tiny import infill_rows, save_random_model, succeed, tiny_llama, write_rows
@@ -51,6 +52,14 @@ def test_the_weights_stay_in_fp32_where_that_matters(configure, source, tmp_path
     printed = succeed(configure({"learning_rate": rate}, model=source, **settings), capsys)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype="auto").dtype == torch.float32
     assert ("bfloat16 would round away" in printed) == (not settings)
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora": {}}], ids=["full", "lora"])
+def test_a_source_that_is_gone_by_the_end_does_not_cost_the_run(configure, source, tmp_path, capsys, monkeypatch, lora):
+    fit = train.fit
+    monkeypatch.setattr(train, "fit", lambda *arguments: fit(*arguments) or source.rename(tmp_path / "moved"))
+    printed = succeed(configure({"max_steps": 1, "save_strategy": "no"}, model=source, **lora), capsys)
+    assert "Warning" in printed and load_file(next((tmp_path / "out").glob("*model.safetensors")))
 
 
 @pytest.mark.parametrize("family", TOWERS)
