@@ -26,7 +26,8 @@ def forward(backbone: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     run = kwargs.pop(RUN, None)
     if run is None:
         return binding.call_inner(backbone, *args, **kwargs)
-    return run(backbone, dict(zip(_parameter_names(type(backbone))[: len(args)], args, strict=True), **kwargs))
+    cls: Any = type(backbone)
+    return run(backbone, dict(zip(_parameter_names(cls)[: len(args)], args, strict=True), **kwargs))
 
 
 @functools.cache

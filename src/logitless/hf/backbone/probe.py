@@ -127,7 +127,8 @@ class _Trial:
         self.backbones: list[nn.Module] = []
 
     def run(self, form: Form, known: Recipe | None) -> Recipe:
-        observer = Observer(known and {self.copies[module]: formula for module, formula in known.formulas.items()})
+        learnt = None if known is None else {self.copies[module]: each for module, each in known.formulas.items()}
+        observer = Observer(learnt)
         inputs, want = self._stock(form, observer)
         batch = read_batch(inputs, inputs["labels"], -100)
         buffers = [each.clone() for each in self.model.buffers()]

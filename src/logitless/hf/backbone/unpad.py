@@ -63,7 +63,7 @@ def _flat_batch(model: Any, call: Call, inputs: dict[str, Any], memo: Memo) -> f
     return flat.FlatBatch(plan, positions, recipe.formulas, tokens_of(inputs).device)
 
 
-def _require_no_foreign_hooks(model: nn.Module, snapshot: Snapshot) -> None:
+def _require_no_foreign_hooks(model: Any, snapshot: Snapshot) -> None:
     """A hook would be given the flat row. It may count on the batch's shape, as NEFTune's does, or mix positions."""
     sdpa = snapshot.item(vars(F), "scaled_dot_product_attention")
     if not isinstance(sdpa, types.BuiltinFunctionType):  # As under context parallelism.

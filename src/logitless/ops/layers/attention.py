@@ -60,7 +60,7 @@ class Sequences:
         if self.keys is None:
             return key, value
         both = take_rows(torch.cat([key, value], -1), self.keys)
-        return both.split([key.shape[-1], value.shape[-1]], -1)  # type: ignore[return-value]
+        return both.split([key.shape[-1], value.shape[-1]], -1)
 
     @functools.cached_property
     def blocks(self) -> tuple[list[Block], Tensor]:
