@@ -18,7 +18,8 @@ def rows(*lengths, seed=0):
 
 
 def lora(model, **options):
-    return peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=32, target_modules="all-linear", **options))
+    options = {"r": 8, "lora_alpha": 32, "target_modules": "all-linear", **options}
+    return peft.get_peft_model(model, peft.LoraConfig(**options))
 
 
 def checkpointed(model, reentrant=False):
@@ -29,11 +30,11 @@ def checkpointed(model, reentrant=False):
 class Twins:
     """`change` edits each model in place or returns a wrapper. A first call, which is always eager, has been made."""
 
-    def __init__(self, change=lambda model: None, family="llama", first=None, **changes):
-        models = (tiny.model(family, **changes) for _ in range(2))
+    def __init__(self, change=lambda model: None, family="llama", layers=1, **changes):
+        models = (tiny.model(family, num_hidden_layers=layers, **changes) for _ in range(2))
         self.stock, self.patched = self.both = [tiny.fill(change(each) or each).to(DEVICE).train() for each in models]
         self.report = logitless.patch(self.patched, graphs=True)
-        tiny.step(self.patched, first or rows(5, 3))
+        tiny.step(self.patched, rows(5, 3))
 
     def assert_replays(self, inputs=None, **options):
         before, inputs = self.report.replayed_calls, inputs or rows(9, 4)

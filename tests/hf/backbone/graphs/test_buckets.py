@@ -34,7 +34,13 @@ def test_a_full_bucket_and_more_rows_than_it_has_room_for():
     [
         {},
         {"family": "mistral", "sliding_window": 5},
-        {"family": "gemma2", "sliding_window": 5, "attn_implementation": "eager", "attn_logit_softcapping": 2.0},
+        {
+            "family": "gemma2",
+            "layers": 2,
+            "sliding_window": 5,
+            "attn_implementation": "eager",
+            "attn_logit_softcapping": 2.0,
+        },
     ],
     ids=["plain", "window", "soft-cap"],
 )

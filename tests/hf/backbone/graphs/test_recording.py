@@ -16,7 +16,7 @@ MODELS = {
     "full": {},
     "tied, with biases": {"family": "qwen2", "tie_word_embeddings": True},
     "lora": {"change": lora},
-    "checkpointed": {"change": checkpointed},
+    "checkpointed": {"change": checkpointed, "layers": 2},
     "checkpointed lora": {"change": lambda model: lora(checkpointed(model))},
     "reentrant lora": {"change": lambda model: lora(checkpointed(model, reentrant=True))},
     "dora": {"change": functools.partial(lora, use_dora=True)},
@@ -124,7 +124,7 @@ def test_recording_leaves_gradients_hooks_and_the_generator_alone():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_dropout_differs_between_steps_and_agrees_under_recomputation(reentrant):
     def two_steps(change):
-        twins = Twins(lambda model: lora(change(model), lora_dropout=0.5))
+        twins = Twins(lambda model: lora(change(model), lora_dropout=0.5, target_modules=["v_proj"]), layers=2)
         torch.manual_seed(0)
         found = []
         for _ in range(2):

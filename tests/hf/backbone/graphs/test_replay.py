@@ -21,21 +21,21 @@ from tests.hf.models import subclass
 
 
 def mlp(model):
-    return model.get_decoder().layers[1].mlp
+    return model.get_decoder().layers[0].mlp
 
 
 def around_layer(function):
     """A change that has one decoder layer's output go through `function(module, output)`."""
 
     def change(model):
-        forward = type(layer := model.model.layers[1]).forward
+        forward = type(layer := model.model.layers[0]).forward
         subclass(layer, lambda self, *args, **kwargs: function(self, forward(self, *args, **kwargs)))
 
     return change
 
 
 def two_adapters(model):
-    model = lora(model)
+    model = lora(model, target_modules=["up_proj"])
     model.add_adapter("other", peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"]))
     return model
 
@@ -62,7 +62,7 @@ CHANGES = {
     "a replaced buffer": replace_buffer,
     "an unfrozen weight": lambda model: model.get_decoder().norm.requires_grad_(),
     "an epsilon": lambda model: setattr(model.get_decoder().norm, "variance_epsilon", 0.5),
-    "fewer layers": lambda model: setattr(model.config, "num_hidden_layers", 1),
+    "the config": lambda model: setattr(model.config, "_attn_implementation", "eager"),
     "checkpointing": checkpointed,
 }
 
@@ -110,7 +110,7 @@ def test_a_hook_that_is_added_later_runs_on_every_call(kind):
     twins, calls = Twins(), []
     twins.assert_replays()
     with getattr(mlp(twins.patched), f"register_{kind}")(lambda *_: calls.append(1)):
-        twins.assert_settles("watches model.layers.1.mlp")
+        twins.assert_settles("watches model.layers.0.mlp")
     assert len(calls) == 6
     twins.assert_settles()
 
@@ -191,11 +191,14 @@ def test_calls_that_a_graph_cannot_serve():
             twins.assert_eager("a dispatch mode, saved-tensor hooks")
 
 
-def test_a_model_that_cannot_be_unpadded():
+def test_a_model_that_cannot_be_unpadded(monkeypatch):
     def mix(module, y):
         return y + y.roll(1, 1) / 100
 
-    Twins(around_layer(mix)).assert_eager("would differ from the stock model's")
+    twins = Twins(around_layer(mix))
+    twins.assert_eager("would differ from the stock model's")
+    monkeypatch.delattr(frozen, "require_replayable")  # The model is not examined again.
+    twins.assert_eager("would differ from the stock model's")
 
 
 def test_other_settings_of_torch_have_their_own_graphs():

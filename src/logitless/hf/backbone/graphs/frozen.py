@@ -114,11 +114,9 @@ class Weights:
 
     def without_saved_random_state(self) -> contextlib.AbstractContextManager[None]:
         """For a decoder that draws nothing. Older versions of torch cannot save the generator during a capture."""
-        key, changes = modules.CHECKPOINT_FUNCTION, []
-        for state in map(vars, self._modules):
-            if getattr(state.get(key), "func", None) is checkpoint:
-                changes.append((state, key, functools.partial(state[key], preserve_rng_state=False)))
-        return _replaced(changes)
+        key = modules.CHECKPOINT_FUNCTION
+        states = [vars(each) for each in self._modules if getattr(vars(each).get(key), "func", None) is checkpoint]
+        return _replaced([(each, key, functools.partial(each[key], preserve_rng_state=False)) for each in states])
 
 
 @contextlib.contextmanager

@@ -104,6 +104,7 @@ class Recording:
         `embeds` has a row for each of the bucket's slots.
         """
         device, has_gradients = self.pool.device, torch.is_grad_enabled()
+        self._require_room(2 * has_gradients * sum(each.nbytes for each in self.weights.trainable))
         dtype, state = autocast_dtype(device), self.pool.generator.get_state()
         with (
             self.report.uncounted(),

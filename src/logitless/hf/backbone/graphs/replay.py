@@ -57,7 +57,8 @@ class _Mode:
         """How many calls run eagerly first. They also let the model finish what it sets up lazily."""
         self.snapshot: Snapshot | None = None
         self.refusal: str | None = None
-        self.recipes: dict[Form, Recipe] = {}
+        self.recipes: dict[Form, Recipe | str] = {}
+        """For each form of call, how to flatten it or why not."""
         self.weights: frozen.Weights | None = None
         self.ceiling, self.too_large = MOST_TOKENS + 1, f"it has more than {MOST_TOKENS} tokens"
         self.rehearsed: dict[Hashable, tuple[type, list[Tensor]]] = {}
@@ -74,9 +75,13 @@ class _Mode:
             self.snapshot = snapshot = self.snapshot or Snapshot()
             try:
                 self.recipes[form] = self._examine(model, form, memo, device, snapshot)
+            except Unsupported as error:
+                self.recipes[form] = str(error)
             finally:
                 snapshot.seal()
-        return self.recipes[form]
+        if isinstance(found := self.recipes[form], str):
+            raise Unsupported(found)
+        return found
 
     def _examine(self, model: Any, form: Form, memo: Memo, device: torch.device, snapshot: Snapshot) -> Recipe:
         if self.weights is None:
