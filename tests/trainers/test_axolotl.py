@@ -84,7 +84,7 @@ def test_every_key_of_the_liger_plugin_is_known():
 
     from logitless.integrations.axolotl import LogitlessArgs
 
-    assert LigerArgs.model_fields.keys() ^ LogitlessArgs.model_fields.keys() == {"liger_kernel_impl"}
+    assert LigerArgs.model_fields.keys() ^ LogitlessArgs.model_fields.keys() == {"liger_kernel_impl", "liger_lora"}
 
 
 @pytest.mark.parametrize(

@@ -199,7 +199,7 @@ def _from_logits(scoring: Scoring, logits: Tensor, targets: Targets) -> Result:
         picked = logits.gather(-1, ids.clamp(min=0)).to(result.value.dtype) / scoring.temperature
         wanted = (ids >= 0) & (targets.labels.to(ids.device) != IGNORE_INDEX)[..., None]
         outputs["score_log_probs"] = torch.where(wanted, picked - result.outputs["logsumexp"][..., None], 0)
-    return result._replace(outputs=outputs)
+    return Result(result.value, None, outputs, result.route)
 
 
 def open_call(model: Any, state: State, request: Request, aligned: Tensor, inputs: dict[str, Any]) -> Call:

@@ -42,7 +42,7 @@ class Trace:
     def __call__(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         if self._is_importing:  # What a first import runs says nothing about the layer.
             return None
-        if frame.f_code.co_name == "_find_and_load":
+        if frame.f_globals.get("__package__") == "importlib":
             self._is_importing = True
             return self._until_return
         if _is_followed(source := str(frame.f_globals.get("__name__"))):

@@ -4,7 +4,7 @@ from unittest import mock
 
 import torch.distributed as dist
 from axolotl.integrations.base import BasePlugin
-from logitless.finetune.parallel.cpu import allow_engines_on_cpu
+from logitless.compat.cpu_engines import allow_engines_on_cpu
 from torch.distributed.device_mesh import init_device_mesh
 
 
