@@ -68,6 +68,17 @@ def test_a_long_request_loses_its_start_and_keeps_the_system_message_and_its_hea
     assert (finding.code, finding.lost_tokens) == ("truncated", whole - 70) and f"needs {whole}" in finding.fix
 
 
+def test_a_call_that_is_too_long_does_not_take_the_next_answer_with_it():
+    chat = [system("S"), user("Q"), assistant(None, {"lines": ["x" * 300 + "end"]}), result("R"), assistant("Done")]
+    encoding = Encoding("qwen2_5", chat, max_length=200)
+    assert encoding.trained == [["Done<|im_end|>"]] and '{"lines": ["xx' in encoding.texts[0]
+    assert {each.code: each.count for each in encoding.findings} == {
+        "target-too-long": 1,
+        "truncated": 1,
+        "split-chat": 1,
+    }
+
+
 def test_a_system_message_is_cut_last_and_an_answer_never():
     encoding = Encoding("qwen2_5", [system("x" * 99), user("Q"), assistant("Ja")], max_length=64)
     assert (encoding.trained, encoding.codes) == ([["Ja<|im_end|>"]], ["truncated"])

@@ -4,7 +4,7 @@ A chat that is too long is halved between turns until each window fits. Every wi
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -179,10 +179,18 @@ def needs(length: int) -> str:
 def cut(window: Chat, characters: int, spared: tuple[str, ...]) -> Chat:
     """Keep only the last `characters` of each text before the last message, but for the `spared` roles."""
 
+    def tails(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: tails(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [tails(each) for each in value]
+        return value[-characters:] if isinstance(value, str) else value
+
     def tail(message: Message) -> Message:
         text = message.content if isinstance(message.content, str) else as_json(message.content)
         content = text[-characters:] if len(text) > characters else message.content
-        return dataclasses.replace(message, content=content, reasoning=message.reasoning[-characters:])
+        calls = tuple(dataclasses.replace(call, arguments=tails(call.arguments)) for call in message.calls)
+        return dataclasses.replace(message, content=content, reasoning=tails(message.reasoning), calls=calls)
 
     *earlier, last = window.messages
     return Chat([*(message if message.role in spared else tail(message) for message in earlier), last], window.tools)
