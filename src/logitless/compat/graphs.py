@@ -7,7 +7,9 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["TorchDispatchMode", "copies", "is_sharded", "stop_allocating_to", "written_arguments"]
+__all__ = ["TorchDispatchMode", "copies", "end_capture", "is_sharded", "written_arguments"]
+# The allocator of pinned memory keeps a pointer to each of these graphs.
+_BROKEN: list[Any] = []
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -30,7 +32,14 @@ def copies(op: Any) -> bool:
     return op in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
 
 
-def stop_allocating_to(pool: Any, device: torch.device) -> None:
-    """In older versions of torch a failed capture leaves the allocator waiting for its end, and freeing nothing."""
-    with contextlib.suppress(AttributeError, RuntimeError):
-        torch._C._cuda_endAllocateToPool(device.index, pool)  # type: ignore[attr-defined, unused-ignore]
+def end_capture(graph: Any, pool: Any, device: torch.device) -> None:
+    """After a broken capture, older versions of torch raise without telling the allocator, which stops freeing."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        with contextlib.suppress(AttributeError, RuntimeError):  # Newer ones have told it.
+            private: Any = torch._C
+            private._cuda_endAllocateToPool(device.index, pool)
+            _BROKEN.append(graph)
+            private._cuda_releasePool(device.index, pool)
+        raise

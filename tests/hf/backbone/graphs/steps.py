@@ -5,6 +5,7 @@ import torch
 
 import logitless
 from tests.hf import tiny
+from tests.hf.backbone import batches  # noqa: F401  It skips the tests where nothing is unpadded.
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

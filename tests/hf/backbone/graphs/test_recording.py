@@ -1,5 +1,6 @@
 """Replayed steps against the stock model's, in the ways that training loops use them."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -7,6 +8,9 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import logitless
+from logitless.bench.step.contenders import parse_contender
+from logitless.bench.step.jobs import JOBS
+from logitless.bench.step.models import build_model
 from logitless.finetune.guard.batches import Recorder
 from logitless.hf.backbone.graphs import recording
 from tests.hf import tiny
@@ -229,3 +233,19 @@ def test_ddp_reduces_once_for_accumulated_batches(tmp_path, monkeypatch):
     finally:
         torch.distributed.destroy_process_group()
     assert len(reductions) == 3 and twins.report.replayed_calls == 6, twins.report.eager_calls
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_four_bit_weights_with_nested_scales(dropout):
+    pytest.importorskip("bitsandbytes")
+    job = dataclasses.replace(JOBS["qwen7b-qlora-short"].shrunken(), dropout=dropout)
+    model = build_model(job, parse_contender("logitless"), torch.device(DEVICE))
+    report, losses = logitless.patch(model, graphs=True), []
+    scales = model.get_decoder().layers[0].mlp.up_proj.base_layer.weight.quant_state.state2
+    for step in range(4):
+        scales.absmax = scales.absmax * 50 if step == 2 else scales.absmax
+        with torch.autocast(DEVICE, torch.bfloat16):
+            losses.append(model(**rows(9, 4)).loss)
+        losses[-1].backward()
+        assert report.replayed_calls == min(step, 1), report.eager_calls
+    torch.testing.assert_close(losses[1], losses[0], rtol=1e-3, atol=0)

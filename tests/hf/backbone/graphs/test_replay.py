@@ -115,6 +115,25 @@ def test_a_hook_that_is_added_later_runs_on_every_call(kind):
     twins.assert_settles()
 
 
+def test_a_hook_on_the_embedding_is_given_the_whole_batch():
+    twins, shapes = Twins(), []
+    twins.assert_replays()
+    with twins.patched.get_input_embeddings().register_forward_hook(lambda _, args, y: shapes.append(y.shape[:2])):
+        twins.assert_eager("watches the embedding")
+    twins.assert_replays()
+    assert shapes == [(2, 9)]
+
+
+def test_checkpointing_may_be_switched_off_and_on_between_steps():
+    twins = Twins(lambda model: lora(checkpointed(model)))
+    for _ in range(2):
+        twins.assert_replays()
+        twins.patched.gradient_checkpointing_disable()
+        checkpointed(twins.patched)
+    checkpointed(twins.patched, reentrant=True)
+    twins.assert_settles()
+
+
 def test_sharded_weights():
     Twins(lambda model: setattr(mlp(model), "_is_fsdp_managed_module", True)).assert_eager("its weights are sharded")
 

@@ -48,7 +48,7 @@ def require_replayable(model: Any, snapshot: Snapshot) -> None:
     """Refuse unless nothing but the modules' own code runs in the decoder, on weights that stay where they are."""
     if not isinstance(snapshot.item(vars(F), "scaled_dot_product_attention"), types.BuiltinFunctionType):
         raise Unsupported("scaled_dot_product_attention was replaced")
-    exempt = {model, *model.get_output_embeddings().modules()}
+    exempt = {model, model.get_input_embeddings(), *model.get_output_embeddings().modules()}
     for name, module in model.named_modules():
         snapshot.contents(modules.children(module))
         if is_sharded(module):
@@ -57,14 +57,19 @@ def require_replayable(model: Any, snapshot: Snapshot) -> None:
             require_unhooked(module, name, Trust.REPLAY, snapshot)
 
 
+def require_flat_embedding(embedding: nn.Module, snapshot: Snapshot) -> None:
+    """Its hooks run on each call, so they are no part of a recording. TRL adds one in every step."""
+    require_unhooked(embedding, "the embedding", Trust.REPLAY, snapshot)
+
+
 class Weights:
     """Every tensor that the backbone's modules lead to. Making this notes those modules' attributes in `snapshot`."""
 
-    def __init__(self, backbone: Any, device: torch.device, snapshot: Snapshot) -> None:
+    def __init__(self, model: Any, backbone: nn.Module, device: torch.device, snapshot: Snapshot) -> None:
         self.device, self._modules = device, list(backbone.modules())
-        self.embedding: nn.Module | None = None
-        with contextlib.suppress(NotImplementedError):
-            self.embedding = backbone.get_input_embeddings()
+        self.embedding: nn.Module = model.get_input_embeddings()
+        if self.embedding not in self._modules:
+            raise Unsupported("the embedding is not a part of the decoder")
         found: dict[int, Any] = {}
         for module in self._modules:
             snapshot.size(state := vars(module))
@@ -74,7 +79,10 @@ class Weights:
         if not all(has_storage(each) and not hasattr(each, "__tensor_flatten__") for each in self.tensors):
             raise Unsupported("a weight is sharded, or is a tensor subclass that wraps others")
         self._places = self._locate()
+        self._checkpointed = [vars(each) for each in self._modules if modules.CHECKPOINT_FUNCTION in vars(each)]
+        self._checkpoints = self._describe_checkpoints()
         snapshot.field(self, "are_in_place")
+        snapshot.field(self, "are_checkpointed_as_before")
         parameters = list(backbone.parameters())
         self.trainable = [each for each in parameters if snapshot.field(each, "requires_grad")]
         if any(each.device != device for each in parameters):
@@ -86,6 +94,15 @@ class Weights:
     def are_in_place(self) -> bool:
         """The tensors are kept and not their storage, so that moving the model off the GPU frees that."""
         return self._locate() == self._places
+
+    @property
+    def are_checkpointed_as_before(self) -> bool:
+        """By value, since TRL switches checkpointing off and on in every step, which makes new partial functions."""
+        return self._describe_checkpoints() == self._checkpoints
+
+    def _describe_checkpoints(self) -> list[Any]:
+        found = [each[modules.CHECKPOINT_FUNCTION] for each in self._checkpointed]
+        return [(f.func, f.args, dict(f.keywords)) if isinstance(f, functools.partial) else f for f in found]
 
     def _locate(self) -> list[list[Any]]:
         return [list(map(read, self.tensors)) for read in (Tensor.data_ptr, Tensor.stride, _FORM)]
@@ -115,7 +132,7 @@ class Weights:
     def without_saved_random_state(self) -> contextlib.AbstractContextManager[None]:
         """For a decoder that draws nothing. Older versions of torch cannot save the generator during a capture."""
         key = modules.CHECKPOINT_FUNCTION
-        states = [vars(each) for each in self._modules if getattr(vars(each).get(key), "func", None) is checkpoint]
+        states = [each for each in self._checkpointed if getattr(each[key], "func", None) is checkpoint]
         return _replaced([(each, key, functools.partial(each[key], preserve_rng_state=False)) for each in states])
 
 
@@ -132,8 +149,9 @@ def _replaced(changes: list[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
 
 
 def _may_be_read(name: str) -> bool:
-    """Leave out the hooks, which `require_replayable` notes, and the methods that each `bind` makes anew."""
-    return "hooks" not in name and not name.startswith(("__", modules.REPLICATE, binding.INNER))
+    """Leave out what is noted in another way, and the methods that each `bind` makes anew."""
+    others = "__", modules.REPLICATE, modules.CHECKPOINT_FUNCTION, binding.INNER
+    return not name.startswith(others) and not (name.startswith("_") and "_hook" in name)
 
 
 def _note(value: Any, snapshot: Snapshot, found: dict[int, Any], depth: int) -> None:

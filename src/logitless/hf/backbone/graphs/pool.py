@@ -15,25 +15,25 @@ import torch
 from torch import Tensor
 
 from logitless.compat.cuda import raw_stream
-from logitless.compat.graphs import stop_allocating_to
+from logitless.compat.graphs import end_capture
 from logitless.hf.errors import Unsupported
 
 LARGEST_SHARE = 1 / 4
 """Of the card's memory."""
 _POOLS: "weakref.WeakSet[Pool]" = weakref.WeakSet()
-# torch's allocators keep pointers to a graph whose capture failed.
-_FAILED: list[Any] = []
 
 
 class Pool:
     def __init__(self, device: torch.device) -> None:
-        self.device, self.stream = device, self.current_stream()
+        self.device = device
+        self.stream = self.current_stream()
         self.bytes = 0
         """What the graphs and the buffers have reserved."""
         self.owner: Callable[[], Any] = lambda: None
         """A weak reference to the forward whose activations are in the pool, until its backward."""
         self._buffers: dict[Any, Tensor] = {}
-        self._open()
+        with torch.inference_mode(False):  # torch makes tensors for the generator, and fills them at each replay.
+            self._open()
 
     @staticmethod
     def require_device(device: torch.device) -> None:
@@ -57,7 +57,7 @@ class Pool:
 
     def _capture_nothing(self) -> Any:
         self._handle = torch.cuda.graph_pool_handle()
-        return self._capture(torch.cuda.CUDAGraph(), lambda: torch.zeros(1, device=self.device))
+        return self._capture(lambda: torch.zeros(1, device=self.device))
 
     def buffer(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Return memory that all graphs share under this name. One that is outgrown lives on in its graphs."""
@@ -70,21 +70,19 @@ class Pool:
 
     def capture(self, work: Callable[[], Any]) -> Any:
         """Return a graph of the kernels that `work` launches. After an error, the pool must not capture again."""
-        torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()  # The pool cannot take from the cache, and a capture cannot empty it.
-        graph, before = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(self.device)
+        before = torch.cuda.memory_reserved(self.device)
         try:
-            self._capture(graph, work)
+            graph = self._capture(work)
         except BaseException:
-            _FAILED.append(graph)
-            stop_allocating_to(self._handle, self.device)
-            self._capture_nothing()  # Only the end of a capture makes torch's generator usable again.
+            self._capture_nothing()  # Only a capture that ends well makes torch's generator usable again.
             raise
         self.bytes += torch.cuda.memory_reserved(self.device) - before
         return graph
 
-    def _capture(self, graph: Any, work: Callable[[], Any]) -> Any:
-        collects = gc.isenabled()
+    def _capture(self, work: Callable[[], Any]) -> Any:
+        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+        torch.cuda.synchronize(self.device)
         gc.disable()  # A finalizer could destroy another graph, which CUDA forbids now.
         try:
             with torch.cuda.device(self.device), torch.cuda.stream(self._capture_stream):
@@ -93,8 +91,8 @@ class Pool:
                 try:
                     work()
                 finally:
-                    graph.capture_end()
-            torch.cuda.current_stream(self.device).wait_stream(self._capture_stream)
+                    end_capture(graph, self._handle, self.device)
+            torch.cuda.synchronize(self.device)
         finally:
             if collects:
                 gc.enable()

@@ -113,33 +113,42 @@ class Recording:
             torch.set_grad_enabled(has_gradients),
             # A cached cast would be missing from the graph, which would then miss the optimizer's updates.
             torch.autocast(device.type, dtype, dtype is not None, cache_enabled=False),
-            self.weights.aliased() as aliases,
         ):
-            self._table, self._embeds = (
-                table.to(device, copy=True),
-                self.pool.buffer("embeds", embeds.shape, embeds.dtype),
-            )
+            self._table = table.to(device, copy=True)
+            self._embeds = self.pool.buffer("embeds", embeds.shape, embeds.dtype)
             self._load(table, embeds.detach())
-            leaves = [self._embeds.detach().requires_grad_(embeds.requires_grad), *aliases]
+            new_leaves = functools.partial(self._new_leaves, embeds.requires_grad)
             if rehearses:
-                rehearsal = Rehearsal(device, [self._table, self._embeds, *self.weights.tensors], leaves)
-                with self.drawing_from(state), rehearsal.watching():
-                    self._run_eagerly(decoder, leaves)
-                self.kept = list(rehearsal.others.values())
-            began = self.pool.clock()
-            want, gradients, needed = self._run_eagerly(decoder, leaves)
-            seconds = self.pool.clock() - began
+                with new_leaves() as leaves, self.drawing_from(state):
+                    self._rehearse(decoder, leaves)
+            with new_leaves() as leaves:
+                began = self.pool.clock()
+                want, gradients, needed = self._run_eagerly(decoder, leaves)
+                seconds = self.pool.clock() - began
             self._draws = not torch.equal(self.pool.generator.get_state(), state)
             self._embeds_get_gradient = 0 in gradients
             order = sorted(gradients.keys() - {0}, key=lambda index: (str(leaves[index].dtype), index))
             self.parameters = [self.weights.trainable[index - 1] for index in order]
             self._require_room(needed + 2 * sum(each.nbytes for each in self.parameters))
-            with contextlib.nullcontext() if self._draws else self.weights.without_saved_random_state():
+            checkpoints = contextlib.nullcontext() if self._draws else self.weights.without_saved_random_state()
+            with new_leaves() as leaves, checkpoints:
                 self._capture(decoder, want, leaves[0], [leaves[index] for index in order])
             self._require_room(self.pool.bytes)
             replay = functools.partial(self._replay_both, state, table, embeds.detach())
             _require_same(replay(), want, gradients.pop(0, None), [gradients.pop(index) for index in order])
             self._require_faster(replay, seconds)
+
+    @contextlib.contextmanager
+    def _new_leaves(self, embeds_require_grad: bool) -> Iterator[list[Tensor]]:
+        """Yield the embeddings and the aliases. An earlier pass's could still have autograd nodes on another stream."""
+        with self.weights.aliased() as aliases:
+            yield [self._embeds.detach().requires_grad_(embeds_require_grad), *aliases]
+
+    def _rehearse(self, decoder: Decoder, leaves: list[Tensor]) -> None:
+        rehearsal = Rehearsal(self.pool.device, [self._table, self._embeds, *self.weights.tensors], leaves)
+        with rehearsal.watching():
+            self._run_eagerly(decoder, leaves)
+        self.kept = list(rehearsal.others.values())
 
     def _run_eagerly(self, decoder: Decoder, leaves: list[Tensor]) -> tuple[Tensor, dict[int, Tensor], int]:
         """Return the hidden states, the gradient of each leaf that gets one, and the bytes that the forward saved."""

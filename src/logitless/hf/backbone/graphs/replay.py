@@ -89,7 +89,7 @@ class _Mode:
         recipe = find_recipe(model, form, memo, snapshot)
         if self.weights is None:
             binding.bind(recipe.backbone, flat.forward)
-            self.weights = self._or_refuse(frozen.Weights, recipe.backbone, device, snapshot)
+            self.weights = self._or_refuse(frozen.Weights, model, recipe.backbone, device, snapshot)
         return recipe
 
     def _or_refuse(self, examine: Any, *arguments: Any) -> Any:
@@ -133,6 +133,8 @@ class Graphs:
         Pool.require_device(device := tokens_of(inputs).device)
         # Before reading the batch, which waits for the GPU: the comparisons then overlap with the last step.
         mode = self._mode(frozen.mode_of(model, device))
+        embedding = model.get_input_embeddings()
+        memo.get(("embedding", id(embedding)), functools.partial(frozen.require_flat_embedding, embedding))
         batch = read_batch(inputs, call.aligned, call.ignore_index)
         plan = buckets.plan_for(batch)
         if buckets.round_up(len(plan.sources)) >= mode.ceiling:
@@ -185,12 +187,12 @@ class Graphs:
             raise Unsupported("the call is on another stream than the earlier ones")
 
     def _recording(self, job: _Job, keywords: Hashable, embeds: Tensor) -> Recording:
-        key = job.mode, job.bucket, keywords
+        key = job.mode, job.bucket, (keywords, embeds.requires_grad)
         if key not in self.recordings:
             self._make_way()
             began = time.perf_counter()
             try:
-                self._record(job, keywords, embeds)
+                self.recordings[key] = self._record(job, keywords, embeds)
             finally:
                 self.report.recording_seconds += time.perf_counter() - began
                 self._update_report()
@@ -204,13 +206,14 @@ class Graphs:
             self._replays_at_eviction = self.report.replayed_calls
             self._drop([next(iter(self.recordings))])
 
-    def _record(self, job: _Job, keywords: Any, embeds: Tensor) -> None:
-        """Add the job's recording, or note in its mode why there will be none and raise `Unsupported`."""
+    def _record(self, job: _Job, keywords: Any, embeds: Tensor) -> Recording:
+        """Return the job's recording, or note in its mode why there will be none and raise `Unsupported`."""
         mode, outputs = job.mode, set[type]()
         assert mode.weights is not None and mode.snapshot is not None
-        pool = self.pool = self.pool or Pool(mode.weights.device)
-        recording, reserved = Recording(pool, mode.weights, self.report), pool.bytes
+        reserved = self.pool.bytes if self.pool else 0
         try:
+            pool = self.pool = self.pool or Pool(mode.weights.device)
+            recording = Recording(pool, mode.weights, self.report)
             filled = torch.cat([embeds, embeds[:1].expand(job.bucket.tokens - len(embeds), -1)])
             decoder = functools.partial(_decode, job, dict(keywords), outputs)
             recording.record(decoder, job.table, filled, keywords not in mode.rehearsed)
@@ -231,8 +234,7 @@ class Graphs:
             raise
         else:
             mode.rehearsed.setdefault(keywords, (outputs.pop(), recording.kept))
-            self.recordings[mode, job.bucket, keywords] = recording
-            return
+            return recording
         # A pool gives memory back only as a whole.
         self._drop([] if is_sound else list(self.recordings))
         raise Unsupported(reason)
@@ -276,9 +278,8 @@ def _keywords(inputs: dict[str, Any]) -> Hashable:
 
 def _embed(job: _Job, inputs: dict[str, Any]) -> Tensor:
     """Call the embedding as the backbone would, and return [slots, size]."""
-    if job.mode.weights is None or (embedding := job.mode.weights.embedding) is None:
-        raise Unsupported("the decoder names no embedding")
-    embeds = embedding(job.flat_batch.flatten(inputs)["input_ids"])
+    assert job.mode.weights is not None
+    embeds = job.mode.weights.embedding(job.flat_batch.flatten(inputs)["input_ids"])
     if type(embeds) is not Tensor or embeds.shape[:-1] != (1, len(job.flat_batch.sources)):
         raise Unsupported("the embedding does not return one plain row for each token")
     return embeds.squeeze(0)
