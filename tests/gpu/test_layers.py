@@ -1,12 +1,14 @@
 """The layer kernels where only a GPU can show it: real sizes, 64-bit offsets, repeatability and a run of training."""
 
 import argparse
+import functools
 import inspect
 
 import pytest
 import torch
 
 import logitless
+from logitless.ops.layers.dropout import draw, dropout_grads, dropout_matmul, dropped
 from logitless.ops.layers.lora import add_lora
 from tests.hf import tiny
 from tests.ops.layers import cases as ops
@@ -56,9 +58,9 @@ def test_accurate_and_repeatable_at_a_7b_model_s_sizes(name):
     assert all(map(torch.equal, *(ops.run(ours, tensors, torch.bfloat16) for _ in range(2))))
 
 
-@pytest.mark.parametrize("rank", [0, 16])
-def test_a_joined_mlp_is_accurate_and_repeatable_at_a_7b_model_s_sizes(rank):
-    ours, eager, tensors = ops.mlp_case(BF16, (rank,) * 3, tokens=(8, 128), hidden=3584, inner=18944)
+@pytest.mark.parametrize(("rank", "p"), [(0, 0.0), (16, 0.0), (16, 0.5), (64, 0.05)])
+def test_a_joined_mlp_is_accurate_and_repeatable_at_a_7b_model_s_sizes(rank, p):
+    ours, eager, tensors = ops.mlp_case(BF16, (rank,) * 3, tokens=(8, 128), hidden=3584, inner=18944, p=p)
     ops.check(BF16, ours, eager, *tensors)
     assert all(map(torch.equal, *(ops.run(ours, tensors, torch.bfloat16) for _ in range(2))))
 
@@ -71,6 +73,32 @@ def test_a_joined_mlp_has_offsets_past_32_bits():
         results.append([output[-1].clone(), torch.autograd.grad(output, rows, output.detach())[0][-1].clone()])
     for got, want in zip(*results, strict=True):
         assert (got - want).norm() < 0.02 * want.norm()
+
+
+def test_dropout_has_offsets_past_32_bits():
+    """With ones for inputs, each result counts the entries that were kept."""
+    dropout, ones = ops.seeded_dropout(0.5), functools.partial(torch.ones, device="cuda", dtype=torch.bfloat16)
+    x, a = ones(2**31 // 18944 + 130, 18944), ones(16, 18944)
+    with torch.no_grad():
+        last, dxa = dropped(x, dropout)[-64:].float(), ones(len(x), 16)
+        dxa[:-64] = 0
+        dx, da = dropout_grads(dxa, a, dropout, x, needs_dx=True)
+        assert torch.equal(dropout_matmul(x, a, dropout)[-64:, 0], last.sum(1).bfloat16())
+    assert 0.99 < last.mean() < 1.01 and torch.equal(dx[-64:], 16 * last) and torch.equal(da[0], last.sum(0))
+
+
+def test_each_replay_of_a_graph_draws_a_new_mask():
+    x, graph, masks = torch.ones(64, 256, device="cuda"), torch.cuda.CUDAGraph(), []
+    with torch.no_grad():
+        dropped(x, draw(0.5, x.device))
+        with torch.cuda.graph(graph):
+            y = dropped(x, draw(0.5, x.device))
+    for seed in (0, None, 0):
+        if seed is not None:
+            torch.manual_seed(seed)
+        graph.replay()
+        masks.append(y != 0)
+    assert torch.equal(masks[0], masks[2]) and 0.45 < (masks[0] == masks[1]).float().mean() < 0.55
 
 
 def first_output_and_gradient(name, tensors):

@@ -10,7 +10,7 @@ import torch
 from logitless.ops.head import routes
 from tests.kernels.launched import launched_kernels
 from tests.ops.head import divergences, fp8_calls, scores
-from tests.ops.layers import test_glu, test_lora, test_mlp, test_rms_norm, test_rope
+from tests.ops.layers import test_dropout, test_four_bit, test_glu, test_lora, test_mlp, test_rms_norm, test_rope
 from tests.ops.setups import DEVICE, GENERAL, HOPPER
 
 pytestmark = pytest.mark.gpu
@@ -54,6 +54,8 @@ PARTS = {
     "rope": (BF16, lambda setup: test_rope.test_rope(setup, {"turned": 10})),
     "low_rank": (BF16, lambda setup: test_lora.test_add_lora(setup, 40)),
     "mlp": (BF16, lambda setup: test_mlp.test_mlp(setup, (3, 16, 40))),
+    "dropout": (BF16, lambda setup: [test_dropout.test_mlp(setup, each) for each in ((3, 16, 40), (70, 5))]),
+    "four_bit": (BF16, lambda setup: test_four_bit.test_bits(setup, "nf4", True, 64, torch.uint8)),
 }
 # Racecheck has to follow cuBLAS's matmuls too, which is slow for large ones.
 RUNS = [("memcheck", part) for part in PARTS] + [("racecheck", part) for part in PARTS if part != "large_fp8"]

@@ -3,11 +3,14 @@
 import torch
 
 import logitless
-from logitless.kernels.tiles import WIDEST_NORM
+from logitless.kernels.layers.types import Blocks
+from logitless.kernels.tiles import HIGHEST_DROPOUT_RANK, WIDEST_NORM
 from logitless.ops.backend import force_route
+from logitless.ops.layers.dropout import draw
+from logitless.ops.layers.four_bit import FourBit
 from logitless.ops.layers.lora import add_lora
 from logitless.ops.layers.mlp import mlp
-from logitless.ops.layers.projection import Lora, Projection
+from logitless.ops.layers.projection import Lora, Projection, linear
 from logitless.ops.layers.weights import Dense
 
 
@@ -34,4 +37,11 @@ def call_layers(half):
             x, weight, bias, a, b = leaves((2, 32), (32, 32), 32, (16, 32), (32, 16), dtype=dtype)
             for lora in (Lora(a, b, 2.0), None):
                 results.append(mlp(x, [Projection(Dense(weight), bias, lora)] * 3, "silu"))
+        for dtype, rank in ((half, 16), (half, HIGHEST_DROPOUT_RANK), (torch.float32, 16)):
+            x, weight, a, b = leaves((64, 256), (256, 256), (rank, 256), (256, rank), dtype=dtype)
+            projection = Projection(Dense(weight), None, Lora(a, b, 2.0, draw(0.05, x.device)))
+            results.append(mlp(x, [projection] * 3, "silu") if (dtype, rank) == (half, 16) else linear(x, projection))
+        codes, scales = torch.zeros(32, dtype=torch.uint8), torch.zeros(256)
+        for blocks in (Blocks(codes, scales, scales, 64), Blocks(codes, scales, codes, 64, (*[scales] * 3, 256))):
+            FourBit(blocks, torch.Size((8, 8)), None, half).decode(half)
         sum(each.sum() for each in results).backward()

@@ -54,6 +54,7 @@ def record_launches(name):
     JITFunction.run = compile_instead
     triton.runtime.driver.set_active(AbsentDevice(TARGETS[name]))
     hardware.is_amd = lambda: name.startswith("gfx")
+    hardware.has_tensor_core_dot = lambda device: name != "sm_75"
     return kernels
 
 

@@ -22,10 +22,12 @@ def test_within_limits(target):
     done = subprocess.run(program, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = json.loads(done.stdout)
-    assert {kernel["name"] for kernel in kernels} == launched_kernels(hopper=target == "sm_90")
+    unused = {"_dropout_matmul", "_dropout_matmul_backward", "_add_up"} if target == "sm_75" else set()
+    assert {kernel["name"] for kernel in kernels} == launched_kernels(hopper=target == "sm_90") - unused
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_KIB[target] * 1024, kernel
         assert kernel["registers"] * kernel["threads"] <= (131072 if target == "gfx942" else 65536), kernel
         # Well under the limit, ptxas may itself park a value or two on the stack to fit one more block on a core.
         assert kernel["spilled"] <= (8 if kernel["registers"] < 128 and target != "gfx942" else 0), kernel
-        assert kernel["wgmma"] == (target == "sm_90" and kernel["name"] == "_exp_matmul"), kernel
+        if not kernel["name"].startswith("_dropout_matmul"):  # They are bound by memory, with either instruction.
+            assert kernel["wgmma"] == (target == "sm_90" and kernel["name"] == "_exp_matmul"), kernel

@@ -88,6 +88,16 @@ def probed(probe: Callable[[], Result], snapshot: Snapshot, roots: Sequence[Any]
     return result
 
 
+def kernel_failure(name: str, is_right: Callable[[], bool]) -> str | None:
+    """Run a check of one of our kernels on the real device, without gradients, and say how it failed if it did."""
+    try:
+        return None if in_new_thread(torch.no_grad()(is_right)) else f"the {name} kernel gives another result here"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"the {name} kernel fails here: {type(error).__name__}: {str(error).strip()[-200:]}"
+
+
 def in_new_thread(work: Callable[[], Result]) -> Result:
     """A new thread has none of the caller's modes. Checkpointing above all must not see a probe's tensors."""
     outcome: Future[Result] = Future()

@@ -62,6 +62,12 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
 
 
+@functools.cache
+def has_tensor_core_dot(device: torch.device) -> bool:
+    """Before Ampere, Triton multiplies tiles with scalar instructions."""
+    return device.type != "cuda" or is_amd() or torch.cuda.get_device_properties(device).major >= 8
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     """Return float64, unless the device may lack it, as Apple's GPUs and some of Intel's do."""
     return torch.float64 if device.type in ("cpu", "cuda") else torch.float32

@@ -61,6 +61,29 @@ class MatrixTile(NamedTuple):
 
 GLU, LORA = MatrixTile(1, 1024, 4), MatrixTile(32, 128, 4)
 GLU_LORA, GLU_LORA_BACKWARD = MatrixTile(32, 64, 4), MatrixTile(16, 128, 4)
+DROPOUT = MatrixTile(16, 256, 4)
+FOUR_BIT = 512, 4
+"""The words of eight codes that a program decodes, and its warps."""
+
+
+class DropoutTile(NamedTuple):
+    ranks: int
+    rows: int
+    columns: int
+    warps: int
+    per_multiprocessor: int
+
+
+DROPOUT_MATMUL, DROPOUT_MATMUL_BACKWARD = DropoutTile(16, 64, 128, 4, 3), DropoutTile(16, 32, 128, 4, 3)
+HIGHEST_DROPOUT_RANK = 64
+"""A tile holds the whole rank, and a higher one would spill registers."""
+
+
+@functools.cache
+def dropout_tile(rank: int, backward: bool) -> DropoutTile:
+    if rank <= 16:
+        return DROPOUT_MATMUL_BACKWARD if backward else DROPOUT_MATMUL
+    return DropoutTile(_power_of_two(rank), 32 if backward else 64, 64, 4, 4)
 
 
 class NormTile(NamedTuple):

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import logitless
 from logitless.hf import FallbackWarning
+from logitless.ops.backend import force_route
 from tests.hf import tiny
 from tests.hf.models import batch, on_device, subclass, with_lora
 from tests.ops import setups
@@ -84,7 +85,7 @@ def test_in_bf16_the_error_is_within_twice_the_stock_model_s(route, dtype, autoc
 
 @pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}])
 @pytest.mark.parametrize("patch_first", [False, True])
-def test_lora_with_dropout(route, checkpointing, patch_first):
+def test_without_triton_dropout_has_peft_s_own_masks(checkpointing, patch_first):
     models = on_device(tiny.model(), tiny.model())
     report = logitless.patch(models[1]) if patch_first else None
     for model in models:
@@ -92,7 +93,8 @@ def test_lora_with_dropout(route, checkpointing, patch_first):
             model.gradient_checkpointing_enable(checkpointing)
     stock, patched = (with_lora(model, lora_dropout=0.3) for model in models)
     report = report or logitless.patch(patched)
-    tiny.assert_same_step(stock, patched, batch())
+    with force_route("torch"):
+        tiny.assert_same_step(stock, patched, batch())
     assert report.fused_layers["lora"] == 14 <= report.layer_calls["lora"]
 
 

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import logitless
+from logitless.ops.backend import force_route
 from tests.hf import tiny
 from tests.hf.models import batch, on_device, subclass, with_lora
 
@@ -164,10 +165,11 @@ def test_an_unusual_projection_gets_its_own_call(change, reason):
 
 def test_the_reasons_of_lora_s_own_are_reported():
     *_, patched, report = lora_twins(lora_dropout=0.1, target_modules=["up_proj"])
-    tiny.step(patched, batch())
-    tiny.step(patched.eval(), batch())
+    with force_route("torch"):
+        tiny.step(patched, batch())
+        tiny.step(patched.eval(), batch())
     assert report.unjoined_calls == {
-        f"{kind}: LoRA has dropout (lora_dropout=0 is faster)": 2 for kind in ("swiglu", "lora")
+        f"{kind}: LoRA's dropout is joined only by a Triton kernel": 2 for kind in ("swiglu", "lora")
     }
     assert report.joined_calls == {"swiglu": 2}
     patched = with_lora(tiny.model().bfloat16(), target_modules=["q_proj"])

@@ -40,12 +40,15 @@ class Halved(NamedTuple):
         return dy.T @ x / 2
 
 
-def accepts(module, snapshot):
+KEEPS_DTYPE = False
+
+
+def accepts(module, snapshot, x):
     return snapshot.class_attribute(snapshot.field(module, "__class__"), "forward") is HalvedLinear.forward
 
 
 def read(module, cast):
-    return Halved(cast(module.weight))
+    return Halved(cast(module.weight)), None if module.bias is None else cast(module.bias)
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -4,10 +4,12 @@ import torch
 import torch.nn.functional as F
 
 import logitless
+from logitless.ops.layers.dropout import draw, dropped
 from logitless.ops.layers.glu import ACTIVATIONS
 from logitless.ops.layers.mlp import mlp
 from logitless.ops.layers.projection import Lora, Projection
 from logitless.ops.layers.weights import Dense
+from tests.ops.setups import DEVICE
 
 
 def normal(*shape, seed=0, size=1.0):
@@ -71,14 +73,28 @@ def check(setup, ours, eager, *tensors):
 SCALES = 0.3, 2.0, 1.5
 
 
-def projection(weight, bias, a, b, scale):
-    return Projection(Dense(weight), bias, None if a is None else Lora(a, b, scale))
+def projection(weight, bias, a, b, scale, dropout=None):
+    return Projection(Dense(weight), bias, None if a is None else Lora(a, b, scale, dropout))
+
+
+def seeded_dropout(p, seed=0):
+    torch.manual_seed(seed)
+    return draw(p, DEVICE) if p else None
+
+
+@torch.no_grad()
+def mask_of(dropout, shape):
+    return dropped(torch.ones(shape, device=DEVICE), dropout) != 0
+
+
+def eager_dropout(x, dropout):
+    return x if dropout is None else x * mask_of(dropout, x.shape) / (1 - dropout.p)
 
 
 def eager_linear(x, projection):
     weight, bias, lora = projection
     y = F.linear(x, weight.tensor, bias)
-    return y if lora is None else y + F.linear(F.linear(x, lora.a), lora.b) * lora.scale
+    return y if lora is None else y + F.linear(F.linear(eager_dropout(x, lora.dropout), lora.a), lora.b) * lora.scale
 
 
 def eager_mlp(x, projections, activation):
@@ -95,18 +111,20 @@ def layer_shapes(outputs, inputs, rank, bias):
     ]
 
 
-def mlp_case(setup, ranks, *, bias=False, activation="silu", tokens=(3, 11), hidden=24, inner=130):
+def mlp_case(setup, ranks, *, bias=False, activation="silu", tokens=(3, 11), hidden=24, inner=130, p=0.0):
     """Our function, eager's and their tensors. `ranks` has one for each projection, and two if the first is packed."""
     sizes = [(inner, hidden)] * 2 if len(ranks) == 3 else [(2 * inner, hidden)]
     layers = [layer_shapes(*size, rank, bias) for size, rank in zip([*sizes, (hidden, inner)], ranks, strict=True)]
     shapes = [shape for layer in layers for shape in layer if shape]
     tensors = [normal(*shape, seed=1 + at, size=shape[-1] ** -0.5) for at, shape in enumerate(shapes)]
+    dropouts = [seeded_dropout(p, at) for at in range(3)]
 
     def on_tensors(function):
         def call(x, *tensors):
             left = iter(tensors)
             linears = [
-                projection(*(shape and next(left) for shape in each), SCALES[at]) for at, each in enumerate(layers)
+                projection(*(shape and next(left) for shape in each), SCALES[at], dropouts[at])
+                for at, each in enumerate(layers)
             ]
             return function(x, linears, activation)
 

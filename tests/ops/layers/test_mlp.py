@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from logitless.ops.layers.projection import PerTensor, linear
 from tests.ops import setups
-from tests.ops.layers.cases import check, eager_linear, layer_shapes, mlp_case, normal, projection, run
+from tests.ops.layers.cases import check, eager_linear, layer_shapes, mlp_case, normal, projection, run, seeded_dropout
 
 
 @pytest.mark.parametrize("ranks", [(0, 0, 0), (16, 16, 16), (3, 0, 40), (0, 8, 0), (0, 0), (5, 16)], ids=str)
@@ -32,12 +32,13 @@ def test_any_one_tensor_alone_can_be_trained(route, trained):
     check(route, ours, eager, *(each.requires_grad_(at == trained) for at, each in enumerate(tensors)))
 
 
-def lora_case(setup, rank=4):
+def lora_case(setup, rank=4, p=0.0):
+    dropout = seeded_dropout(p)
     shapes = (3, 24, 11), *layer_shapes(130, 24, rank, bias=True)
     tensors = [setup.leaf(normal(*shape, seed=at, size=shape[-1] ** -0.5)) for at, shape in enumerate(shapes)]
     return (
-        lambda x, *rest: linear(x.transpose(1, 2), projection(*rest, 0.3)),
-        lambda x, *rest: eager_linear(x.transpose(1, 2), projection(*rest, 0.3)),
+        lambda x, *rest: linear(x.transpose(1, 2), projection(*rest, 0.3, dropout)),
+        lambda x, *rest: eager_linear(x.transpose(1, 2), projection(*rest, 0.3, dropout)),
         tensors,
     )
 
@@ -48,10 +49,18 @@ def test_a_lora_layer_on_a_strided_input(setup, rank):
     check(setup, ours, eager, *tensors)
 
 
-@pytest.fixture(params=["mlp", "mlp with lora", "lora"])
-def op(request, route):
-    ranks = (4 * ("lora" in request.param),) * 3
-    return lora_case(route) if request.param == "lora" else mlp_case(route, ranks, bias=True, inner=20)
+OPS = [
+    (setup, kind, 0.0) for setup in (setups.GENERAL[0], setups.TORCH[1]) for kind in ("mlp", "mlp with lora", "lora")
+]
+OPS += [(setups.GENERAL[0], kind, 0.5) for kind in ("mlp with lora", "lora")]
+
+
+@pytest.fixture(params=OPS, ids=lambda each: "-".join(map(str, each)))
+def op(request):
+    setup, kind, p = request.param
+    with setup.active():
+        ranks = (4 * ("lora" in kind),) * 3
+        yield lora_case(setup, p=p) if kind == "lora" else mlp_case(setup, ranks, bias=True, inner=20, p=p)
 
 
 def assert_close(got, want):

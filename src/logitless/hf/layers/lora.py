@@ -41,7 +41,8 @@ def run(swap: Swap, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     x = only_input(args, kwargs)
     if (joined := projections.join(swap, layer, x, names, _find_sources, swap, names)) is not None:
         swap.count()
-        return linear(joined.x, joined.projections[0], joined.guard)
+        y = linear(joined.x, joined.projections[0], joined.guard)
+        return y if joined.dtype is None else y.to(joined.dtype)
     swap.probe(x, names, _examine_factors, x, swap, names)
     scales = [peft.scale(layer, name) for name in names]
     swap.count()
@@ -50,7 +51,7 @@ def run(swap: Swap, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 def _find_sources(layer: Any, snapshot: Snapshot, x: Tensor, swap: Swap, names: Sequence[str], **_: Any) -> Any:
     swap.probe(x, (), peft.probe_lora, into=snapshot)
-    return [projections.find_lora_source(layer, names, snapshot)]
+    return [projections.find_lora_source(layer, names, x, snapshot)]
 
 
 def _examine_factors(layer: Any, snapshot: Snapshot, x: Tensor, swap: Swap, names: Sequence[str], **_: Any) -> None:

@@ -58,7 +58,8 @@ def run(swap: Swap, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return _call_one_by_one(swap, modules, gating, x)
     for layer in layers:
         layer.__dict__[SWAP].count()  # A LoRA layer, whose work is done here.
-    return mlp(joined.x, joined.projections, gating.activation, joined.guard)
+    y = mlp(joined.x, joined.projections, gating.activation, joined.guard)
+    return y if joined.dtype is None else y.to(joined.dtype)
 
 
 def _projections(module: nn.Module) -> dict[str, Any]:

@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from logitless.compat.autograd import function_modes
 from logitless.compat.modules import children, stored
 from logitless.hf import peft
 from logitless.hf.errors import Hooked, Unsupported
-from logitless.hf.hooks import Trust, origin, require_unhooked
+from logitless.hf.hooks import Trust, require_unhooked
 from logitless.hf.layers import weights
+from logitless.hf.layers.dropout import draw_for, find_rate
 from logitless.hf.layers.swap import SWAP, Swap, lasting_reason
 from logitless.hf.snapshot import Snapshot
 from logitless.ops.backend import autocast_dtype
@@ -33,8 +33,8 @@ class Source(NamedTuple):
 
     reader: weights.Reader
     base: nn.Module
-    lora: tuple[nn.Module, nn.Module, Any, str] | None = None
-    """A, B, the LoRA layer and the adapter's name."""
+    lora: tuple[nn.Module, nn.Module, Any, str, float] | None = None
+    """A, B, the LoRA layer, the adapter's name, and the share of its input that is dropped."""
 
 
 class Joined(NamedTuple):
@@ -43,6 +43,8 @@ class Joined(NamedTuple):
     x: Tensor
     projections: list[Projection]
     guard: VersionGuard | None
+    dtype: torch.dtype | None = None
+    """What the result is to be cast to, if the stock layers return another dtype than they compute in."""
 
 
 def join(
@@ -70,13 +72,13 @@ def find_source(module: Any, x: Tensor, snapshot: Snapshot) -> Source:
     require_unhooked(module, "a projection", Trust.NOBODY, snapshot)
     swap = snapshot.item(vars(module), SWAP)
     if swap is None or not peft.is_lora(module):
-        return _find_base(module, snapshot)
+        return _find_base(module, x, snapshot)
     names = peft.active_adapters(module)
     swap.probe(x, (), peft.probe_lora, into=snapshot)
-    return find_lora_source(module, names, snapshot)
+    return find_lora_source(module, names, x, snapshot)
 
 
-def find_lora_source(layer: Any, names: Sequence[str], snapshot: Snapshot) -> Source:
+def find_lora_source(layer: Any, names: Sequence[str], x: Tensor, snapshot: Snapshot) -> Source:
     if len(names) != 1:
         raise Unsupported("several adapters are active" if names else "a LoRA layer has no adapter at work")
     peft.require_plain_adapters(layer, names, snapshot)
@@ -85,24 +87,16 @@ def find_lora_source(layer: Any, names: Sequence[str], snapshot: Snapshot) -> So
     )
     for module in (layer.base_layer, a, b, dropout):
         require_unhooked(module, "a projection", Trust.NOBODY, snapshot)
-    _require_no_dropout(dropout, snapshot)
+    p = find_rate(dropout, snapshot)
     snapshot.attributes(a, ["bias"])
     if type(a) is not nn.Linear or type(b) is not nn.Linear or a.bias is not None:
         raise Unsupported("a LoRA factor is wrapped, parametrized or has a bias")
-    return _find_base(layer.base_layer, snapshot)._replace(lora=(a, b, layer, names[0]))
+    return _find_base(layer.base_layer, x, snapshot)._replace(lora=(a, b, layer, names[0], p))
 
 
-def _require_no_dropout(module: Any, snapshot: Snapshot) -> None:
-    snapshot.attributes(module, ("forward", "training", "p"))
-    is_idle = type(module) is nn.Identity or (type(module) is nn.Dropout and not (module.training and module.p))
-    functions = type(module).forward, snapshot.item(vars(F), "dropout")
-    if not is_idle or not all(origin(each).startswith("torch.") for each in functions):
-        raise Unsupported("LoRA has dropout", "lora_dropout=0 is faster")
-
-
-def _find_base(module: nn.Module, snapshot: Snapshot) -> Source:
+def _find_base(module: nn.Module, x: Tensor, snapshot: Snapshot) -> Source:
     for reader in weights.READERS:
-        if reader.accepts(module, snapshot):
+        if reader.accepts(module, snapshot, x):
             return Source(reader, module)
     raise Unsupported(f"a projection is a {type(module).__name__}, not a plain nn.Linear")
 
@@ -122,17 +116,27 @@ def _read(sources: Sequence[Source], x: Tensor) -> Joined:
 
     projections = [read_projection(source, cast) for source in sources]
     if x.dtype != dtype:
-        return Joined(x.to(dtype), projections, None)
-    # PEFT would save an fp32 copy of the input, where we save the input itself.
-    is_guarded = autocast is not None and any(source.lora for source in sources)
+        return Joined(x.to(dtype), projections, None, _output_dtype(sources, x))
+    # PEFT would save a copy of the input, in fp32 or after dropout, where we save the input itself.
+    is_guarded = any(source.lora and (autocast or source.lora[-1]) for source in sources)
     return Joined(x, projections, VersionGuard(x, "lora") if is_guarded else None)
+
+
+def _output_dtype(sources: Sequence[Source], x: Tensor) -> torch.dtype | None:
+    """Name the stock result's dtype, or None for autocast's, where x does not have that one."""
+    keeps = {source.reader.KEEPS_DTYPE for source in sources}
+    if keeps == {False}:
+        return None
+    if keeps != {True} or x.dtype is not torch.float32:  # Sums and products of two dtypes would be in a third.
+        raise Unsupported("its projections differ in the dtype of their results")
+    return x.dtype
 
 
 def read_projection(source: Source, cast: Cast) -> Projection:
     """Take the tensors as they are now: FSDP puts new ones in place for each call of the decoder layer."""
-    weight, bias = source.reader.read(source.base, cast), stored(source.base, "bias")
-    bias = None if bias is None else cast(bias)
+    weight, bias = source.reader.read(source.base, cast)
     if source.lora is None:
         return Projection(weight, bias)
-    a, b, layer, name = source.lora
-    return Projection(weight, bias, Lora(cast(stored(a, "weight")), cast(stored(b, "weight")), peft.scale(layer, name)))
+    a, b, layer, name, p = source.lora
+    factors = cast(stored(a, "weight")), cast(stored(b, "weight")), peft.scale(layer, name)
+    return Projection(weight, bias, Lora(*factors, draw_for(factors[0], p) if p else None))

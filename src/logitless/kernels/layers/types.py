@@ -19,3 +19,24 @@ class LoraOutput(NamedTuple):
             LoraOutput(base, self.xa, lora_b, self.scale)
             for base, lora_b in zip(self.base.chunk(2, -1), halves, strict=True)
         ]
+
+
+class Dropout(NamedTuple):
+    """One mask, which the kernels compute from its seed wherever they need it."""
+
+    p: float
+    """The share that is dropped, above 0 and below 1."""
+    seed: Tensor
+    """Three random int32s on the device."""
+
+
+class Blocks(NamedTuple):
+    """A matrix of 4-bit codes in bitsandbytes' layout. Entry i is `levels[code i] * absmax[i // size]`."""
+
+    codes: Tensor
+    """Two in a byte, the first in the high bits, and stored as any dtype."""
+    levels: Tensor
+    absmax: Tensor
+    size: int
+    nested: tuple[Tensor, Tensor, Tensor, int] | tuple[None, None, None, None] = (None, None, None, None)
+    """Where `absmax` holds 8-bit codes: their levels, their own absmax, an offset to add, and their blocks' size."""

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from logitless.compat.autograd import direct_apply, retains_graph, saves_privately
 from logitless.kernels.layers.types import LoraOutput
 from logitless.ops.layers import glu
+from logitless.ops.layers.dropout import dropout_grads
 from logitless.ops.layers.lora import output_grads, total
 from logitless.ops.layers.projection import (
     PerTensor,
@@ -25,6 +25,7 @@ from logitless.ops.layers.projection import (
     project_together,
     rows,
     spec_of,
+    times_a,
     unflatten,
 )
 from logitless.ops.layers.saving import Deferred, VersionGuard, apply_saving_first, now_or_later, without_autocast
@@ -50,15 +51,24 @@ def mlp_backward(
     gate_up: Sequence[LoraOutput], down: Projection, activation: str, dy: Tensor, needs: PerTensor, reuse_inputs: bool
 ) -> tuple[list[Tensor], PerTensor]:
     """Return the gradients of gate and up, and of down's tensors, from `dy` `[tokens, hidden]`."""
-    tokens, dxa, dproduct = gate_up[0].base.shape[:-1], grad_xa(down, dy), down.weight.grad_input(dy)
-    dout = LoraOutput(dproduct.view(*tokens, dproduct.shape[-1]))
-    if dxa is not None and down.lora is not None:
-        dout = LoraOutput(dout.base, dxa.view(*tokens, dxa.shape[-1]), down.lora.a.T)
+    dout, dxa = _grad_product(down, dy, gate_up[0].base.shape[:-1])
     dgate_up, product = glu.gradients(
         gate_up, dout, activation, reuse_inputs=reuse_inputs, reuse_dout=True, recompute_output=any(needs)
     )
-    xa = F.linear(rows(product), down.lora.a) if needs.b and down.lora else None
-    return dgate_up, grad_tensors(down, needs, rows(product), xa, dy, dxa)
+    xa = times_a(rows(product), down.lora) if needs.b and down.lora else None
+    return dgate_up, grad_tensors(down, needs, rows(product), xa, dy, dxa, needs_dx=False)[1]
+
+
+def _grad_product(down: Projection, dy: Tensor, tokens: torch.Size) -> tuple[LoraOutput, Any]:
+    """Return the gradients of the product and of down's xa. Without dropout, the gating kernel adds LoRA's part."""
+    lora, dxa, masked = down.lora, grad_xa(down, dy), None
+    if lora is not None and lora.dropout is not None:
+        masked, _ = dropout_grads(dxa, lora.a, lora.dropout, None, needs_dx=True)
+    dproduct = down.weight.grad_input(dy, masked)
+    dproduct = dproduct.view(*tokens, dproduct.shape[-1])
+    if lora is None or masked is not None:
+        return LoraOutput(dproduct), dxa
+    return LoraOutput(dproduct, dxa.view(*tokens, dxa.shape[-1]), lora.a.T), dxa
 
 
 class _GateAndProject(torch.autograd.Function):

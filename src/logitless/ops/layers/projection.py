@@ -1,7 +1,7 @@
 """A linear layer with its bias and its LoRA, forward and backward.
 
 Where layers share an input, as LoRA's base and A do, autograd would write each one's gradient of that input and then
-add them up. Here each matmul adds to the last one's result.
+add them up. Here each matmul adds to the last one's result. The thin ones go first, as large ones hide adding.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from logitless.compat.autograd import direct_apply
-from logitless.kernels.layers.types import LoraOutput
+from logitless.kernels.layers.types import Dropout, LoraOutput
+from logitless.ops.layers.dropout import dropout_grads, dropout_matmul
 from logitless.ops.layers.lora import scaled_matmul, total
 from logitless.ops.layers.saving import Deferred, VersionGuard, apply_saving_first, now_or_later, without_autocast
 from logitless.ops.layers.weights import Dense, Weight
@@ -24,10 +25,11 @@ class Lora(NamedTuple):
     b: Tensor
     """`[outputs, rank]`"""
     scale: float
+    dropout: Dropout | None = None
 
 
 class Projection(NamedTuple):
-    """`x @ weight.T + bias + x @ a.T @ b.T * scale`, computed in x's dtype."""
+    """`x @ weight.T + bias + dropout(x) @ a.T @ b.T * scale`, computed in x's dtype."""
 
     weight: Weight
     bias: Tensor | None = None
@@ -43,8 +45,8 @@ class PerTensor(NamedTuple):
     b: Any
 
 
-Spec = tuple[Weight, float | None]
-"""What is left of a projection without its tensors: the kind of weight, and LoRA's scale if there is one."""
+Spec = tuple[Weight, float | None, Dropout | None]
+"""What is left of a projection without its tensors: the kind of weight, and any LoRA's scale and dropout."""
 
 
 def flatten(projection: Projection) -> tuple[Tensor | None, ...]:
@@ -54,12 +56,13 @@ def flatten(projection: Projection) -> tuple[Tensor | None, ...]:
 
 
 def spec_of(projection: Projection) -> Spec:
-    return projection.weight.with_tensor(None), None if projection.lora is None else projection.lora.scale
+    weight, lora = projection.weight.with_tensor(None), projection.lora
+    return (weight, None, None) if lora is None else (weight, lora.scale, lora.dropout)
 
 
 def unflatten(spec: Spec, tensors: Sequence[Any]) -> Projection:
-    (kind, scale), (weight, bias, a, b) = spec, tensors
-    return Projection(kind.with_tensor(weight), bias, None if scale is None else Lora(a, b, scale))
+    (kind, scale, dropout), (weight, bias, a, b) = spec, tensors
+    return Projection(kind.with_tensor(weight), bias, None if scale is None else Lora(a, b, scale, dropout))
 
 
 def by_projection(values: Sequence[Any]) -> list[PerTensor]:
@@ -70,11 +73,16 @@ def by_projection(values: Sequence[Any]) -> list[PerTensor]:
 def project(x: Tensor, projection: Projection) -> LoraOutput:
     """Multiply `x` `[..., inputs]`, and leave LoRA's update for the next kernel to add."""
     weight, bias, lora = projection
-    return with_lora(weight.forward(x, bias), None if lora is None else F.linear(x, lora.a), projection)
+    return with_lora(weight.forward(x, bias), None if lora is None else times_a(x, lora), projection)
+
+
+def times_a(x: Tensor, lora: Lora) -> Tensor:
+    """Map `x` `[..., inputs]` to xa `[..., rank]`."""
+    return F.linear(x, lora.a) if lora.dropout is None else dropout_matmul(x, lora.a, lora.dropout)
 
 
 def with_lora(base: Tensor, xa: Tensor | None, projection: Projection) -> LoraOutput:
-    return LoraOutput(base) if projection.lora is None else LoraOutput(base, xa, *projection.lora[1:])
+    return LoraOutput(base) if projection.lora is None else LoraOutput(base, xa, *projection.lora[1:3])
 
 
 def grad_xa(projection: Projection, dy: Tensor) -> Any:
@@ -82,25 +90,21 @@ def grad_xa(projection: Projection, dy: Tensor) -> Any:
     return None if projection.lora is None else scaled_matmul(dy, projection.lora.b, projection.lora.scale)
 
 
-def grad_tensors(projection: Projection, needs: PerTensor, x: Any, xa: Any, dy: Tensor, dxa: Any) -> PerTensor:
-    """Return the gradients that are needed. The four activations have one row for each token."""
-    return PerTensor(
-        projection.weight.grad_weight(dy, x) if needs.weight else None,
-        dy.sum(0) if needs.bias else None,
-        dxa.T @ x if needs.a else None,
-        scaled_matmul(dy.T, xa, projection.lora.scale) if needs.b and projection.lora else None,
-    )
+def grad_tensors(
+    projection: Projection, needs: PerTensor, x: Any, xa: Any, dy: Tensor, dxa: Any, needs_dx: bool, dx: Any = None
+) -> tuple[Any, PerTensor]:
+    """Return `dx` plus, with `needs_dx`, LoRA's part of x's gradient, and the tensors' gradients that are needed.
 
-
-def grad_input(projections: Sequence[Projection], dys: Sequence[Tensor], dxas: Sequence[Any]) -> Tensor:
-    """Add up the gradients `[tokens, inputs]` of a shared input. Thin matmuls go first, as large ones hide adding."""
-    dx: Any = None
-    for projection, dxa in zip(projections, dxas, strict=True):
-        if projection.lora is not None:
-            dx = Dense(projection.lora.a).grad_input(dxa, dx)
-    for projection, dy in zip(projections, dys, strict=True):
-        dx = projection.weight.grad_input(dy, dx)
-    return dx
+    The activations have one row for each token, and `dx` may be overwritten.
+    """
+    (weight, _, lora), da, db = projection, None, None
+    if lora is not None:
+        if lora.dropout is None:
+            dx, da = Dense(lora.a).grad_input(dxa, dx) if needs_dx else dx, dxa.T @ x if needs.a else None
+        elif needs_dx or needs.a:
+            dx, da = dropout_grads(dxa, lora.a, lora.dropout, x if needs.a else None, needs_dx, dx)
+        db = scaled_matmul(dy.T, xa, lora.scale) if needs.b else None
+    return dx, PerTensor(weight.grad_weight(dy, x) if needs.weight else None, dy.sum(0) if needs.bias else None, da, db)
 
 
 def linear(x: Tensor, projection: Projection, guard: VersionGuard | None = None) -> Tensor:
@@ -124,7 +128,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, later: Deferred, x: Tensor, guard: Any, projection: Projection, *tensors: Any) -> Any:
         (weight, bias, lora), needs = projection, PerTensor(*ctx.needs_input_grad[4:])
-        xa, needs_x = None if lora is None else F.linear(x, lora.a), needs.weight or needs.a
+        xa, needs_x = None if lora is None else times_a(x, lora), needs.weight or needs.a
         ctx.device, ctx.call = x.device, (spec_of(projection), needs, x.shape, x.dtype, guard if needs_x else None)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x if needs_x else None, xa, *tensors)
@@ -143,8 +147,9 @@ class _Linear(torch.autograd.Function):
             dy = torch.zeros(*shape[:-1], projection.weight.outputs, dtype=dtype, device=ctx.device)
         dy = rows(dy)
         dxa = grad_xa(projection, dy) if dxa is None else grad_xa(projection, dy) + rows(dxa)
-        dx = grad_input([projection], [dy], [dxa]).view(shape) if ctx.needs_input_grad[1] else None
-        return None, dx, None, None, *grad_tensors(projection, needs, rows(x), rows(xa), dy, dxa)
+        needs_dx = ctx.needs_input_grad[1]
+        dx, dtensors = grad_tensors(projection, needs, rows(x), rows(xa), dy, dxa, needs_dx)
+        return None, projection.weight.grad_input(dy, dx).view(shape) if needs_dx else None, None, None, *dtensors
 
 
 class _Together(torch.autograd.Function):
@@ -167,10 +172,14 @@ class _Together(torch.autograd.Function):
         (x, *tensors), matrices = ctx.saved_tensors, list(map(rows, gradients))
         projections, dtensors = list(map(unflatten, ctx.specs, by_projection(tensors))), list[Any]()
         dys, dxas = matrices[: len(projections)], matrices[len(projections) :]
+        x, needs_dx = rows(x), ctx.needs_input_grad[0]
+        dx: Any = None
         for projection, needs, dy, dxa in zip(projections, ctx.needs, dys, dxas, strict=True):
-            dtensors += grad_tensors(projection, needs._replace(b=False), rows(x), None, dy, dxa)
-        dx = grad_input(projections, dys, dxas).view(ctx.shape) if ctx.needs_input_grad[0] else None
-        return dx, None, None, *dtensors
+            dx, found = grad_tensors(projection, needs._replace(b=False), x, None, dy, dxa, needs_dx, dx)
+            dtensors += found
+        for projection, dy in zip(projections, dys, strict=True) if needs_dx else ():
+            dx = projection.weight.grad_input(dy, dx)
+        return dx.view(ctx.shape) if needs_dx else None, None, None, *dtensors
 
 
 _apply_linear, _apply_together = direct_apply(_Linear), direct_apply(_Together)

@@ -3,17 +3,26 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from logitless.hf.layers.weights import dense
+from torch import Tensor
+
+from logitless.hf.layers.weights import dense, four_bit
 from logitless.hf.snapshot import Snapshot
 from logitless.ops.layers.weights import Weight
 
 
 class Reader(Protocol):
-    def accepts(self, module: Any, snapshot: Snapshot) -> bool:
-        """Tell whether the module's forward is this kind's matmul plus its bias, and note what that rests on."""
+    @property
+    def KEEPS_DTYPE(self) -> bool:
+        """Whether the module's output has its input's dtype even under autocast."""
 
-    def read(self, module: Any, cast: Callable[[Any], Any]) -> Weight:
-        """Take the weight for one call, or raise `Unsupported`. `cast` gives a plain tensor the call's dtype."""
+    def accepts(self, module: Any, snapshot: Snapshot, x: Tensor) -> bool:
+        """Tell whether the module's forward is this kind's matmul plus its bias, and note what that rests on.
+
+        The verdict is for inputs of x's dtype and device, under the autocast that is active.
+        """
+
+    def read(self, module: Any, cast: Callable[[Any], Any]) -> tuple[Weight, Tensor | None]:
+        """Take the weight and bias for one call, or raise `Unsupported`. `cast` gives a tensor the call's dtype."""
 
 
-READERS: list[Reader] = [dense]
+READERS: list[Reader] = [dense, four_bit]
