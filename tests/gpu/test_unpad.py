@@ -1,5 +1,6 @@
 """Unpadding on the GPU: the flash kernel against fp64, whole steps against stock, and the reads from the device."""
 
+import threading
 import warnings
 
 import peft
@@ -25,7 +26,8 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 @pytest.fixture
 def flash_calls(monkeypatch):
     def counted(*args, **kwargs):
-        calls.append(len(args[0]))
+        if threading.current_thread() is threading.main_thread():  # Not the check at the kernel's first use.
+            calls.append(len(args[0]))
         return kernel(*args, **kwargs)
 
     calls, kernel = [], attention.flash_varlen

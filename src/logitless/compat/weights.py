@@ -6,6 +6,8 @@ from logitless.compat import modules
 from logitless.compat.deepspeed import full_shape
 
 Shapes = dict[str, tuple[int, ...]]
+GROUPED_MATMULS = ("grouped_mm", "_grouped_mm", "grouped_mm_fallback")
+"""The functions by which experts' weights are multiplied. A probe refuses any other on a large weight."""
 _FLAT = "_flat_param"
 
 

@@ -1,9 +1,14 @@
-"""A model that was loaded with flash-attn keeps it. The kernel needs a GPU, so plain torch takes its place here."""
+"""The ways to flash-attn and to torch's flash kernel. Both need a GPU, so plain torch takes their place here."""
+
+import functools
 
 import pytest
 import torch
 from transformers import modeling_flash_attention_utils
 
+from logitless.compat.autograd import is_in_backward
+from logitless.hf.context import local
+from logitless.ops.layers import attention
 from logitless.ops.layers.attention import AttentionOptions, Sequences
 from tests.hf.backbone.batches import SHARED_COMPUTED, assert_steps_aside, assert_unpadded, packed, twins
 from tests.ops.attention_reference import reference
@@ -46,3 +51,40 @@ def test_packed_rows_are_parted_where_flash_attention_parts_them(models):
     *models, _ = models
     assert_unpadded(*models, packed("abcde abcx fg"), 8)
     assert_steps_aside(*models, "only in a single row", packed("abc de", "abc de"))
+
+
+@pytest.fixture
+def install_kernel(monkeypatch):
+    def install(fault):
+        def kernel(query, key, value, query_edges, key_edges, *longest, **options):
+            real(*(each.to("meta") for each in (query, key, value, query_edges, key_edges)), *longest, **options)
+            calls.append(len(query))
+            rows = Sequences(query_edges.diff().tolist(), key_edges.diff().tolist(), None, query.device)
+            left = options["window_size_left"]
+            settings = AttentionOptions(options["scale"], None if left is None else left + 1 + (fault == "window"))
+            key = key * 2 - key.detach() if fault == "gradient" else key
+            return [reference(query, key, value[:0] if fault == "error" else value, rows, settings)]
+
+        calls, real = [], attention.flash_varlen
+        monkeypatch.setattr(attention, "flash_varlen", kernel)
+        # The probe of the model runs in another thread, and has no kernel in any case.
+        monkeypatch.setattr(attention, "_has_flash", lambda *_: local.call is not None or is_in_backward())
+        monkeypatch.setattr(attention, "_flash_failure", functools.cache(attention._flash_failure.__wrapped__))
+        return calls
+
+    return install
+
+
+def test_a_kernel_that_passes_its_check_is_used_also_under_checkpointing(install_kernel):
+    calls = install_kernel(None)
+    models = twins(lambda model: model.gradient_checkpointing_enable(), "mistral", sliding_window=8)
+    assert_unpadded(*models)
+    assert calls == [150] * 4 + [SHARED_COMPUTED] * 4 and not models[2].notes
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("window", "differs"), ("gradient", "differs"), ("error", "raised")])
+def test_a_kernel_that_fails_its_check_is_left_out_and_reported(install_kernel, fault, reason):
+    calls, models = install_kernel(fault), twins(family="mistral", sliding_window=8)
+    with pytest.warns(UserWarning, match=f"flash kernel {reason}"):
+        assert_unpadded(*models)
+    assert SHARED_COMPUTED not in calls and f"flash kernel {reason}" in str(models[2])

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from logitless.compat.wrapping import wrap_once
+from logitless.hf.context import local
 from logitless.hf.errors import Unsupported
 from logitless.ops.layers.attention import AttentionOptions, Sequences, varlen_attention
 
@@ -61,6 +62,8 @@ class Formula(NamedTuple):
         )
         query, key, value = map(tokens_first, tensors)
         output = varlen_attention(query, key, value, sequences, options, keywords.get("s_aux") if eager else None)
+        if sequences.flash_failure is not None and local.call is not None:
+            local.call.report.note(sequences.flash_failure)
         return output[None].contiguous()  # Some models take a view of it.
 
 

@@ -36,6 +36,7 @@ from logitless.hf.snapshot import Snapshot
 _PADDED = ("abcdefghi", "abcdejk..", "..llllll.", "abcdejmn.", "abcopqr..")
 _PACKED = ("abcdefghi", "abcdejk", "llllllll", "abcopqr")
 _TOLERANCE = 1e-3
+_LOOKUPS = {"__getitem__", "__setitem__", "index_select", "gather", "index_add", "index_add_", "scatter", "scatter_"}
 _SETTINGS = (int, float, str, type(None), types.FunctionType, PretrainedConfig)
 _BOOKKEEPING = ("_", "ds_", "pre_bwd_", "post_bwd_", "applied_pre_backward")  # All but the first are ZeRO-3's.
 
@@ -279,17 +280,6 @@ class _NoIndices(SyntheticMath):
     count along the row, by which a router fills an expert's capacity.
     """
 
-    _LOOKUPS = (
-        "__getitem__",
-        "__setitem__",
-        "index_select",
-        "gather",
-        "index_add",
-        "index_add_",
-        "scatter",
-        "scatter_",
-    )
-
     def __init__(self, tokens: int) -> None:
         super().__init__()
         self.tokens = tokens
@@ -301,7 +291,7 @@ class _NoIndices(SyntheticMath):
             return result
         if name == "cumsum" and result.shape[kwargs["dim"] if "dim" in kwargs else args[1]] % self.tokens == 0:
             raise Unsupported("it keeps a running count along the row")
-        operands = args[:1] if name in self._LOOKUPS else args
+        operands = args[:1] if name in _LOOKUPS else args
         if (name == "arange" and len(result) == self.tokens) or any(id(each) in self.indices for each in operands):
             if result.is_floating_point():
                 raise Unsupported("it computes with a token's index in the row, and not only with its position")

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from logitless.compat import modules
-from logitless.compat.weights import full_shapes, unwrapped
+from logitless.compat.weights import GROUPED_MATMULS, full_shapes, unwrapped
 from logitless.hf import binding
 from logitless.hf.errors import Unsupported
 
@@ -23,7 +23,7 @@ _LARGE = 2**18
 _MOST = 2**24
 """Elements of such a weight that any operation but a matmul may work on."""
 _FOLD = 16
-_MATMULS = {"matmul", "__matmul__", "mm", "bmm", "addmm", "grouped_mm", "_grouped_mm", "grouped_mm_fallback"}
+_MATMULS = {"matmul", "__matmul__", "mm", "bmm", "addmm", *GROUPED_MATMULS}
 _FREE = {"__get__", "__len__", "size", "dim", "numel", "stride", "data_ptr", "transpose", "t", "to", "float", "type"}
 # Without the first two, transformers can hook the copy to collect its hidden states and router logits.
 _LEFT_OUT = (modules.COMPILED_CALL, modules.HAS_RECORDERS, modules.ACCELERATE_FORWARD, modules.ACCELERATE_HOOK)

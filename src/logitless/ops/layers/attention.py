@@ -4,11 +4,12 @@ A sequence's queries are the last tokens of its keys. So a sequence that shares 
 and its keys are gathered from wherever they lie. Flash attention aligns its causal mask at the last key, and computes
 just that. Where it cannot run, sequences of similar length are padded into a few batches for plain torch.
 
-Nothing here reads from the device.
+Nothing here reads from the device, but for one check of the flash kernel against plain torch at its first use.
 """
 
 import functools
 import itertools
+import threading
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,6 +19,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from logitless.compat.attention import flash_varlen
+
+_FLASH_TOLERANCE = 0.03
+"""Of a norm. Rounding to bf16 stays far below it, and one key too many in a short window is far above it."""
 
 
 class Block(NamedTuple):
@@ -36,6 +40,9 @@ class Sequences:
     The flash kernel uses only the tensors and `longest_query` and `longest_key`, which may be upper bounds.
     Not a dataclass, since sharding engines take those apart and rebuild them.
     """
+
+    flash_failure: str | None = None
+    """Set if attention ran in plain torch because the flash kernel failed its check."""
 
     def __init__(
         self, query_lengths: list[int], key_lengths: list[int], keys: Tensor | None, device: torch.device
@@ -131,11 +138,26 @@ def varlen_attention(
     if torch.is_autocast_enabled(device.type) and query.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    sequences = sequences.on(device)
-    key, value = sequences.gather(key, value)
     explicit = options.eager or options.softcap is not None or sinks is not None
     if not explicit and _suits_flash(query, value, options):
-        return _flash(query, key, value, sequences, options)
+        group = query.shape[1] // key.shape[1]
+        failure = _flash_failure(device, query.dtype, query.shape[-1], value.shape[-1], group)
+        if failure is None:
+            return _flash(query, key, value, sequences.on(device), options)
+        sequences.flash_failure = failure
+    return _plain(query, key, value, sequences.on(device), options, sinks, explicit)
+
+
+def _plain(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sequences: Sequences,
+    options: AttentionOptions,
+    sinks: Tensor | None = None,
+    explicit: bool = True,
+) -> Tensor:
+    key, value = sequences.gather(key, value)
     blocks, order = sequences.blocks
     outputs = [_attend_block(query, key, value, block, options, sinks, explicit) for block in blocks]
     return torch.cat(outputs).index_select(0, order)
@@ -143,7 +165,7 @@ def varlen_attention(
 
 def _suits_flash(query: Tensor, value: Tensor, options: AttentionOptions) -> bool:
     size = query.shape[-1]
-    if not query.is_cuda or size % 8 or value.shape[-1] > size or not torch.backends.cuda.flash_sdp_enabled():
+    if size % 8 or value.shape[-1] > size or not torch.backends.cuda.flash_sdp_enabled():
         return False
     return _has_flash(query.device, query.dtype, size, options.dropout)
 
@@ -151,7 +173,7 @@ def _suits_flash(query: Tensor, value: Tensor, options: AttentionOptions) -> boo
 @functools.cache
 def _has_flash(device: torch.device, dtype: torch.dtype, size: int, dropout: float) -> bool:
     """Ask torch, whose limits depend on the card. ROCm's kernel is another one, and has not been tried."""
-    if flash_varlen is None or torch.version.hip:
+    if device.type != "cuda" or flash_varlen is None or torch.version.hip:
         return False
     sample = torch.empty(1, 1, 8, size, device=device, dtype=dtype, requires_grad=True)
     with torch.cuda.device(device), torch.enable_grad():
@@ -159,8 +181,50 @@ def _has_flash(device: torch.device, dtype: torch.dtype, size: int, dropout: flo
         return torch.backends.cuda.can_use_flash_attention(params)
 
 
+@functools.cache
+def _flash_failure(device: torch.device, dtype: torch.dtype, size: int, value_size: int, group: int) -> str | None:
+    """Say what is wrong with the kernel on this device, if anything. It is private to torch, and so may change."""
+    failures = []
+
+    def check() -> None:
+        try:
+            with torch.autograd.set_multithreading_enabled(False):  # The device's own thread may be the caller.
+                error = _flash_error(device, dtype, [(2 * group, size), (2, size), (2, value_size)])
+            failures.append(None if error < _FLASH_TOLERANCE else f"differs from plain torch by {error:.2g}")
+        except Exception as raised:
+            failures.append(f"raised {type(raised).__name__}: {raised}")
+
+    # A new thread has none of the caller's modes. Checkpointing above all must not see these tensors.
+    thread = threading.Thread(target=check)
+    thread.start()
+    thread.join()
+    return failures[0] and f"unpadded attention runs in plain torch, as torch's flash kernel {failures[0]}"
+
+
+def _flash_error(device: torch.device, dtype: torch.dtype, shapes: list[tuple[int, int]]) -> float:
+    """Return the largest relative error of the output and the gradients, with and without prefixes and a window."""
+    generator, lengths, errors = torch.Generator().manual_seed(0), [140, 1, 9], []
+    keys = torch.cat(
+        [torch.arange(140), torch.arange(131), torch.tensor([140]), torch.arange(3), torch.arange(141, 150)]
+    )
+    *tensors, upstream = (
+        torch.randn(sum(lengths), *shape, generator=generator).to(device, dtype)
+        for shape in [*shapes, (shapes[0][0], shapes[2][1])]
+    )
+    layouts = Sequences(lengths, lengths, None, device), Sequences(lengths, [140, 132, 12], keys, device)
+    for sequences, window in itertools.product(layouts, (None, 4)):
+        results, options = [], AttentionOptions(0.7 / shapes[0][1] ** 0.5, window)
+        for attend, precision in ((_flash, dtype), (_plain, torch.float32)):
+            inputs = [each.detach().to(precision).requires_grad_() for each in tensors]
+            output = attend(inputs[0], inputs[1], inputs[2], sequences, options)
+            results.append([output.detach(), *torch.autograd.grad(output, inputs, upstream.to(precision))])
+        errors += [(got - want).norm() / want.norm() for got, want in zip(*results, strict=True)]
+    return float(torch.stack(errors).max())
+
+
 def _flash(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, options: AttentionOptions) -> Tensor:
     assert flash_varlen is not None
+    key, value = sequences.gather(key, value)
     missing = query.shape[-1] - value.shape[-1]  # Latent attention has narrower values, and the kernel has one size.
     value = F.pad(value, (0, missing)) if missing else value
     windowed = options.window is not None and options.window < sequences.longest_key
