@@ -44,6 +44,13 @@ def test_patched_and_stock_curves_agree_over_30_steps(configure, tmp_path, capsy
     assert re.search(r"^Training .* 30/30", printed, re.MULTILINE)
 
 
+@pytest.mark.parametrize("graphs", ["auto", True, False])
+def test_graphs_are_asked_of_the_patch_and_by_auto_only_on_a_gpu(configure, capsys, monkeypatch, graphs):
+    reports = record_reports(monkeypatch)
+    printed = succeed(configure({"max_steps": 1, "use_cpu": True}, graphs=graphs), capsys)
+    assert reports[0].graphs == ("the model is not on an NVIDIA GPU" in printed) == (graphs is True)
+
+
 @pytest.mark.filterwarnings("ignore:logitless.*fp8")
 def test_fp8_is_asked_of_the_patch_and_the_summary_says_why_a_tiny_model_did_not_get_it(configure, capsys, monkeypatch):
     reports = record_reports(monkeypatch)

@@ -114,7 +114,7 @@ def test_graphs_outlast_large_eager_calls_dropped_graphs_and_an_emptied_cache():
         for _ in range(2):
             graphed(**rows(200, 20))
     step(graphed, rows(2048, 2048) | {"use_cache": True})
-    graphs = state_of(graphed).graphs
+    graphs = state_of(graphed.get_base_model()).graphs
     assert len(graphs.recordings) == 2, report.eager_calls
     graphs.recordings.popitem()
     assert_replays(*pair(MODELS["bf16"]), rows(100, 20))  # Another model's pool comes and goes.
