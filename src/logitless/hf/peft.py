@@ -48,7 +48,10 @@ def require_plain_adapters(layer: Any, names: Sequence[str], snapshot: Snapshot)
     for name in names:
         if (variant := snapshot.item(layer.lora_variant, name)) is not None:
             raise Unsupported(f"it is a variant of LoRA, {type(variant).__name__}", "plain LoRA is faster")
-        a, b = (without_fsdp(snapshot.item(children(each), name)) for each in (layer.lora_A, layer.lora_B))
+        factors = [snapshot.item(children(each), name) for each in (layer.lora_A, layer.lora_B)]
+        if None in factors:  # AdaLoRA's are bare parameters.
+            raise Unsupported("its LoRA factors are not linear layers", "plain LoRA is faster")
+        a, b = map(without_fsdp, factors)
         for factor in (a, b):
             require_stock_linear(factor, "a LoRA factor", Trust.ENGINES, snapshot)
         snapshot.attributes(b, ["bias"])

@@ -1,5 +1,6 @@
 """Model code and hooks that a swapped layer must either follow or refuse aloud."""
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -105,3 +106,25 @@ def test_a_reference_pass_swaps_nothing_between_a_forward_and_its_recomputation(
         adapted(**tiny.batch())
     hidden.square().sum().backward()
     assert all(each.grad.any() for each in adapted.parameters() if each.requires_grad)
+
+
+OTHER_METHODS = {
+    "AdaLoraConfig": {"total_step": 10},
+    "LoHaConfig": {},
+    "VeraConfig": {"r": 4},
+    "OFTConfig": {"oft_block_size": 4},
+    "LoraConfig": {"target_modules": ["embed_tokens"], "target_parameters": ["mlp.up_proj.weight"]},
+}
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+@pytest.mark.parametrize("method", OTHER_METHODS)
+def test_layers_that_only_look_like_lora_are_left_to_peft(method, patch_first):
+    models = tiny.model(), tiny.model()
+    if patch_first:
+        logitless.patch(models[1])
+    options = {"task_type": "CAUSAL_LM", "target_modules": ["q_proj", "up_proj"], **OTHER_METHODS[method]}
+    stock, patched = (tiny.fill(peft.get_peft_model(model, getattr(peft, method)(**options))) for model in models)
+    report = logitless.patch(patched)
+    tiny.assert_same_step(stock, patched)
+    assert "lora" not in report.layer_calls and report.layer_calls["swiglu"] == 2
