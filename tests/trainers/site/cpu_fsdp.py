@@ -4,8 +4,9 @@ from unittest import mock
 
 import torch.distributed as dist
 from axolotl.integrations.base import BasePlugin
-from logitless.compat.cpu_engines import allow_engines_on_cpu
 from torch.distributed.device_mesh import init_device_mesh
+
+from logitless.compat.cpu_engines import allow_engines_on_cpu
 
 
 def mesh_on_cpu(device_type, *sizes, **names):

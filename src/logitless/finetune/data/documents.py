@@ -9,14 +9,15 @@ from typing import Any
 from logitless.finetune.errors import RowError, brief, suggestion
 from logitless.finetune.findings import Place
 
+_VERDICTS = ("label", "weight")  # Whether a row is to be trained on at all.
 # The fields that a format needs, its target last, and those that it may have. The first that fits wins, since exported
 # sets often repeat a row as `text`, or a part of it as `prompt`.
 FORMATS = {
     "tokens": (("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks")),
     "infill": (("prefix", "suffix", "middle"), ()),
-    "chat": (("messages",), ("tools", "functions", "system", "chat_template_kwargs", "label")),
-    "alpaca": (("instruction", "output"), ("input", "system", "history", "chat_template_kwargs", "label")),
-    "completion": (("prompt", "completion"), ("label",)),
+    "chat": (("messages",), ("tools", "functions", "system", "chat_template_kwargs", *_VERDICTS)),
+    "alpaca": (("instruction", "output"), ("input", "system", "history", "tools", "chat_template_kwargs", *_VERDICTS)),
+    "completion": (("prompt", "completion"), _VERDICTS),
     "text": (("text",), ()),
 }
 FLAGS = {"true": True, "1": True, "1.0": True, "": True, "false": False, "0": False, "0.0": False}

@@ -69,6 +69,12 @@ def test_a_row_labelled_false_is_not_trained_as_a_good_answer(build, label):
     assert (built.texts, built.codes, built.findings[0].count) == (["A review<end>"], ["rejected-row"], 2)
 
 
+def test_a_row_s_weight_is_honoured_or_refused(build):
+    rows = [{"prompt": "Q", "completion": f" {weight}", "weight": weight} for weight in (1, 0, "heavy", 0.5)]
+    built = build(rows)
+    assert built.texts == ["Q 1<end>", "Q heavy<end>"] and sorted(built.codes) == ["broken-row", "rejected-row"]
+
+
 def test_two_start_tokens_are_reported(build, coder):
     tokenizer = copy.deepcopy(coder)
     tokenizer.bos_token = "<s>"

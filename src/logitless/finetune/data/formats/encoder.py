@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from logitless.finetune.config import Config
-from logitless.finetune.data.documents import FORMATS, Document, format_of, normalised, plain_key, text_field
+from logitless.finetune.data.documents import FLAGS, FORMATS, Document, format_of, normalised, plain_key, text_field
 from logitless.finetune.data.formats import special_tokens as spelling
 from logitless.finetune.data.formats.chat.disguise import disguised, texts_in
 from logitless.finetune.data.formats.chat.messages import (
@@ -95,8 +95,17 @@ class Encoder:
         return [] if end is None or is_window or end in inner_tokens(self.vocabulary) else [end]
 
     def is_rejected(self, fields: Fields, name: str) -> bool:
-        """Tell whether the row is labelled as a bad answer, as in data for KTO."""
-        label = plain_key(fields.get("label", "")) if "label" in FORMATS[name][1] else ""
+        """Tell whether the row is labelled as a bad answer, as in data for KTO, or has a weight of 0."""
+        label, weight = (
+            plain_key(fields.get(key, "")) if key in FORMATS[name][1] else "" for key in ("label", "weight")
+        )
+        if weight not in FLAGS and weight.replace(".", "", 1).isdecimal():
+            raise RowError(
+                f"'weight' is {weight}, but a row is trained on whole or not at all. Write 1 or 0, or remove it."
+            )
+        if not FLAGS.get(weight, True):
+            self.findings.warn("rejected-row", self.place, "the row has a weight of 0. It is left out.", "Nothing.")
+            return True
         if label in ("0", "0.0"):
             raise RowError("'label' is 0, which may mark a bad answer or be a class. Write false, or remove the field.")
         if label == "false":
@@ -137,6 +146,10 @@ class Encoder:
         chat = read_alpaca(fields)
         if self.vocabulary.tokenizer.chat_template:
             return self.conversation(chat, fields)
+        if chat.tools:
+            raise RowError(
+                "the row has 'tools', which only a chat template can write. Set `chat_template` in the config."
+            )
         return self.completion({"prompt": alpaca_prompt(chat), "completion": chat.messages[-1].content})
 
     def conversation(self, chat: Chat, fields: Fields) -> list[Sample]:

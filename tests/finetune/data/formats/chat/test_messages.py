@@ -116,6 +116,12 @@ def test_tools_are_rendered_for_a_prompt_and_a_completion(tools):
     assert not encoding.notes
 
 
+def test_tools_are_rendered_for_an_alpaca_row():
+    encoding = Encoding("qwen2_5", {"instruction": "Q", "output": "A", "tools": TOOLS})
+    chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+    assert encoding.texts == [encoding.tokenizer.apply_chat_template(chat, TOOLS, tokenize=False)]
+
+
 @pytest.mark.parametrize("own", [{"reasoning_effort": "high"}, '{"reasoning_effort": "high"}'])
 def test_a_rows_template_variables_override_the_configs(own):
     row, settings = {"messages": PLAIN}, {"chat_template_kwargs": {"reasoning_effort": "low", "model_identity": "Me"}}

@@ -57,14 +57,18 @@ def as_context(message: Message) -> Message:
     return dataclasses.replace(message, is_target=False)
 
 
+def read_tools(fields: Mapping[str, Any]) -> list[Any]:
+    functions = [{"type": "function", "function": function} for function in list_field(fields, "functions")]
+    return without_nulls([*(as_object(tool, "each of 'tools'") for tool in list_field(fields, "tools")), *functions])
+
+
 def read_chat(fields: Mapping[str, Any], key: str, context_key: str = "") -> Chat:
     """Read the messages under `key`, after those under `context_key`, of which none is a target."""
     context = list_field(fields, context_key)
     written = enumerate([*context, *list_field(fields, key)], start=1)
     messages = [read_message(message, number) for number, message in written]
     messages[: len(context)] = map(as_context, messages[: len(context)])
-    functions = [{"type": "function", "function": function} for function in list_field(fields, "functions")]
-    tools = without_nulls([*(as_object(tool, "each of 'tools'") for tool in list_field(fields, "tools")), *functions])
+    tools = read_tools(fields)
     declared = dict(filter(None, map(declared_arguments, tools)))
     return Chat(system_message(fields) + [without_filler(message, declared) for message in messages], tools)
 
@@ -190,7 +194,7 @@ def read_alpaca(fields: Mapping[str, Any]) -> Chat:
             raise RowError(f"'history' must hold pairs of a request and an answer, not {brief(pair)}.")
         messages.append(Message("user", asked, number=2 * number + 1))
         messages.append(Message("assistant", answer, is_target=True, number=2 * number + 2))
-    return Chat(messages)
+    return Chat(messages, read_tools(fields))
 
 
 def alpaca_prompt(chat: Chat) -> str:
