@@ -36,6 +36,15 @@ def active_adapters(layer: Any, table: str = "lora_A") -> tuple[str, ...]:
     return tuple([name for name in layer.active_adapters if name in adapters])
 
 
+def has_switches(module: nn.Module) -> bool:
+    return any(name in vars(module) or hasattr(type(module), name) for name in SWITCHES)
+
+
+def switches_of(layers: Sequence[nn.Module]) -> tuple[str, ...]:
+    """Return a value that tells apart the states of these layers' adapters."""
+    return tuple([str([each.__dict__.get(name) for name in SWITCHES]) for each in layers])
+
+
 def note_switches(layer: nn.Module, snapshot: Snapshot) -> None:
     for value in snapshot.attributes(layer, SWITCHES):
         if type(value) is list:

@@ -1,5 +1,6 @@
 """Calls that cannot be unpadded get the stock result, and the report says why."""
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +8,7 @@ import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from logitless.hf import token_scores
 from tests.hf import tiny
 from tests.hf.backbone.batches import assert_steps_aside, assert_unpadded, packed, padded, twins
 
@@ -75,7 +77,38 @@ def test_positions_with_three_axes():
 
 def test_padding_inside_a_window():
     models = twins(family="mistral", sliding_window=4)
-    assert_steps_aside(*models, "sliding window", padded("ab..cdef", "ghijklmn"))
+    inputs = padded("ab..cdef", "ghijklmn")
+    assert_steps_aside(*models, "and no position_ids", inputs)
+    assert_steps_aside(*models, "sliding window", {**inputs, "position_ids": torch.arange(8)[None]})
+
+
+@pytest.mark.parametrize("name", ["attention_mask", "position_ids"])
+def test_a_forward_that_makes_its_own_mask_or_positions_for_some_batches(name):
+    class Own(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, **inputs):
+            if (input_ids == ord("X")).any():
+                inputs[name] = (input_ids != ord("X")).long()
+            return super().forward(input_ids, **inputs)
+
+    models = twins(lambda model: Own(model.config))
+    assert_unpadded(*models)
+    assert_steps_aside(*models, f"makes its own {name}", padded("aXcdefg", "aXcd..."))
+
+
+@pytest.mark.parametrize("dropout", ["attention", "lora"])
+def test_copies_of_a_row_get_their_own_dropout_masks(dropout):
+    def adapt(model):
+        return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.3))
+
+    _, model, report = twins(attention_dropout=0.3) if dropout == "attention" else twins(adapt)
+    inputs = padded("abcdefgh", "abcdefgh")
+    assert not torch.equal(*token_scores(model, **inputs).log_probs)
+    assert torch.equal(*token_scores(model.eval(), **inputs).log_probs) and report.unpadded_calls == 1
+
+
+def test_a_flattening_collator_s_edges(llama):
+    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    assert_unpadded(*llama, collator([{"input_ids": [5, 6, 7, 8]}, {"input_ids": [5, 6, 9]}]), 5)
 
 
 def test_neftune_scales_its_noise_by_the_stock_batch():

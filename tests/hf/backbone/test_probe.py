@@ -136,6 +136,49 @@ def test_a_window_that_is_set_after_the_first_call_is_heeded():
     assert assert_unpadded(*models).loss != before.loss
 
 
+def test_a_layer_that_stores_something_for_the_training_loop():
+    class Penalised(After):
+        def forward(self, x):
+            self.penalty = x.square().mean()
+            return self.inner(x)
+
+    def change(model):
+        model.model.layers[1].mlp = Penalised(model.model.layers[1].mlp, None)
+
+    assert_steps_aside(*twins(change), "stores `penalty`")
+
+
+def test_a_verdict_with_the_adapters_off_is_not_used_with_them_on():
+    settings = {"task_type": "CAUSAL_LM", "target_modules": ["down_proj"], "r": 4}
+    if not hasattr(peft, "LilyConfig"):
+        pytest.skip("this PEFT has no adapter that averages over the tokens")
+    _, model, report = models = twins(lambda model: peft.get_peft_model(model, peft.LilyConfig(**settings)))
+    with torch.no_grad(), model.disable_adapter():
+        model(**padded())
+    assert report.unpadded_calls == 1
+    assert_steps_aside(*models, "would differ")
+
+
+def test_a_setting_that_changes_in_every_step_is_not_probed_in_each(monkeypatch):
+    _, model, report = twins(num_hidden_layers=1)
+    model(**padded())
+    probes = []
+    monkeypatch.setattr(unpad, "probe", lambda *args: probes.append(1) or probe(*args))
+    monkeypatch.setattr(unpad, "MOST_PROBES_AT_ONCE", 2)
+    for step in range(4):
+        model.global_step = step  # No code reads it.
+        model(**padded())
+    assert len(probes) <= 1 and report.unpadded_calls == 5  # The first call may have had RoPE wrapped.
+    for step in range(6):
+        model.model.layers[0].self_attn.scaling = 0.1 + step
+        model(**padded())
+    assert len(probes) == 2 and "keep changing" in str(report)
+    monkeypatch.setattr(unpad, "CALLS_PER_PROBE", 1)
+    before = report.unpadded_calls
+    model(**padded())
+    assert report.unpadded_calls == before + 1
+
+
 def test_what_trainers_do_in_every_step_does_not_probe_again(monkeypatch):
     _, model, report = twins(lambda model: peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")))
 

@@ -43,6 +43,8 @@ def random_batch(seed):
     batch["labels"] = other.masked_fill(ignored, -100)  # Rows that share a token need not share its target.
     if chance.random() < 0.5:
         batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    elif any("." in row.strip(".") for row in rows):
+        batch["position_ids"] = torch.arange(width)[None]
     return batch
 
 
@@ -157,9 +159,12 @@ def test_a_router_s_loss_leaves_out_padding_and_counts_a_shared_token_for_each_r
 
 def test_hidden_states_have_the_caller_s_shape_and_zeros_for_padding(llama):
     inputs = {**padded(), "output_hidden_states": True}
-    got, want = assert_unpadded(*llama, inputs), llama[0](**inputs)
+    with torch.no_grad():
+        got, want = llama[1](**inputs), llama[0](**inputs)
     real = inputs["attention_mask"][..., None]
     torch.testing.assert_close(got.hidden_states, tuple(each * real for each in want.hidden_states))
+    output = llama[1](**inputs)  # With gradients, they must lie between the embeddings and the loss.
+    assert torch.autograd.grad(output.loss, output.hidden_states[1])[0].any()
 
 
 def test_scores(llama):
@@ -201,11 +206,13 @@ def lora(**settings):
         (lora(), SHARED_COMPUTED),
         (lora(use_dora=True, modules_to_save=["embed_tokens"]), SHARED_COMPUTED),
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3), 46 + 5 * 3),
+        (lora(trainable_token_indices=[97, 98]), SHARED_COMPUTED),
     ],
-    ids=["LoRA", "DoRA", "prompt tuning"],
+    ids=["LoRA", "DoRA", "prompt tuning", "trainable tokens"],
 )
 def test_adapters(adapter, computed):
-    assert_unpadded(*twins(lambda model: peft.get_peft_model(model, copy.deepcopy(adapter))), computed=computed)
+    inputs = padded(*(row.strip(".").ljust(len(row), ".") for row in SHARED))
+    assert_unpadded(*twins(lambda model: peft.get_peft_model(model, copy.deepcopy(adapter))), inputs, computed)
 
 
 def test_a_model_whose_weights_are_offloaded():

@@ -10,8 +10,10 @@ from logitless.compat.autograd import functorch_is_active
 from logitless.hf.backbone.tokens import Flags, Integers, TokenPlan, plan_tokens
 from logitless.hf.errors import Unsupported
 
-_PER_POSITION = ("input_ids", "attention_mask", "position_ids")
-_UNDERSTOOD = {*_PER_POSITION, "inputs_embeds", "return_dict"}
+PER_POSITION = ("input_ids", "attention_mask", "position_ids")
+EDGES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+"""What flattening collators add to a packed row. SDPA and eager attention ignore it, and go by the positions."""
+_UNDERSTOOD = {*PER_POSITION, *EDGES, "inputs_embeds", "return_dict"}
 FOR_THE_LOSS = {"labels", "shift_labels", "num_items_in_batch", "ignore_index"}
 _KEEP_ALL = ("logits_to_keep", int, 0)
 _CACHES = ("cache", "past_key_values")
@@ -37,6 +39,7 @@ class Batch(NamedTuple):
     real: Flags
     starts: Flags | None
     """Where the positions of a packed row restart."""
+    has_edges: bool = False
 
     def plan(self) -> TokenPlan:
         return plan_tokens(self.ids, self.positions, self.real, self.starts)
@@ -44,6 +47,13 @@ class Batch(NamedTuple):
     def counted_positions(self) -> Integers:
         """Return the positions for a model that, if it is given none, counts only real tokens."""
         return np.maximum(self.real.cumsum(1) - 1, 0)
+
+    def has_copies(self) -> bool:
+        """Tell whether two rows are the same."""
+        if self.ids is None:
+            return False
+        rows = [ids[real].tobytes() for ids, real in zip(self.ids, self.real, strict=True) if real.any()]
+        return len(set(rows)) < len(rows)
 
     def has_holes(self) -> bool:
         """Tell whether some row has padding between real tokens."""
@@ -57,7 +67,7 @@ def tokens_of(inputs: dict[str, Any]) -> Any:
 def read_batch(inputs: dict[str, Any], aligned: Tensor, ignore_index: int) -> Batch:
     """Bring a call to the host with one copy. `aligned` has a label for each position's hidden state."""
     switches = _switches(inputs)
-    given = {name: inputs[name] for name in _PER_POSITION if inputs.get(name) is not None}
+    given = {name: inputs[name] for name in PER_POSITION if inputs.get(name) is not None}
     shape = _shape(inputs, given, aligned)
     if "attention_mask" in given:
         given["targets"] = aligned != ignore_index
@@ -71,7 +81,9 @@ def read_batch(inputs: dict[str, Any], aligned: Tensor, ignore_index: int) -> Ba
     starts = None if positions is None else _restarts(positions, None if mask is None else real)
     form = Form("input_ids" not in given, mask is not None, positions is not None, starts is not None, switches)
     positions = np.broadcast_to(np.arange(shape[1]), shape) if positions is None else positions
-    return Batch(form, arrays.get("input_ids"), positions, real, starts)
+    return Batch(
+        form, arrays.get("input_ids"), positions, real, starts, any(inputs.get(name) is not None for name in EDGES)
+    )
 
 
 def _switches(inputs: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
@@ -122,7 +134,7 @@ def _restarts(positions: Integers, real: Flags | None) -> Flags | None:
     if real is None:
         starts = np.diff(positions, axis=1, prepend=positions[:, :1] - 1) != 1
         return starts if starts.any() else None
-    highest = np.maximum.accumulate(np.where(real, positions, np.iinfo(np.int64).min), axis=1)
+    highest = np.maximum.accumulate(np.where(real, positions, positions.min() - 1), axis=1)
     if (real[:, 1:] & (positions[:, 1:] <= highest[:, :-1])).any():
         raise Unsupported("position_ids restart, but an attention_mask switches the boundaries between samples off")
     return None

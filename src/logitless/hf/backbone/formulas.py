@@ -33,6 +33,7 @@ class Observer:
         self._masks: list[tuple[Any, Callable[..., Tensor]]] = []
         self._window_of = functools.cache(_window_of)
         self._checked: set[Any] = set()
+        self.has_dropout = False
 
     @contextlib.contextmanager
     def watching_masks(self, implementation: str) -> Iterator[None]:
@@ -75,11 +76,18 @@ class Observer:
             formula = Formula(kind, self._window_of(functions[0]) if self._learns else None)
         if self._learns and self.formulas.setdefault(module, formula) != formula:
             raise Unsupported("one attention module is called with different masks")
+        self.has_dropout |= bool(keywords.get("dropout")) and module.training
         if formula.kind == "flash":
             return _as_flash_would(query, key, value, attention_mask, formula.window, keywords), None
         if formula.kind == "sdpa":
             keywords["dropout"] = 0.0
-        settings = stock, formula, *(each for each in keywords.items() if isinstance(each[1], float | None))
+        # An eager function may read a setting from the module.
+        settings = (
+            stock,
+            formula,
+            formula.kind == "eager" and module,
+            *(each for each in keywords.items() if isinstance(each[1], float | None)),
+        )
         if self._learns and settings not in self._checked:
             _require_same_formula(formula, stock, module, [query, key, value], attention_mask, keywords)
             self._checked.add(settings)

@@ -38,6 +38,7 @@ _PACKED = ("abcdefghi", "abcdejk", "llllllll", "abcopqr")
 _TOLERANCE = 1e-3
 _LOOKUPS = {"__getitem__", "__setitem__", "index_select", "gather", "index_add", "index_add_", "scatter", "scatter_"}
 _SETTINGS = (int, float, str, type(None), types.FunctionType, PretrainedConfig)
+_IN_THE_KEY = ("training", "gradient_checkpointing")
 _BOOKKEEPING = ("_", "ds_", "pre_bwd_", "post_bwd_", "applied_pre_backward")  # All but the first are ZeRO-3's.
 
 
@@ -49,6 +50,7 @@ class Recipe:
     formulas: dict[nn.Module, Formula]
     counts_positions: bool
     """Whether the model's default positions count the real tokens, and not the columns."""
+    has_dropout: bool
 
     @functools.cached_property
     def uses_flash(self) -> bool:
@@ -79,25 +81,29 @@ def probe(model: Any, form: Form, known: Recipe | None, with_gradients: bool, sn
 
     # The modules are no roots, since trainers switch their adapters and engines rewrite their buffers in every step.
     configs = [vars(module)["config"] for module in model.modules() if "config" in vars(module)]
+    names = None
     try:
-        return probing.traced(run, snapshot, [*set(map(type, model.modules())), *configs])[0]
+        recipe, trace = probing.traced(run, snapshot, [*set(map(type, model.modules())), *configs])
+        names = {name for code in trace.scopes for name in (*code.co_names, *code.co_consts) if type(name) is str}
     finally:
         for interface in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS):
             for table in modules.registries(interface):
                 snapshot.contents(table)
-        ignored = {"training", *(() if form.packed else ("gradient_checkpointing",))}
-        _note_settings(model, trials[-1].copies if trials else {}, ignored, snapshot)
+        _note_settings(model, trials[-1].copies if trials else {}, names, snapshot)
+    if trace.written:  # Such as a penalty for the training loop to add, which would be that of the flat row.
+        raise Unsupported(f"its forward stores `{trace.written[0]}`")
+    return recipe
 
 
-def _note_settings(model: nn.Module, copies: dict[nn.Module, Any], ignored: set[str], snapshot: Snapshot) -> None:
-    """Note each module's class, children and plain settings, but for those that its own forward changes."""
+def _note_settings(model: nn.Module, copies: dict[nn.Module, Any], names: set[str] | None, snapshot: Snapshot) -> None:
+    """Note each module's class, children and plain settings among `names`, but for those that its forward changes."""
     for module in model.modules():
         snapshot.field(module, "__class__")
         snapshot.contents(modules.children(module))
         after = vars(copies.get(module, module))
         for name, value in vars(module).items():
-            is_setting = isinstance(value, _SETTINGS) and not name.startswith(_BOOKKEEPING) and name not in ignored
-            if is_setting and after.get(name) is value:
+            is_setting = isinstance(value, _SETTINGS) and not name.startswith(_BOOKKEEPING) and name not in _IN_THE_KEY
+            if is_setting and (names is None or name in names) and after.get(name) is value:
                 snapshot.item(vars(module), name)
 
 
@@ -148,7 +154,7 @@ class _Trial:
         self._require_no_leak(inputs, flat_batch)
         originals = {copy: module for module, copy in self.copies.items()}
         formulas = {originals[module]: formula for module, formula in observer.formulas.items()}
-        return Recipe(originals[self.backbones[0]], formulas, counts_positions)
+        return Recipe(originals[self.backbones[0]], formulas, counts_positions, self.has_dropout)
 
     def _stock(self, form: Form, observer: Observer) -> tuple[dict[str, Any], dict[str, Any]]:
         def run(backbone: Any, inputs: dict[str, Any]) -> Any:
@@ -156,7 +162,8 @@ class _Trial:
                 return binding.call_inner(backbone, **inputs, **{ATTEND: observer})
 
         inputs = self._inputs(form)
-        output = self._forward(inputs, run, SyntheticMath())
+        output = self._forward(inputs, run, mode := SyntheticMath())
+        self.has_dropout = mode.has_dropout or observer.has_dropout
         if not observer.formulas:
             raise Unsupported("it has no attention that goes through AttentionInterface with the call's keywords")
         return inputs, output

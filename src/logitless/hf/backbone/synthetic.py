@@ -106,6 +106,8 @@ def _is_large(value: Any) -> bool:
 class SyntheticMath(TorchFunctionMode):
     """The mode in which a `SyntheticModel` runs. It also makes dropout a plain factor, so that runs can be compared."""
 
+    has_dropout = False
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.compute(func, getattr(func, "__name__", ""), args, kwargs or {})
 
@@ -113,7 +115,11 @@ class SyntheticMath(TorchFunctionMode):
         if name in _FREE:
             return func(*args, **kwargs)
         if func in _DROPOUTS:
-            return _scaled(*args, **kwargs)
+            scaled = _scaled(*args, **kwargs)
+            self.has_dropout |= bool(args) and scaled is not args[0]
+            return scaled
+        if name == "rand" and args in (([],), ((),)):
+            return torch.ones(())  # So LayerDrop skips no layer.
         if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
             raise Unsupported("its layers communicate between ranks")
         large = next((index for index, each in enumerate(args) if _is_large(each)), None)

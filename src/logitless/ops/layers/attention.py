@@ -116,7 +116,7 @@ class AttentionOptions:
 
 
 def take_rows(rows: Tensor, index: Tensor, padding: int | None = None) -> Tensor:
-    """Return `rows[index]`. On a GPU the gradients of a repeated row add up in fp32, and in a fixed order."""
+    """Return `rows[index]`. Unlike those of `index_select`, its gradients add up in a fixed order on a GPU."""
     taken = F.embedding(index, rows.reshape(len(rows), -1), padding_idx=padding)
     return taken.view(*index.shape, *rows.shape[1:])
 
@@ -165,7 +165,7 @@ def _plain(
 
 def _suits_flash(query: Tensor, value: Tensor, options: AttentionOptions) -> bool:
     size = query.shape[-1]
-    if size % 8 or value.shape[-1] > size or not torch.backends.cuda.flash_sdp_enabled():
+    if size % 8 or value.shape[-1] % 8 or value.shape[-1] > size or not torch.backends.cuda.flash_sdp_enabled():
         return False
     return _has_flash(query.device, query.dtype, size, options.dropout)
 
@@ -184,21 +184,25 @@ def _has_flash(device: torch.device, dtype: torch.dtype, size: int, dropout: flo
 @functools.cache
 def _flash_failure(device: torch.device, dtype: torch.dtype, size: int, value_size: int, group: int) -> str | None:
     """Say what is wrong with the kernel on this device, if anything. It is private to torch, and so may change."""
-    failures = []
+    outcomes: list[float | Exception] = []
 
     def check() -> None:
         try:
             with torch.autograd.set_multithreading_enabled(False):  # The device's own thread may be the caller.
-                error = _flash_error(device, dtype, [(2 * group, size), (2, size), (2, value_size)])
-            failures.append(None if error < _FLASH_TOLERANCE else f"differs from plain torch by {error:.2g}")
+                outcomes.append(_flash_error(device, dtype, [(2 * group, size), (2, size), (2, value_size)]))
         except Exception as raised:
-            failures.append(f"raised {type(raised).__name__}: {raised}")
+            outcomes.append(raised)
 
     # A new thread has none of the caller's modes. Checkpointing above all must not see these tensors.
     thread = threading.Thread(target=check)
     thread.start()
     thread.join()
-    return failures[0] and f"unpadded attention runs in plain torch, as torch's flash kernel {failures[0]}"
+    outcome, failure = outcomes[0], "unpadded attention runs in plain torch, as torch's flash kernel"
+    if isinstance(outcome, torch.OutOfMemoryError):
+        raise outcome  # That is no verdict on the kernel.
+    if isinstance(outcome, Exception):
+        return f"{failure} raised {type(outcome).__name__}: {outcome}"
+    return None if outcome < _FLASH_TOLERANCE else f"{failure} differs from plain torch by {outcome:.2g}"
 
 
 def _flash_error(device: torch.device, dtype: torch.dtype, shapes: list[tuple[int, int]]) -> float:

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import logitless
 from logitless.hf.backbone.graphs import frozen, recording, replay
 from logitless.hf.backbone.graphs.pool import Pool
+from logitless.hf.context import local
 from logitless.hf.state import state_of
 from tests.hf import tiny
 from tests.hf.backbone.graphs.steps import DEVICE, Twins, checkpointed, lora, rows
@@ -166,7 +167,8 @@ LAYERS = {
 
 @pytest.mark.parametrize("reason", LAYERS)
 def test_a_layer_that_a_graph_cannot_repeat(reason):
-    twins = Twins(around_layer(LAYERS[reason]))
+    # The probe for unpadding refuses a layer that stores anything, and would hide the checks that are meant here.
+    twins = Twins(around_layer(lambda module, y: y if local.is_probing else LAYERS[reason](module, y)))
     twins.assert_eager(reason)
     tiny.assert_same_step(*twins.both, rows(9, 4))
     assert not twins.report.replayed_calls and not twins.report.graph_bytes

@@ -16,11 +16,12 @@ def lora():
     ("kind", "settings", "extras", "most"),
     [
         ("SFT", {}, dict, 0.95),
+        ("SFT", {"packing": True, "max_length": 32}, dict, 1.0),
         ("DPO", {}, dict, 0.75),
         ("DPO", {"gradient_checkpointing": True}, lora, 0.75),
         ("GRPO", {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "num_generations": 4}, dict, 0.75),
     ],
-    ids=["SFT", "DPO", "DPO, LoRA and checkpointing", "GRPO"],
+    ids=["SFT", "SFT, packed", "DPO", "DPO, LoRA and checkpointing", "GRPO"],
 )
 def test_trains_as_stock_on_fewer_tokens(kind, settings, extras, most):
     want = runs.run(kind, runs.saved_model(use_cache=True), settings, **extras())

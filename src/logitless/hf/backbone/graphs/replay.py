@@ -20,7 +20,7 @@ from logitless.hf.backbone.graphs.pool import Pool
 from logitless.hf.backbone.graphs.recording import Recording
 from logitless.hf.backbone.graphs.rehearsal import Unrecordable
 from logitless.hf.backbone.probe import Recipe
-from logitless.hf.backbone.unpad import find_recipe, require_same_keys, unpad
+from logitless.hf.backbone.unpad import find_recipe, require_same_keys, send_to_backbone, unpad
 from logitless.hf.backbone.watching import Layout
 from logitless.hf.errors import Unsupported
 from logitless.hf.head.call import Call
@@ -42,7 +42,7 @@ def plan_backbone(model: Any, state: State, call: Call, inputs: dict[str, Any]) 
         graphs = state.graphs = state.graphs or Graphs(state.report)
         try:
             with graphs.lock:
-                inputs[flat.RUN] = graphs.plan(model, state.memo, call, inputs)
+                send_to_backbone(graphs.plan(model, state.memo, call, inputs), call, inputs)
             return
         except Unsupported as error:
             graphs.step_aside(str(error), call.aligned.numel())
