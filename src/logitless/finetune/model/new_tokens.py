@@ -71,8 +71,13 @@ def gathered(weight: Any) -> contextlib.AbstractContextManager[Any]:
 def training_rows(lora: Any, model: Any, rows: NewRows) -> Any:
     """`lora` with the new rows among peft's trainable tokens, which an adapter saves and restores."""
     names = {module: name for name, module in model.named_modules()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    whole = [table for table in (embedding, head) if table and is_named(names[table], lora.modules_to_save or ())]
+    if rows.input and len(whole) == 1 and head is not None and head.weight is embedding.weight:
+        # peft would untie them, and the other table's new rows would neither train nor be saved.
+        return dataclasses.replace(lora, ensure_weight_tying=True)
     given = lora.trainable_token_indices or {}
-    given = given if isinstance(given, dict) else {names[model.get_input_embeddings()]: given}
+    given = given if isinstance(given, dict) else {names[embedding]: given}
     indices = {next((name for name in names.values() if is_named(name, [key])), key): ids for key, ids in given.items()}
     for module, ids in tables_of(model, rows):
         # A module that is saved whole trains its rows and keeps them as it is.
