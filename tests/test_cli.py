@@ -64,7 +64,17 @@ def test_a_missing_config_is_one_line(tmp_path, capsys):
     assert line.startswith("logitless train: error: cannot read") and r"absent\x1b.yaml" in line
 
 
-@pytest.mark.parametrize("arguments", [[], ["trian"], ["train"], ["train", "c.yaml", "--over"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [],
+        ["trian"],
+        ["train"],
+        ["train", "c.yaml", "--over"],
+        ["generate", "run", "a", "b"],
+        ["generate", "run", "--text", "--sed"],
+    ],
+)
 def test_a_bad_command_line_prints_the_usage(arguments, capsys):
     with pytest.raises(SystemExit) as caught:
         main(arguments)

@@ -6,7 +6,6 @@ import json
 import os
 import pkgutil
 import shutil
-from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
 
@@ -19,16 +18,10 @@ import logitless
 from logitless import cli
 from logitless.finetune.config import read_config
 from tests.releases.interface import arguments_of, flags_of
+from tests.releases.stored import MANUAL, RELEASE, same_libraries
 
-RELEASE = Path(__file__).parent / "7027d85"
-MANUAL = json.loads((RELEASE / "manual.json").read_text())
 PICKLES = ("plain", "lora", "liger", "options")
 FINDING_KEYS = "severity code file line unit token message fix count lost_tokens other_places"
-
-same_libraries = pytest.mark.skipif(
-    any(version(name).split(".")[:2] != MANUAL["versions"][name].split(".")[:2] for name in ("transformers", "peft")),
-    reason=f"transformers and peft open their own files only in the versions that wrote them: {MANUAL['versions']}",
-)
 
 
 def unpickle(name):

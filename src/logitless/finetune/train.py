@@ -11,6 +11,7 @@ import transformers
 
 import logitless
 from logitless.compat.trainer import save_without_push, use_one_gpu
+from logitless.finetune.after.record import record_run
 from logitless.finetune.checks.run import Checked, check_config
 from logitless.finetune.config import Config
 from logitless.finetune.errors import InputError, counted
@@ -89,6 +90,7 @@ def run(config: Config, checked: Checked, args: Any, output: Output, display: Di
     trainer = build_trainer(config, model, checked.tokenizer, checked.data, args)
     check_engine(config, trainer)
     trainer.output, trainer.settings = output, settings_of(config, model, checked.data, args)
+    record_run(config, checked.tokenizer, checked.data, trainer.settings["model"])
     for callback in (display, *guards(config)):
         trainer.add_callback(callback)
     fit(trainer, starting_point(trainer, display), display)

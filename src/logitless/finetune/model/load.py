@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -53,6 +55,13 @@ def add_stops(model: Any, ids: list[int]) -> list[int]:
     if new := [index for index in ids if index not in known]:
         model.generation_config.eos_token_id = [*known, *new]
     return new
+
+
+def write_generation_config(generation: GenerationConfig, folder: Path) -> None:
+    values = json.loads(generation.to_json_string())
+    # The private ones would have it rebuilt from the model's config.
+    public = {key: value for key, value in values.items() if not key.startswith("_")}
+    (folder / "generation_config.json").write_text(json.dumps(public, indent=2) + "\n")
 
 
 def describe_missing(missing: Collection[str], unused: Collection[str]) -> str:

@@ -1,7 +1,6 @@
 """The Trainer of every task: it seals its checkpoints, ends where the run ends, and names a setting that it refuses."""
 
 import contextlib
-import json
 import math
 import tempfile
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from transformers import GenerationConfig, PrinterCallback, ProgressCallback
 from logitless.compat.trainer import CheckpointingTrainer
 from logitless.finetune.config import Config
 from logitless.finetune.errors import InputError
+from logitless.finetune.model.load import write_generation_config
 from logitless.finetune.run.checkpoints import rotate, seal, unseal
 from logitless.finetune.run.file_names import is_model_file
 from logitless.finetune.run.output import Output, writing
@@ -136,7 +136,8 @@ class RunTrainer(CheckpointingTrainer):
         with self.as_saved():
             super().save_model(output_dir, *arguments, **options)
         if self.args.should_save and Path(output_dir).is_dir():
-            self.write_generation_config(Path(output_dir))
+            # For an adapter too, since its base may not stop where the adapter has learnt to.
+            write_generation_config(self.pretrained.generation_config, Path(output_dir))
             Path(output_dir, "training_args.bin").unlink(missing_ok=True)  # A pickle with this machine's paths.
             if Path(self.pretrained.name_or_path).is_absolute():
                 Path(output_dir, "README.md").unlink(missing_ok=True)  # peft's blank model card, with that path.
@@ -153,10 +154,3 @@ class RunTrainer(CheckpointingTrainer):
         finally:
             model.generation_config = generation
             settings |= in_training
-
-    def write_generation_config(self, folder: Path) -> None:
-        """For an adapter too, since its base may not stop where the adapter has learnt to."""
-        values = json.loads(self.pretrained.generation_config.to_json_string())
-        # The private ones would have it rebuilt from the model's config.
-        public = {key: value for key, value in values.items() if not key.startswith("_")}
-        (folder / "generation_config.json").write_text(json.dumps(public, indent=2) + "\n")

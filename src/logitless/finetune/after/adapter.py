@@ -1,0 +1,65 @@
+"""Put a saved adapter on its base, whole. peft alone goes on with tensors left over, missing, or random."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import torch
+from peft import get_peft_model, load_peft_weights
+
+from logitless.finetune.errors import counted
+from logitless.finetune.model.new_tokens import is_named
+
+Tensors = dict[str, torch.Tensor]
+
+# Where peft saves a whole table: as it is, under LoRA, and under trainable tokens.
+TABLE_KEYS = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
+
+
+@torch.no_grad()
+def attached(base: Any, config: Any, location: str, tokens: int) -> Any:
+    """Return `base` under the adapter at `location`, whose tokenizer has `tokens` tokens, or raise ValueError."""
+    tensors, old_rows = load_peft_weights(location, device="cpu"), len(base.get_input_embeddings().weight)
+    if (rows := rows_wanted(base, config, tensors, tokens)) != old_rows:
+        base.resize_token_embeddings(rows, mean_resizing=False)
+        for table in (base.get_input_embeddings(), base.get_output_embeddings()):
+            table.weight[old_rows:] = torch.nan  # Until the adapter fills them in.
+    width = base.get_output_embeddings().weight.shape[1]
+    config = dataclasses.replace(config, base_model_name_or_path=None, revision=None, inference_mode=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Found .* adapter keys|.*tie_word_embeddings")  # Both are dealt with.
+        model = get_peft_model(base, config)
+        loaded = model.load_adapter(location, "default", torch_device="cpu")
+    if unused := [key for key in loaded.unexpected_keys if not is_tied_copy(key, tensors, loaded.unexpected_keys)]:
+        raise ValueError(f"no module takes {counted(len(unused), 'tensor')}, such as {min(unused)}.")
+    if missing := loaded.missing_keys:
+        raise ValueError(f"it lacks {counted(len(missing), 'tensor')}, such as {min(missing)}.")
+    if rows > old_rows and lacks_rows(model.eval(), range(old_rows, rows), width):
+        raise ValueError("it was trained with new tokens, but does not hold all of their rows.")
+    return model.eval()
+
+
+def lacks_rows(model: Any, new: range, width: int) -> bool:
+    """Call both tables, since peft may keep a row in any of several places. `width` is that of the head's input."""
+    embedded = model.get_input_embeddings()(torch.tensor(new, device=model.device))
+    return bool(embedded.isnan().any() or model.get_output_embeddings()(embedded.new_ones(1, width)).isnan().any())
+
+
+def rows_wanted(base: Any, config: Any, tensors: Tensors, tokens: int) -> int:
+    """Return the size that the embedding had in training.
+
+    A larger tokenizer does not prove that it grew: some have tokens for which their model never had a row.
+    """
+    tables = (base.get_input_embeddings(), base.get_output_embeddings())
+    endings = [f"{name}.{key}" for name, module in base.named_modules() if module in tables for key in TABLE_KEYS]
+    sizes = [len(tensor) for key, tensor in tensors.items() if is_named(key, endings)]
+    indices = getattr(config, "trainable_token_indices", None) or {}
+    trained = [index for each in (indices.values() if isinstance(indices, dict) else [indices]) for index in each]
+    rows = len(tables[0].weight)
+    return max(sizes, default=tokens if max(trained, default=0) >= rows else rows)
+
+
+def is_tied_copy(key: str, tensors: Tensors, unused: list[str]) -> bool:
+    """Beside whole tables, peft saves a tied model's trained rows twice, and loads only the embedding's."""
+    rows = {name: tensor for name, tensor in tensors.items() if name.endswith("trainable_tokens_delta")}
+    return key in rows and any(tensor.equal(rows[key]) for name, tensor in rows.items() if name not in unused)

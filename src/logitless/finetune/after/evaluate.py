@@ -1,0 +1,135 @@
+"""Measure a model's loss and token accuracy on data that is read and encoded as for training, without logits."""
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+import logitless
+from logitless.finetune.after.saved import Loading, Saved, may_be_on_hub
+from logitless.finetune.checks.embeddings import check_positions
+from logitless.finetune.config import DATA_SUFFIXES
+from logitless.finetune.data.encoding import encode_all
+from logitless.finetune.data.readers.sources import open_source
+from logitless.finetune.data.samples import Sample
+from logitless.finetune.errors import InputError, counted
+from logitless.finetune.findings import Findings, Place
+from logitless.finetune.tasks.sft import Collator
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """`loss` and `accuracy` are means over all targets. The accuracy is the share that the model ranks first."""
+
+    model: str
+    data: str
+    loss: float
+    accuracy: float
+    samples: int
+    tokens: int
+    targets: int
+    findings: Findings
+
+    @property
+    def perplexity(self) -> float:
+        return float(torch.tensor(self.loss, dtype=torch.float64).exp())
+
+    def lines(self) -> list[str]:
+        sizes = f"{counted(self.samples, 'sample')}, {counted(self.tokens, 'token')}, {self.targets:,} of them targets"
+        return [
+            *map(str, self.findings.listed()),
+            f"Model: {self.model}",
+            f"Data: {self.data}, {sizes}",
+            *(f"  {note}" for note in self.findings.notes()),
+            f"Loss {self.loss:.4f}  perplexity {self.perplexity:.2f}  token accuracy {self.accuracy:.2%}",
+        ]
+
+    def as_json(self) -> str:
+        found = {"findings": [each.as_json() for each in self.findings.listed()], "notes": self.findings.notes()}
+        return json.dumps({"ok": True, **vars(self), "perplexity": self.perplexity, **found}, indent=2)
+
+
+def evaluate(loading: Loading, data: str, batch_tokens: int, assignments: Sequence[str] = ()) -> Evaluation:
+    if batch_tokens < 1:
+        raise InputError(f"--batch-tokens must be at least 1, not {batch_tokens}.")
+    is_hub_name = may_be_on_hub(data) and not data.lower().endswith(DATA_SUFFIXES)
+    if not (is_hub_name or os.path.exists(os.path.expanduser(data))):
+        raise InputError(f"the data {os.path.abspath(data)} does not exist.")
+    saved, findings = Saved(loading, assignments, data), Findings()
+    name, samples = read_samples(saved, findings)
+    refuse_errors(findings)
+    model = saved.load()
+    check_fit(model, samples, Place(name), findings)
+    refuse_errors(findings)
+    logitless.patch(model, layers=False)
+    loss, correct = totals(model, list(batches(samples, batch_tokens)), saved.tokenizer.pad_token_id or 0)
+    if not math.isfinite(loss):
+        raise InputError(f"the loss is {loss}: the model has diverged, or overflows. Try --dtype float32.")
+    tokens, targets = sum(map(len, samples)), sum(sample.targets for sample in samples)
+    return Evaluation(
+        saved.describe(), name, loss / targets, correct / targets, len(samples), tokens, targets, findings
+    )
+
+
+def read_samples(saved: Saved, findings: Findings) -> tuple[str, list[Sample]]:
+    """Return the data's name and all of its samples. Of data with splits, they are those for evaluation."""
+    config, vocabulary = saved.config, saved.vocabulary
+    (source,) = open_source(config, config.data, findings, is_eval=True)
+    samples = []
+    for encoded in encode_all(source.documents(findings), config, vocabulary, findings):
+        if encoded.has_markers and vocabulary.missing:
+            raise InputError(
+                f"{source.name} gives fill-in-the-middle samples, and the model has no marker such as "
+                f"{vocabulary.missing[0]}. To evaluate source files as plain text, pass --set fim.rate=0."
+            )
+        samples += encoded.samples
+    if not any(sample.targets for sample in samples):
+        findings.error("no-data", Place(source.name), "there are no target tokens here.", "Give rows with an answer.")
+    return source.name, samples
+
+
+def check_fit(model: Any, samples: list[Sample], place: Place, findings: Findings) -> None:
+    rows = model.config.get_text_config().vocab_size
+    if (largest := max(max(sample.input_ids.max(), sample.labels.max()) for sample in samples)) >= rows:
+        message = f"a sample has the token {largest}, but the model has only {rows} rows."
+        findings.error("id-out-of-range", place, message, "Tokenise the data with this model's tokenizer.")
+    check_positions(model, max(map(len, samples)), place, findings)
+
+
+def refuse_errors(findings: Findings) -> None:
+    """A loss over only the rows that happened to be readable would pass for that of the whole data."""
+    if errors := [finding for finding in findings.listed() if finding.severity == "error"]:
+        first = errors[0]
+        raise InputError(
+            f"nothing was evaluated, because of {counted(len(errors), 'error')} in the data. "
+            f"The first: {first.place}: {first.message} {first.fix}"
+        )
+
+
+def batches(samples: list[Sample], tokens: int) -> Iterator[list[Sample]]:
+    """Group samples of like length, the longest first, so that little is padding and a lack of memory shows at once."""
+    ordered, start = sorted(samples, key=len, reverse=True), 0
+    while start < len(ordered):
+        size = max(1, tokens // len(ordered[start]))
+        yield ordered[start : start + size]
+        start += size
+
+
+@torch.no_grad()
+def totals(model: Any, groups: list[list[Sample]], pad_id: int) -> tuple[float, int]:
+    """Return the sum of the targets' losses, and the number of targets that the model ranks first."""
+    console, loss, correct = Console(stderr=True), 0.0, 0
+    for group in track(groups, "Evaluating", console=console, transient=True, disable=not console.is_terminal):
+        rows = [{"input_ids": sample.input_ids.tolist(), "labels": sample.labels.tolist()} for sample in group]
+        batch = {name: tensor.to(model.device) for name, tensor in Collator(pad_id)(rows).items()}
+        scores = logitless.token_scores(model, **batch, outputs=("is_top1",), use_cache=False)
+        assert scores.log_probs is not None and scores.is_top1 is not None
+        loss -= float(scores.log_probs[scores.mask].cpu().double().sum())
+        correct += int(scores.is_top1[scores.mask].sum())
+    return loss, correct
