@@ -85,7 +85,9 @@ def run(config: Config, checked: Checked, args: Any, output: Output, display: Di
     display.say(describe_model(config, model, args))
     graphs = wants_graphs(config, args)
     report = (
-        logitless.patch(model, precision=config.precision, unpad=config.unpad, graphs=graphs) if config.patch else None
+        logitless.patch(model, precision=config.precision, unpad=None if config.unpad else False, graphs=graphs)
+        if config.patch
+        else None
     )
     trainer = build_trainer(config, model, checked.tokenizer, checked.data, args)
     check_engine(config, trainer)
