@@ -26,6 +26,11 @@ def global_hooks(table: str) -> dict[int, Any]:
     return getattr(nn.modules.module, f"_global{table}", {0: NotImplemented})
 
 
+def keeps_hooks(name: str) -> bool:
+    """Tell whether a module's attribute is one in which torch, accelerate or transformers keep hooks."""
+    return name.startswith("_") and "_hook" in name
+
+
 def children(module: nn.Module) -> dict[str, Any]:
     """Return the live table of children, in a fraction of the time of `named_children`."""
     return module.__dict__[CHILDREN]

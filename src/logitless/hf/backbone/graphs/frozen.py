@@ -151,7 +151,7 @@ def _replaced(changes: list[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
 def _may_be_read(name: str) -> bool:
     """Leave out what is noted in another way, and the methods that each `bind` makes anew."""
     others = "__", modules.REPLICATE, modules.CHECKPOINT_FUNCTION, binding.INNER
-    return not name.startswith(others) and not (name.startswith("_") and "_hook" in name)
+    return not name.startswith(others) and not modules.keeps_hooks(name)
 
 
 def _note(value: Any, snapshot: Snapshot, found: dict[int, Any], depth: int) -> None:
