@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
 import logitless
+from logitless.cli import main
 from tests.finetune.tiny import (
     MID,
     PRE,
@@ -218,3 +219,15 @@ def test_added_markers_train_and_reload(configure, tmp_path, tokenizer, capsys, 
     assert reports[1].fused_calls == 4 and loss.item() == pytest.approx(
         curve(tmp_path / "end", "eval_loss")[-1], abs=1e-5
     )
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("table", ["lm_head", "embed_tokens"])
+def test_lora_on_a_table_with_new_tokens_is_refused_by_check_too(configure, tmp_path, tokenizer, capsys, table, tied):
+    model = save_random_model(tmp_path / "m", tiny_llama(tie_word_embeddings=tied), tokenizer)
+    write_rows(tmp_path / "rows.jsonl", infill_rows(4))
+    config = configure(model=str(model), data="rows.jsonl", lora={"target_modules": ["q_proj", table]})
+    for command in ("check", "train"):
+        assert main([command, str(config)]) == 1
+        printed = capsys.readouterr()
+        assert re.search(f"{table} gets rows for new tokens.*modules_to_save", printed.out + printed.err, re.DOTALL)

@@ -20,7 +20,7 @@ from logitless.finetune.data.formats.chat.template import set_chat_template
 from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.errors import InputError
 from logitless.finetune.findings import Findings, Place
-from logitless.finetune.model.load import with_empty_lora
+from logitless.finetune.model.load import check_new_rows, with_empty_lora
 from logitless.finetune.model.new_tokens import NewRows
 from logitless.finetune.model.pretrained import Pretrained, pretrained
 from logitless.finetune.parallel.engines import deepspeed_place, deepspeed_settings
@@ -81,6 +81,8 @@ def check_config(
     added = range(len(original), len(tokenizer))
     tables = EmbeddingCheck(embeddings, model, data.uses, vocabulary, findings, REMEDY, added, config.repair_tokens)
     new_rows = tables.run(read_rows or config.repair_tokens)
+    if config.lora is not None and new_rows != NewRows():
+        check_new_rows(config, empty_model(source), new_rows)
     if not will_train:
         rehearse(config, model, tokenizer, data, findings)
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.tuners_utils import check_target_module_exists
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from logitless.finetune.config import Config
 from logitless.finetune.errors import InputError, counted
 from logitless.finetune.fields import checked_fields
-from logitless.finetune.model.new_tokens import NewRows, are_all_new_rows, training_rows, write_rows
+from logitless.finetune.model.new_tokens import NewRows, are_all_new_rows, tables_of, training_rows, write_rows
 from logitless.finetune.model.pretrained import pretrained
 
 
@@ -77,6 +78,19 @@ def with_lora(model: Any, lora: LoraConfig, config: Config) -> Any:
         return get_peft_model(model, lora)
     except (ValueError, TypeError, IndexError) as error:
         raise InputError(f"{config.file}: lora: {error}") from error
+
+
+def check_new_rows(config: Config, model: Any, rows: NewRows) -> None:
+    """peft cannot both put LoRA on a table and train single rows of it."""
+    if (lora := lora_config(config)) is None or not lora.target_modules:
+        return
+    weights = [module.weight for module, _ in tables_of(model, rows)]
+    for name, module in model.named_modules():
+        if any(getattr(module, "weight", None) is each for each in weights) and check_target_module_exists(lora, name):
+            raise InputError(
+                f"{config.file}: lora: {name} gets rows for new tokens, which LoRA on it cannot train. "
+                "Take it out of target_modules, or move it to modules_to_save to train it whole."
+            )
 
 
 def with_empty_lora(model: Any, config: Config) -> Any:
