@@ -7,7 +7,7 @@ import logitless.kernels
 
 
 def launched_kernels(hopper=True):
-    paths = Path(logitless.kernels.__file__).parent.rglob("*.py")
+    paths = Path(logitless.kernels.__file__).parent.glob("*/*.py")
     sources = "".join(
         path.read_text() for path in paths if hopper or path.stem not in ("exp_matmul", "target_shift", "fp8")
     )
