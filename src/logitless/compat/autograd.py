@@ -20,6 +20,7 @@ has_storage = _private("_C._has_storage", False)
 count_dispatch_modes = _private("_C._len_torch_dispatch_stack", 1)
 retains_graph = _private("_C._autograd._get_current_graph_task_keep_graph", True)
 _graph_task = _private("_C._current_graph_task_id", 0)
+_has_forward_gradients = _private("_C._is_fwd_grad_enabled", False)
 _saving_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", (None, None))
 _allows_saving_hooks = _private("_C._autograd._saved_tensors_hooks_is_enabled", False)
 _function_modes = _private("overrides._get_current_function_mode_stack", [NotImplemented])
@@ -35,6 +36,11 @@ def direct_apply(function: Any) -> Callable[..., Any]:
 def is_in_backward() -> bool:
     """Tell whether this thread runs a backward pass, and so perhaps checkpointing's recomputation."""
     return _graph_task() != -1
+
+
+def may_be_recomputed() -> bool:
+    """Tell whether checkpointing may repeat this call. The reentrant kind makes it inside a Function's forward."""
+    return torch.is_grad_enabled() or not (_has_forward_gradients() or torch.is_inference_mode_enabled())
 
 
 def has_saving_hooks() -> bool:

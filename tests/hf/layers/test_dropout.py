@@ -109,3 +109,35 @@ def test_an_input_that_is_changed_afterwards_is_noticed_under_saving_hooks(drawn
     x.mul_(2)
     with pytest.raises(RuntimeError, match="changed in place"):
         y.sum().backward()
+
+
+def hook_base_layers(model):
+    layers = [each for name, each in model.named_modules() if name.endswith("base_layer")]
+    return [each.register_forward_hook(lambda *_: None) for each in layers]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_has_the_masks_of_a_forward_pass_whose_hooks_are_gone(drawn, reentrant):
+    gradients = []
+    for checkpointing in (None, {"use_reentrant": reentrant}):
+        model = twins(checkpointing)[1]
+        handles = hook_base_layers(model)
+        torch.manual_seed(0)
+        loss = model(**batch()).loss
+        for handle in handles:
+            handle.remove()
+        loss.backward()
+        gradients.append([each.grad for each in model.parameters() if each.requires_grad])
+    torch.testing.assert_close(*gradients)
+    assert not drawn
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_hook_that_would_change_the_masks_of_a_recomputation_is_refused(drawn, reentrant):
+    _, model, report = twins({"use_reentrant": reentrant})
+    loss = model(**batch()).loss
+    hook_base_layers(model)
+    with pytest.raises(RuntimeError, match="Make that change between steps"):
+        loss.backward()
+    model(**batch()).loss.backward()
+    assert len(drawn) == 7 and report.unjoined_calls

@@ -11,6 +11,7 @@ from logitless.hf import probing
 from logitless.hf.errors import Unsupported
 from logitless.hf.hooks import origin
 from logitless.hf.snapshot import Snapshot
+from logitless.kernels import hardware
 from logitless.kernels.layers.types import Dropout
 from logitless.ops.backend import uses_triton
 from logitless.ops.layers.dropout import draw, dropout_grads, dropout_matmul, dropped
@@ -42,12 +43,15 @@ def draw_for(a: Tensor, p: float) -> Dropout:
 
 @functools.cache
 def _unsupported_reason(device: torch.device, dtype: torch.dtype, rank: int, width: int) -> str | None:
-    return probing.kernel_failure("dropout", functools.partial(_matches_torch, device, dtype, rank, width))
+    # A sum is split between programs along the side that does not fill the GPU. These take each kernel both ways.
+    side = 128 * hardware.multiprocessors(device)
+    shapes = (side + 6, width), (70, 2 * side + width)
+    return probing.kernel_failure("dropout", lambda: all(_matches_torch(device, dtype, rank, *each) for each in shapes))
 
 
-def _matches_torch(device: torch.device, dtype: torch.dtype, rank: int, width: int) -> bool:
+def _matches_torch(device: torch.device, dtype: torch.dtype, rank: int, height: int, width: int) -> bool:
     """Run each kernel, in each way that a projection does, beside plain torch with the same mask."""
-    shapes = (70, width), (rank, width), (70, rank)
+    shapes = (height, width), (rank, width), (height, rank)
     x, a, dxa = (probing.synthetic(shape, seed).detach().to(device, dtype) for seed, shape in enumerate(shapes))
     dropout = Dropout(0.5, torch.tensor([271828182, -314159265, 141421356], dtype=torch.int32, device=device))
     mask = dropped(torch.ones_like(x), dropout).float()

@@ -60,9 +60,11 @@ def join(
             raise Hooked("a torch function mode is active")
         joined = _read(swap.probe(x, ("joined", key), find, x, *arguments), x)
     except Unsupported as error:
+        swap.give_up_masks(error)
         swap.unjoined_since = swap.unjoined_since or lasting_reason(error)
         swap.report.count(swap.report.unjoined_calls, f"{swap.kind}: {error}")
         return None
+    swap.note_masks(any(each.lora is not None and each.lora.dropout is not None for each in joined.projections))
     swap.report.count(swap.report.joined_calls, swap.kind)
     return joined
 

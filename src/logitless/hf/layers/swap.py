@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from logitless.compat.autograd import is_in_backward, may_be_recomputed
 from logitless.hf import binding
 from logitless.hf.context import local
 from logitless.hf.errors import Hooked, Unsupported
@@ -28,6 +29,8 @@ class Swap:
         # A hook may be gone when checkpointing recomputes, which must take the forward's path. So these stay set.
         self.stock_since: str | None = None
         self.unjoined_since: str | None = None
+        self.drew_masks = False
+        """Whether the last call that checkpointing may repeat had our dropout masks."""
 
     def probe(
         self, x: Tensor, key: Hashable, probe: Callable[..., Verdict], *arguments: Any, into: Snapshot | None = None
@@ -47,7 +50,21 @@ class Swap:
     def count(self) -> None:
         self.report.count(self.report.layer_calls, self.kind)
 
+    def note_masks(self, drew: bool) -> None:
+        if may_be_recomputed() and not is_in_backward():
+            self.drew_masks = drew
+
+    def give_up_masks(self, error: Unsupported) -> None:
+        """PEFT draws other masks from the same seed, and reentrant checkpointing compares nothing."""
+        if self.drew_masks and is_in_backward():
+            raise RuntimeError(
+                f"LoRA's dropout cannot be recomputed, as the model has changed since the forward pass: {error}. "
+                "Make that change between steps."
+            )
+        self.note_masks(False)
+
     def fall_back(self, error: Unsupported) -> None:
+        self.give_up_masks(error)
         self.stock_since = self.stock_since or lasting_reason(error)
         self.report.count(self.report.layer_fallbacks, f"{self.kind}: {error}")
 
@@ -58,11 +75,8 @@ class Swap:
 
 
 def lasting_reason(error: Unsupported) -> str | None:
-    return (
-        f"earlier, {error}; patch again once that is gone"
-        if isinstance(error, Hooked) and torch.is_grad_enabled()
-        else None
-    )
+    lasts = isinstance(error, Hooked) and may_be_recomputed()
+    return f"earlier, {error}; patch again once that is gone" if lasts else None
 
 
 def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """The weight of bitsandbytes' 4-bit linear layer: NF4 or FP4, with or without nested statistics."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -34,7 +35,8 @@ def accepts(module: Any, snapshot: Snapshot, x: Tensor) -> bool:
     if trace.replaced or trace.foreign_source():
         reason = trace.replaced[0] if trace.replaced else f"a 4-bit layer runs code from {trace.foreign_source()}"
         raise Hooked(reason, "undo that for the fast path")
-    if (failure := probing.kernel_failure("4-bit", functools.partial(_matches, module, *results))) is not None:
+    dtype = autocast[1] or module.compute_dtype or x.dtype
+    if (failure := probing.kernel_failure("4-bit", functools.partial(_matches, module, dtype, *results))) is not None:
         raise Unsupported(failure)
     return True
 
@@ -84,15 +86,22 @@ def _call(module: Any, like: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return x.detach(), y.detach(), dy, dx
 
 
-def _matches(module: Any, x: Tensor, y: Tensor, dy: Tensor, dx: Tensor) -> bool:
+def _matches(module: Any, dtype: torch.dtype, x: Tensor, y: Tensor, dy: Tensor, dx: Tensor) -> bool:
     """Compare our decoded weight with bitsandbytes' to the bit, and our results with the layer's."""
-    from bitsandbytes.functional import dequantize_4bit
-
     weight, bias = _read_weight(module, None), stored(module, "bias")
-    codes, state = weight.blocks.codes, stored(module, "weight").quant_state
+    state = stored(module, "weight").quant_state
     # Not in x's dtype, which may be fp32 for a layer that multiplies in 16 bits, and would take twice the memory.
     return (
-        torch.equal(weight.decode(state.dtype), dequantize_4bit(codes, state))
+        all(_decodes_alike(weight, state, each) for each in {state.dtype, dtype})
         and probing.is_close(weight.forward(x.to(state.dtype), bias), y, _TOLERANCE)
         and probing.is_close(weight.grad_input(dy.to(state.dtype)), dx, _TOLERANCE)
     )
+
+
+def _decodes_alike(weight: FourBit, state: Any, dtype: torch.dtype) -> bool:
+    """Triton compiles a kernel for each dtype."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    state = copy.copy(state)
+    state.dtype = dtype
+    return torch.equal(weight.decode(dtype), dequantize_4bit(weight.blocks.codes, state))
