@@ -35,7 +35,7 @@ def accepts(module: Any, snapshot: Snapshot, x: Tensor) -> bool:
     if trace.replaced or trace.foreign_source():
         reason = trace.replaced[0] if trace.replaced else f"a 4-bit layer runs code from {trace.foreign_source()}"
         raise Hooked(reason, "undo that for the fast path")
-    dtype = autocast[1] or module.compute_dtype or x.dtype
+    dtype = autocast[1] or vars(module)["compute_dtype"] or x.dtype
     if (failure := probing.kernel_failure("4-bit", functools.partial(_matches, module, dtype, *results))) is not None:
         raise Unsupported(failure)
     return True
