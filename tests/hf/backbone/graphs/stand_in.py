@@ -4,11 +4,12 @@ As in a shared pool, a forward overwrites what other graphs left behind, and a b
 As on a GPU, a graph draws its random numbers at fixed offsets from the generator's state at the replay.
 """
 
+import functools
 import itertools
 import math
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from logitless.hf.backbone.graphs.pool import Pool
@@ -61,6 +62,20 @@ class Graph(TorchDispatchMode):
                 states[offset + 1] = torch.get_rng_state()
         if not self.is_forward:
             self.pool.overwrite()
+
+
+def as_on_a_gpu(interpret):
+    """Wrap the call of Triton's interpreter: no dispatch mode sees a launch, but a capture repeats it."""
+
+    def launch(executor, *args, **kwargs):
+        graph = _get_current_dispatch_mode()
+        with _disable_current_modes():
+            if isinstance(graph, Graph):
+                inputs = tree_map_only(torch.Tensor, same_memory, (args, kwargs))
+                graph.steps.append((functools.partial(interpret, executor), *inputs, [None], None))
+            interpret(executor, *args, **kwargs)
+
+    return launch
 
 
 class CpuPool(Pool):

@@ -13,6 +13,8 @@ from logitless.bench.step.jobs import JOBS
 from logitless.bench.step.models import build_model
 from logitless.finetune.guard.batches import Recorder
 from logitless.hf.backbone.graphs import recording
+from logitless.hf.layers.swap import SWAP
+from logitless.hf.snapshot import Memo
 from tests.hf import tiny
 from tests.hf.backbone.graphs.steps import DEVICE, Twins, checkpointed, gradients, lora, rows
 
@@ -46,6 +48,14 @@ def test_only_the_head_is_trained():
     twins = Twins(lambda model: model.model.requires_grad_(False) and None)
     twins.assert_replays()
     twins.assert_replays(rows(3, 8, seed=1))
+
+
+def test_layers_may_be_probed_during_the_rehearsal():
+    twins = Twins(lora)
+    for module in twins.patched.modules():
+        if SWAP in vars(module):
+            vars(module)[SWAP].memo = Memo()
+    twins.assert_replays()
 
 
 def test_an_unused_parameter_gets_no_gradient():

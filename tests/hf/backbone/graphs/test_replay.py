@@ -6,12 +6,15 @@ import pickle
 import random
 import weakref
 
+import numpy as np
 import peft
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import logitless
+from logitless.hf import probing
 from logitless.hf.backbone.graphs import frozen, recording, replay
 from logitless.hf.backbone.graphs.pool import Pool
 from logitless.hf.context import local
@@ -159,6 +162,7 @@ LAYERS = {
     "reads from the device": lambda module, y: y if y.abs().max().item() < 1e6 else y / 2,
     "reads from the device, in aten.index": lambda module, y: y + 0 * len(y[y > 0]),
     "draws random numbers on the host": lambda module, y: y + 0 * random.random(),
+    "a layer draws random numbers": lambda module, y: y + 0 * np.random.uniform(),
     "changes a tensor that outlasts its call": lambda module, y: (TOTAL.to(y.device).add_(1), y)[1],
     "needs a gradient": lambda module, y: y * OUTSIDE.to(y.device),
     "changes the model's own attributes": count_calls,
@@ -172,6 +176,45 @@ def test_a_layer_that_a_graph_cannot_repeat(reason):
     twins.assert_eager(reason)
     tiny.assert_same_step(*twins.both, rows(9, 4))
     assert not twins.report.replayed_calls and not twins.report.graph_bytes
+
+
+def test_a_parameter_that_a_layer_reaches_past_its_module():
+    def change(model):
+        weight = model.model.norm.weight
+        around_layer(lambda module, y: y if local.is_probing else y * weight)(model)
+
+    twins = Twins(change)
+    for _ in range(2):
+        twins.assert_eager("other than through its module")
+
+
+def test_a_reentrant_checkpoint_around_the_model_recomputes_its_own_masks():
+    twins = Twins(lambda model: lora(model, lora_dropout=0.5))
+    scale, losses = torch.ones((), device=DEVICE, requires_grad=True), []
+
+    def loss(scale):
+        losses.append(scale * twins.patched(**rows(9, 4)).loss)
+        return losses[-1]
+
+    for _ in range(3):
+        checkpoint(loss, scale, use_reentrant=True).backward()
+        torch.testing.assert_close(*losses[-2:])
+    assert not twins.report.replayed_calls and "an outer checkpoint" in str(twins.report)
+
+
+def test_a_forward_that_comes_during_a_backward_is_eager(monkeypatch):
+    """As one from another thread may."""
+    twins, run = Twins(), recording.Recording._replay
+    twins.assert_replays()
+
+    def interrupted(self, direction):
+        if direction:
+            probing.in_new_thread(lambda: twins.patched(**rows(3, 8, seed=1)))
+        run(self, direction)
+
+    monkeypatch.setattr(recording.Recording, "_replay", interrupted)
+    twins.assert_replays()
+    assert "still waits for its backward" in str(twins.report)
 
 
 def test_a_failed_recording_leaves_the_model_and_other_models_usable(monkeypatch):
@@ -252,6 +295,12 @@ def test_a_size_at_which_the_gpu_is_the_bottleneck_is_not_kept(monkeypatch):
     twins.assert_eager("the GPU is the bottleneck", rows(40, 4))
     twins.assert_replays()
     assert twins.report.recorded_sizes == [16]
+
+
+def test_one_slow_replay_does_not_rule_a_size_out(monkeypatch):
+    twins, ticks = Twins(), iter([0, 10, 10, 30, 30, 31])
+    monkeypatch.setattr(replay.Pool, "clock", lambda pool: next(ticks))
+    twins.assert_replays()
 
 
 def test_memory_is_bounded_and_given_up_to_larger_calls(monkeypatch):

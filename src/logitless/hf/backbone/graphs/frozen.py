@@ -13,7 +13,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from logitless.compat import modules
-from logitless.compat.autograd import count_dispatch_modes, has_storage, is_in_backward, may_hook_saving
+from logitless.compat.autograd import (
+    count_dispatch_modes,
+    has_storage,
+    is_in_backward,
+    may_be_recomputed,
+    may_hook_saving,
+)
 from logitless.compat.graphs import is_sharded
 from logitless.hf import binding
 from logitless.hf.errors import Unsupported
@@ -28,7 +34,9 @@ _FORM = attrgetter("dtype", "shape")
 
 def mode_of(model: nn.Module, device: torch.device) -> Hashable:
     """Return what chooses kernels from outside the model. Each value has graphs of its own."""
-    if count_dispatch_modes() or not may_hook_saving() or is_in_backward() or torch.is_anomaly_enabled():
+    # A reentrant checkpoint's recomputation is eager. So is its forward, or their dropout masks could differ.
+    is_checkpointed = is_in_backward() or (may_be_recomputed() and not torch.is_grad_enabled())
+    if count_dispatch_modes() or not may_hook_saving() or is_checkpointed or torch.is_anomaly_enabled():
         raise Unsupported("a dispatch mode, saved-tensor hooks, an outer checkpoint or anomaly detection is active")
     cuda, matmul = torch.backends.cuda, torch.backends.cuda.matmul
     return (

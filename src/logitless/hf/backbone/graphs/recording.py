@@ -60,14 +60,12 @@ class Recording:
         self._embeds[len(embeds) :] = embeds[0]
 
     def forward(self, table: Tensor, embeds: Tensor) -> Tensor:
-        self.pool.owner = lambda: None
         self._load(table, embeds)
         self._replay(0)
         return self._hidden[: len(embeds)].clone()
 
     def backward(self, gradient: Tensor) -> list[Any]:
         """Return the gradient of the embeddings, or None, and those of `parameters`."""
-        self.pool.owner = lambda: None
         self._hidden[: len(gradient)] = gradient
         self._hidden[len(gradient) :] = 0
         self._replay(1)
@@ -196,11 +194,14 @@ class Recording:
             return [hidden, *(self.backward(_upstream(hidden)) if len(self._graphs) > 1 else [None])]
 
     def _require_faster(self, replay: Callable[[], Any], eager_seconds: float) -> None:
-        if not torch.are_deterministic_algorithms_enabled():  # Or timing would decide how a run rounds.
+        if torch.are_deterministic_algorithms_enabled():  # Or timing would decide how a run rounds.
+            return
+        for _ in range(2):  # The verdict is for good, so one pause of the host must not decide it.
             began = self.pool.clock()
             replay()
-            if self.pool.clock() - began > (1 - LEAST_GAIN) * eager_seconds:
-                raise TooLarge("the GPU is the bottleneck, and a replay is no faster")
+            if self.pool.clock() - began <= (1 - LEAST_GAIN) * eager_seconds:
+                return
+        raise TooLarge("the GPU is the bottleneck, and a replay is no faster")
 
 
 def _backward(hidden: Tensor, gradient: Tensor) -> None:
@@ -262,10 +263,15 @@ class _Replay(torch.autograd.Function):
             raise RuntimeError("logitless: create_graph=True cannot pass through a CUDA graph: patch with graphs=False")
         if not recording.weights.are_in_place:
             raise RuntimeError("logitless: the model's weights were moved between a forward and its backward pass")
-        if recording.pool.owner() is not call:  # A retained graph's first backward has used up the activations.
-            with recording.drawing_from(call.state), recording.report.uncounted():
-                recording.forward(call.table, embeds)
         if not retains_graph():
             del ctx.call  # A loss that is kept must not keep the pool.
-        with recording.drawing_from(call.state):
-            return None, *recording.backward(gradient)
+        # Another thread's forward is eager until the gradients are copied out.
+        owner, recording.pool.owner = recording.pool.owner(), weakref.ref(call)
+        try:
+            if owner is not call:  # A retained graph's first backward has used up the activations.
+                with recording.drawing_from(call.state), recording.report.uncounted():
+                    recording.forward(call.table, embeds)
+            with recording.drawing_from(call.state):
+                return None, *recording.backward(gradient)
+        finally:
+            recording.pool.owner = lambda: None
