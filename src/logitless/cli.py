@@ -116,6 +116,7 @@ def add_loading_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("model", metavar="RUN", help="a run's output_dir, a checkpoint, another model or a hub name")
     command.add_argument("--base", metavar="MODEL", help="in place of the base that an adapter names")
     command.add_argument("--dtype", choices=DTYPES, default="auto", help="of the weights")
+    command.add_argument("--unquantized", action="store_true", help="use a QLoRA run's base as it is stored")
     command.add_argument("--trust-remote-code", action="store_true", help="let code in the model's repository run")
 
 

@@ -74,6 +74,7 @@ class Settings:
     cache_dir: str | None = None
     trust_remote_code: bool = False
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    quantize: Literal["nf4"] | None = None
     patch: bool = True
     unpad: bool = True
     graphs: Literal["auto"] | bool = False
@@ -230,6 +231,8 @@ def check_combinations(config: Config) -> None:
         raise InputError(f"{config.file}: precision 'fp8' cannot be combined with label_smoothing_factor {smoothing}.")
     if config.graphs is True and not (config.patch and config.unpad):
         raise InputError(f"{config.file}: `graphs: true` needs both patch and unpad. Write `graphs: auto`, or false.")
+    if config.quantize and config.lora is None:
+        raise InputError(f"{config.file}: quantize {config.quantize!r} freezes the weights, so it needs `lora`.")
     if config.dtype == "float16" and config.lora is None:
         raise InputError(
             f"{config.file}: dtype 'float16' is for LoRA only, since the optimizer's state underflows in it. "

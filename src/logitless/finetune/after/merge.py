@@ -22,7 +22,7 @@ from logitless.finetune.model.carry_over import (
     share_lost,
 )
 from logitless.finetune.model.load import stops_of, write_generation_config
-from logitless.finetune.model.weights import tensor_files
+from logitless.finetune.model.weights import read_architecture, tensor_files
 from logitless.finetune.run.checkpoints import checkpoints_in
 from logitless.finetune.run.file_names import is_model_file
 from logitless.finetune.run.output import Output, writing
@@ -63,15 +63,16 @@ def load_dense(saved: Saved, display: Display) -> tuple[Any, list[str]]:
     A merge into 4-bit weights would be quantised again, which rounds away an update that is smaller than one step.
     """
     model, left_out = saved.load_base("auto", "cpu")
-    if not getattr(model, "is_quantized", False):
+    if getattr(model, "is_quantized", False):
+        try:
+            model = model.dequantize()
+        except (NotImplementedError, ValueError) as error:
+            raise InputError(
+                f"transformers cannot dequantise {saved.base.location}. Name the unquantised model with --base."
+            ) from error
+        display.say("The base is quantised, so the adapter is added to its dequantised weights.")
+    if "quantization_config" not in read_architecture(saved.base):
         return model, [name for name, keys in weights_filled_by(tensor_files(saved.base), model).items() if not keys]
-    try:
-        model = model.dequantize()
-    except (NotImplementedError, ValueError) as error:
-        raise InputError(
-            f"transformers cannot dequantise {saved.base.location}. Name the unquantised model with --base."
-        ) from error
-    display.say("The base is quantised, so the adapter is added to its dequantised weights.")
     if left_out:
         display.say(f"Warning: only its language model is saved, without such tensors as {left_out[0]}.")
     return model, []
@@ -148,6 +149,6 @@ def save(saved: Saved, model: Any, unused: list[str], folder: Path) -> list[str]
     model.save_pretrained(folder)
     model.generation_config = generation
     write_generation_config(generation, folder)
-    dataclasses.replace(saved.record, base=None).attach(saved.tokenizer)
+    dataclasses.replace(saved.record, base=None, quantize=None).attach(saved.tokenizer)
     saved.tokenizer.save_pretrained(folder)
     return [*copy_other_files(saved.base, folder), *complete_weights(saved.base, folder, unused, restore_dtype=False)]

@@ -23,6 +23,7 @@ class Record:
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # As in a config.
     formats: list[str] = dataclasses.field(default_factory=list)  # Of the samples.
     base: str | None = None  # The fingerprint of an adapter's base.
+    quantize: str | None = None  # How that was loaded.
 
     @classmethod
     def of(cls, tokenizer: Any) -> "Record":
@@ -38,4 +39,4 @@ def record_run(config: Config, tokenizer: Any, data: Data, fingerprint: str) -> 
     written = dataclasses.asdict(config)
     settings = {key: written[key] for key in RECORDED} | {"training": {"data_seed": config.data_seed}}
     formats = sorted({kind.partition(":")[0] for kind in data.examples})
-    Record(settings, formats, None if config.lora is None else fingerprint).attach(tokenizer)
+    Record(settings, formats, None if config.lora is None else fingerprint, config.quantize).attach(tokenizer)

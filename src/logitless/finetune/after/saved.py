@@ -20,6 +20,7 @@ from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.errors import InputError, brief, suggestion
 from logitless.finetune.model.load import add_stops, describe_missing
 from logitless.finetune.model.pretrained import Pretrained
+from logitless.finetune.model.quantize import keep_trainable, quantization_options
 from logitless.finetune.model.weights import fingerprint
 from logitless.finetune.overrides import overridden
 from logitless.finetune.run.checkpoints import latest_checkpoint
@@ -37,6 +38,7 @@ class Loading:
     model: str
     base: str | None = None
     dtype: str = "auto"
+    unquantized: bool = False
     trust_remote_code: bool = False
 
 
@@ -78,6 +80,7 @@ class Saved:
         has_tokenizer = self.source.has("tokenizer_config.json") or self.source.has("tokenizer.json")
         self.tokenizer = (self.source if has_tokenizer else self.base).load(AutoTokenizer)
         self.record = Record.of(self.tokenizer)
+        self.quantize = self.record.quantize if self.adapter and not loading.unquantized else None
         if self.adapter and self.record.base and not loading.base and fingerprint(self.base) != self.record.base:
             raise InputError(
                 f"{self.base.location} has changed since the adapter was trained on it: its weights or its config "
@@ -126,7 +129,8 @@ class Saved:
         return config_from(written | own | {"training": training}, COMMAND_LINE)
 
     def describe(self) -> str:
-        return f"the adapter {self.source.location} on {self.base.location}" if self.adapter else self.source.location
+        base = f"{self.base.location} in {self.quantize}" if self.quantize else self.base.location
+        return f"the adapter {self.source.location} on {base}" if self.adapter else self.source.location
 
     def load(self) -> Any:
         """Return the model with its adapter, ready for inference on the accelerator if there is one."""
@@ -138,8 +142,11 @@ class Saved:
 
     def load_base(self, dtype: str, device: Any) -> tuple[Any, list[str]]:
         """Return the model, with the run's stop tokens and no adapter, and the stored tensors that it has left out."""
-        options = {"dtype": dtype if dtype == "auto" else getattr(torch, dtype), "device_map": {"": device}}
+        chosen = None if dtype == "auto" else getattr(torch, dtype)
+        options = {"dtype": chosen or dtype, "device_map": {"": device}}
+        options |= quantization_options(self.base, self.quantize, chosen)
         model, loading = self.base.load(AutoModelForCausalLM, **options, output_loading_info=True)
+        keep_trainable(model)
         if missing := set(loading["missing_keys"]) & dict(model.named_parameters()).keys():
             raise self.base.refusal(describe_missing(missing, loading["unexpected_keys"]).replace("train from", "be"))
         if self.adapter and self.source.has("generation_config.json"):

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 from logitless.finetune.checks.embeddings import EmbeddingCheck, check_positions
+from logitless.finetune.checks.quantization import check_quantization, check_sharding
 from logitless.finetune.checks.rehearsal import rehearse
 from logitless.finetune.checks.report import CheckReport, previews
 from logitless.finetune.checks.tables import empty_model, stored_embeddings
@@ -58,7 +59,9 @@ def check_config(
     if config.engine == "ulysses":
         check_ulysses(deepspeed_version, place, findings)
     check_rounding(config, training, findings)
+    check_sharding(config)
     model = empty_model(source)
+    check_quantization(config, model, findings)
     embeddings = stored_embeddings(model, source)
     unused = check_weights(model, source, place, findings)
     check_heads(config, model)

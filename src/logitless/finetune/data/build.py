@@ -30,7 +30,7 @@ SPLITS = ("train", "eval")
 NOT_IN_KEY = (
     *("model", "tokenizer", "data", "eval_data", "hub", "folder", "chat_template", "cache_dir", "trust_remote_code"),
     *("dtype", "patch", "guard", "engine", "sequence_parallel", "completions", "lora", "training", "precision"),
-    *("repair_tokens", "unpad"),
+    *("repair_tokens", "unpad", "graphs", "quantize"),
 )
 
 

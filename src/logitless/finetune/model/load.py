@@ -17,12 +17,18 @@ from logitless.finetune.errors import InputError, counted
 from logitless.finetune.fields import checked_fields
 from logitless.finetune.model.new_tokens import NewRows, are_all_new_rows, tables_of, training_rows, write_rows
 from logitless.finetune.model.pretrained import pretrained
+from logitless.finetune.model.quantize import keep_trainable, quantization_options
 
 
 def load_model(config: Config, args: Any, tokenizer: Any, rows: NewRows, stops: list[int]) -> tuple[Any, list[int]]:
     """Return the model, and those of the tokens `stops` at which its source does not stop."""
-    source = pretrained(config, "model")
-    model, loading = source.load(AutoModelForCausalLM, dtype=weight_dtype(config, args), output_loading_info=True)
+    source, dtype = pretrained(config, "model"), weight_dtype(config, args)
+    compute = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else dtype
+    options = quantization_options(source, config.quantize, compute)
+    if config.quantize:
+        options["device_map"] = {"": args.device}
+    model, loading = source.load(AutoModelForCausalLM, dtype=dtype, **options, output_loading_info=True)
+    keep_trainable(model)
     # Under a sharding engine only the first process may have read the weights.
     if args.process_index == 0 and (missing := set(loading["missing_keys"]) & dict(model.named_parameters()).keys()):
         raise source.refusal(describe_missing(missing, loading["unexpected_keys"]))

@@ -33,7 +33,7 @@ def holds_completions(file: Path) -> bool:
 
 def recorded_settings(checkpoint: Path) -> dict[str, Any]:
     """Return what Trainer's and peft's own files tell of a checkpoint's run."""
-    settings = trainer_arguments(checkpoint / "training_args.bin") | {"engine": engine_of(checkpoint)}
+    settings = trainer_arguments(checkpoint / "training_args.bin") | {"engine": engine_of(checkpoint), "quantize": None}
     if (file := checkpoint / "adapter_config.json").is_file():
         lora = json.loads(file.read_bytes())
         settings |= {"lora": True} | {f"lora: {key}": value for key, value in lora.items()}

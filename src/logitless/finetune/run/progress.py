@@ -68,16 +68,22 @@ class Display(TrainerCallback):
 
 
 def describe_model(config: Config, model: Any, args: Any) -> str:
-    # Under ZeRO-3 a parameter is empty between uses, and `ds_numel` holds its size.
-    sizes = [(getattr(weight, "ds_numel", weight.numel()), weight.requires_grad) for weight in model.parameters()]
+    sizes = [(size_of(weight), weight.requires_grad) for weight in model.parameters()]
     total, trained = sum(size for size, _ in sizes), sum(size for size, is_trained in sizes if is_trained)
     mixed = ", bf16 autocast" if args.bf16 else ", fp16 autocast" if args.fp16 else ""
     processes = f", {args.world_size} processes" if args.world_size > 1 else ""
-    engine = describe_engine(config, args)
+    engine, dtype = describe_engine(config, args), str(model.dtype).removeprefix("torch.")
+    weights = f"4-bit and {dtype}" if getattr(model, "is_loaded_in_4bit", False) else dtype
     return (
         f"Model: {config.model}, training {trained:,} of {total:,} parameters, "
-        f"{str(model.dtype).removeprefix('torch.')} weights{mixed}, on {args.device.type}{processes}{engine}"
+        f"{weights} weights{mixed}, on {args.device.type}{processes}{engine}"
     )
+
+
+def size_of(weight: Any) -> int:
+    """Under ZeRO-3 a parameter is empty between uses, and a 4-bit one holds two weights in a byte."""
+    state = getattr(weight, "quant_state", None)
+    return getattr(weight, "ds_numel", weight.numel()) if state is None else state.shape.numel()
 
 
 def describe_engine(config: Config, args: Any) -> str:

@@ -1,0 +1,56 @@
+"""Hold `quantize` against the checkpoint, the engine and the model's modules."""
+
+import importlib.util
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from logitless.finetune.config import Config
+from logitless.finetune.errors import InputError
+from logitless.finetune.findings import Findings, Place
+from logitless.finetune.model.quantize import stored_quantization
+from logitless.finetune.parallel.engines import deepspeed_settings
+
+MOST_LEFT = 0.25
+"""The share of the weights between the two tables that may stay unquantised without a warning."""
+
+
+def check_sharding(config: Config) -> None:
+    deepspeed = deepspeed_settings(config)
+    is_zero3 = deepspeed is not None and deepspeed["zero_optimization"]["stage"] == 3
+    if config.quantize and (is_zero3 or config.engine == "fsdp" or config.training.get("fsdp")):
+        raise InputError(
+            f"{config.file}: quantize {config.quantize!r} keeps the whole base on each GPU, and "
+            f"{'ZeRO-3' if is_zero3 else 'FSDP'} would shard it. Remove one of them; torchrun alone uses every GPU."
+        )
+
+
+def check_quantization(config: Config, model: Any, findings: Findings) -> None:
+    """`model` has no weights and no adapter."""
+    stored, place = stored_quantization(model.config), Place(str(config.file))
+    if stored and config.quantize not in (None, stored):
+        raise InputError(f"{config.file}: quantize is {config.quantize!r}, but the model is stored as {stored}.")
+    if stored in ("nf4", "fp4", "int8") and config.lora is None:
+        raise InputError(f"{config.file}: the model is stored as {stored}, in which weights cannot train. Add `lora`.")
+    if config.quantize is None:
+        return
+    if importlib.util.find_spec("bitsandbytes") is None:
+        message = f"quantize {config.quantize!r} needs bitsandbytes."
+        findings.warn("missing-package", place, message, "Install it where the run will train.", token=message)
+    left, total = sizes_left(model)
+    if sum(left.values()) > MOST_LEFT * total:
+        message = (
+            f"bitsandbytes quantises only linear layers, so {sum(left.values()):,} of the decoder's {total:,} weights "
+            f"stay as they are, such as {max(left, key=left.__getitem__)}."
+        )
+        findings.warn("not-quantized", place, message, "Allow 2 bytes for each of those, or 4 without bf16.")
+
+
+def sizes_left(model: Any) -> tuple[dict[str, int], int]:
+    """Return the sizes of the weights that no linear layer holds, and of all weights, both without the tables."""
+    tables = {id(each.weight) for each in (model.get_input_embeddings(), model.get_output_embeddings()) if each}
+    linear = {id(module.weight) for module in model.modules() if isinstance(module, (nn.Linear, Conv1D))}
+    weights = {name: weight for name, weight in model.named_parameters() if id(weight) not in tables}
+    left = {name: weight.numel() for name, weight in weights.items() if id(weight) not in linear}
+    return left, sum(weight.numel() for weight in weights.values())
