@@ -109,7 +109,7 @@ def test_recomputation_on_the_backward_thread_repeats_the_plan_and_the_dropout(r
 def test_an_unpadded_step_waits_for_the_device_once():
     _, model, report = on_gpu()
     batch = {**padded(device="cuda"), "num_items_in_batch": torch.tensor(17, device="cuda")}
-    for mode in ("default", "warn"):
+    for mode in ("default", "default", "warn"):  # What the first call imports may bring on a second probe.
         torch.cuda.set_sync_debug_mode(mode)
         try:
             with warnings.catch_warnings(record=True) as caught, torch.autocast("cuda", torch.bfloat16):
@@ -118,4 +118,4 @@ def test_an_unpadded_step_waits_for_the_device_once():
         finally:
             torch.cuda.set_sync_debug_mode("default")
     waits = [f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)]
-    assert len(waits) == 1 and "batch.py" in waits[0] and report.unpadded_calls == 2, waits
+    assert len(waits) == 1 and "batch.py" in waits[0] and report.unpadded_calls == 3, waits

@@ -250,7 +250,8 @@ def test_calls_that_a_graph_cannot_serve():
     twins.assert_eager("passes no input_ids", embeds)
     twins.assert_eager("output_hidden_states", rows(9, 4) | {"output_hidden_states": True})
     twins.assert_eager("cache", rows(9, 4) | {"use_cache": True})
-    for context in (FlopCounterMode(display=False), torch.autograd.graph.save_on_cpu()):
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda each: each)
+    for context in (FlopCounterMode(display=False), hooks):
         with context:
             twins.assert_eager("a dispatch mode, saved-tensor hooks")
 
