@@ -163,7 +163,7 @@ def test_label_smoothing_of_a_compiled_model(make):
 def test_a_forward_that_other_code_took_over_is_reported(make):
     stock, patched, report = tiny.twins()
     patched.forward = types.MethodType(type(patched).forward, patched)
-    with pytest.warns(FallbackWarning, match=r"gave the model no labels.*token_scores") as caught:
+    with pytest.warns(FallbackWarning, match="a training step went around the patch") as caught:
         assert_same_training(make(stock), make(patched))
     assert [each.category for each in caught].count(FallbackWarning) == 1
     assert (report.fused_calls, list(report.fallbacks.values())) == (0, [4])
