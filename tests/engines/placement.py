@@ -49,8 +49,17 @@ def four_bit(folder, device, case, **settings):
 
 
 def check_four_bit(folder, device, case, route):
-    stock, patched = four_bit(folder, device, case), four_bit(folder, device, case)
-    report = logitless.patch(patched)
+    """Joined projections round at other places than stock's, so they are judged beside stock's own error."""
+    stock, unjoined, joined, exact = (four_bit(folder, device, case) for _ in range(4))
+    reports = logitless.patch(unjoined, layers=["rms_norm", "rope"]), logitless.patch(joined)
+    batch = tiny.batch(device=device)
+    for module in (each for each in exact.modules() if hasattr(each, "compute_dtype")):
+        module.compute_dtype = torch.float32
+    want = tiny.step(exact, batch)[1]
     with torch.autocast(device, torch.bfloat16):
-        tiny.assert_same_step(stock, patched, tiny.batch(device=device), tolerance=3e-2)
-    assert (report.fused_calls, report.route) == (1, route)
+        tiny.assert_same_step(stock, unjoined, batch, tolerance=3e-2)
+        (theirs, their_gradients), (ours, our_gradients) = (tiny.step(each, batch) for each in (stock, joined))
+    torch.testing.assert_close(ours.loss, theirs.loss, rtol=3e-3, atol=0)
+    assert tiny.largest_error(our_gradients, want)[0] < 2 * tiny.largest_error(their_gradients, want)[0]
+    assert [(each.fused_calls, each.route) for each in reports] == [(1, route)] * 2
+    assert bool(reports[1].joined_calls) == (device == "cuda")
