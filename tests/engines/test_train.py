@@ -241,3 +241,16 @@ def test_torchrun_starts_an_engine(tmp_path, settings):
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Saved to") == 1 and "never ran" not in done.stdout
     assert len(list((tmp_path / "out" / "checkpoint-2" / "global_step2").glob("*optim_states.pt"))) == 2
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero2"])
+def test_qlora_on_weighted_sources(tmp_path, settings, engine):
+    pytest.importorskip("bitsandbytes")
+    other = write_rows(tmp_path / "other.jsonl", [{"text": f"import json as j{n}"} for n in range(4)])
+    data = [{"path": settings["data"], "weight": 0.5}, {"path": other, "weight": 3}]
+    settings = settings | {"lora": {"r": 4}, "quantize": "nf4", "data": data}
+    # The order of the rows depends on the size of one rank's batch.
+    want = alone(tmp_path / "alone", settings, per_device_train_batch_size=2, gradient_accumulation_steps=2)
+    _, printed = on_two_ranks(tmp_path / "two", settings, engine, per_device_train_batch_size=2)
+    assert "4-bit and float32" in printed and "4 rows, 12 in an epoch" in printed
+    assert_same_run(tmp_path / "two" / "out", want, printed, AutoPeftModelForCausalLM)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import glob
 import os
 import re
 from pathlib import Path
@@ -22,6 +23,7 @@ OFTEN_MISPLACED = ("output_dir", "learning_rate", "max_steps", "num_train_epochs
 DATA_SUFFIXES = (".arrow", ".csv", ".json", ".jsonl", ".ndjson", ".parquet", ".tsv", ".txt", *COMPRESSIONS)
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 TRAINERS_SEED = 42
+HIGHEST_WEIGHT = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +54,19 @@ class Folder:
 
 
 @dataclasses.dataclass(frozen=True)
+class DataSource:
+    """An entry of `data`. An epoch has `weight` times its rows."""
+
+    path: str
+    weight: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
 class Settings:
     """The keys of a config, as written."""
 
     model: str
-    data: str
+    data: str | list[Any]
     tokenizer: str | None = None
     eval_data: str | None = None
     eval_fraction: float | None = None
@@ -113,6 +123,22 @@ class Config(Settings):
     def data_seed(self) -> int:
         key = "seed" if self.training.get("data_seed") is None else "data_seed"
         return checked_value(self.training.get(key, TRAINERS_SEED), int, f"{self.file}: training: {key}")
+
+    @functools.cached_property
+    def sources(self) -> list[DataSource]:
+        entries = [self.data] if isinstance(self.data, str) else self.data
+        return [data_source(entry, f"{self.file}: data: entry {at}") for at, entry in enumerate(entries, 1)]
+
+    @property
+    def is_weighted(self) -> bool:
+        return any(source.weight != 1 for source in self.sources)
+
+    def matches(self, pattern: str) -> list[Path]:
+        """List the files that a glob names. A name that exists is no glob."""
+        if not glob.has_magic(pattern) or os.path.exists(self.locate(pattern)):
+            return []
+        names = glob.glob(os.path.expanduser(pattern), root_dir=self.file.parent, recursive=True)
+        return sorted(filter(Path.is_file, map(self.locate, names)))
 
     @functools.cached_property
     def renames(self) -> dict[str, str]:
@@ -173,6 +199,15 @@ def config_from(written: dict[str, Any], file: Path) -> Config:
     return config
 
 
+def data_source(entry: object, where: str) -> DataSource:
+    written = entry if isinstance(entry, dict) else {"path": entry}
+    if "path" not in (values := checked_fields(written, DataSource, where)):
+        raise InputError(f"{where} has no path. Write it as {{path: rows.jsonl, weight: 0.5}}.")
+    if not 0 < (source := DataSource(**values)).weight <= HIGHEST_WEIGHT:
+        raise InputError(f"{where}: weight must be above 0 and at most {HIGHEST_WEIGHT}, not {source.weight}.")
+    return source
+
+
 def built_section(section: type, written: dict[str, Any], where: str) -> Any:
     values = checked_fields(written, section, where)
     try:
@@ -231,6 +266,9 @@ def check_combinations(config: Config) -> None:
         raise InputError(f"{config.file}: precision 'fp8' cannot be combined with label_smoothing_factor {smoothing}.")
     if config.graphs is True and not (config.patch and config.unpad):
         raise InputError(f"{config.file}: `graphs: true` needs both patch and unpad. Write `graphs: auto`, or false.")
+    order = config.training.get("train_sampling_strategy", "random"), config.training.get("group_by_length", False)
+    if config.is_weighted and order != ("random", False):
+        raise InputError(f"{config.file}: the weights in data need Trainer's random order of rows. Remove one of them.")
     if config.quantize and config.lora is None:
         raise InputError(f"{config.file}: quantize {config.quantize!r} freezes the weights, so it needs `lora`.")
     if config.dtype == "float16" and config.lora is None:
@@ -256,8 +294,10 @@ def is_hub_name(name: str, config: Config) -> bool:
 
 
 def check_data_paths(config: Config) -> None:
-    for key, path in (("data", config.data), ("eval_data", config.eval_data)):
-        if path is not None and not (path and os.path.exists(config.locate(path))) and not is_hub_name(path, config):
+    for key, path in (*(("data", source.path) for source in config.sources), ("eval_data", config.eval_data)):
+        if path is None or config.matches(path) or is_hub_name(path, config):
+            continue
+        if not (path and os.path.exists(config.locate(path))):
             raise InputError(
                 f"{config.file}: {key} is {brief(path)}, but {os.path.abspath(config.locate(path))} does not exist. "
                 "Paths are relative to the config."

@@ -163,7 +163,7 @@ def starting_point(trainer: RunTrainer, display: Display) -> Path | None:
         resumption = Resumption(checkpoint, trainer.settings)
         display.say(*resumption.check(steps, args.ignore_data_skip), f"Resuming from {checkpoint}")
         trainer.add_callback(resumption)
-        if not resumption.saved.get(HISTORIES):
+        if not resumption.saved.get(HISTORIES) and not trainer.config.is_weighted:
             trainer.shuffler = None  # The run goes on in the order that it began in.
     elif trainer.output.resume:
         display.say("There is no checkpoint yet, so starting at step 0")

@@ -80,7 +80,7 @@ def evaluate(loading: Loading, data: str, batch_tokens: int, assignments: Sequen
 def read_samples(saved: Saved, findings: Findings) -> tuple[str, list[Sample]]:
     """Return the data's name and all of its samples. Of data with splits, they are those for evaluation."""
     config, vocabulary = saved.config, saved.vocabulary
-    (source,) = open_source(config, config.data, findings, is_eval=True)
+    (source,) = open_source(config, config.sources[0].path, findings, is_eval=True)
     samples = []
     for encoded in encode_all(source.documents(findings), config, vocabulary, findings):
         if encoded.has_markers and vocabulary.missing:

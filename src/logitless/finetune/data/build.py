@@ -17,9 +17,10 @@ from logitless.finetune.config import Config, Settings
 from logitless.finetune.data.cache import cached, make_private
 from logitless.finetune.data.encoding import encode_all
 from logitless.finetune.data.formats.vocabulary import Vocabulary
-from logitless.finetune.data.held_out import Index, hold_out
+from logitless.finetune.data.held_out import Index, Split, hold_out_of_each
+from logitless.finetune.data.mixing import Portion, describe_mix
 from logitless.finetune.data.packing import pack
-from logitless.finetune.data.readers.sources import Source, open_sources
+from logitless.finetune.data.readers.sources import Source, Sources, open_sources
 from logitless.finetune.data.store import Stored, Totals, Writer, read_blocks, read_samples, stored_in, writing
 from logitless.finetune.data.usage import Usage, Uses
 from logitless.finetune.errors import counted, printable
@@ -45,6 +46,7 @@ class Data:
     notes: list[str]
     examples: dict[str, Stored]  # The first sample of each kind.
     stop_tokens: list[int]  # Those with which the samples end a turn or a text.
+    portions: list[Portion]  # Of the training rows, in their order.
 
     def dataset(self, split: str) -> Any:
         """Memory-mapped, or None if the split is empty."""
@@ -60,7 +62,7 @@ class Data:
 
     def lines(self) -> list[str]:
         train, held_out = (summarise(self.totals[split]) for split in SPLITS)
-        return [f"Training data: {train}", f"Evaluation data: {held_out}"]
+        return [f"Training data: {train}", *describe_mix(self.portions), f"Evaluation data: {held_out}"]
 
 
 def summarise(totals: Totals) -> str:
@@ -74,7 +76,8 @@ def build_data(config: Config, vocabulary: Vocabulary) -> Data:
     sources = open_sources(config, skipped)
     if config.cache_dir is None:
         make_private(config.cache_folder)  # Earlier releases left its entries open to other users.
-    key = [*(source.fingerprint() for source in sources), *cache_key(config, vocabulary)]
+    fingerprints = [[source.fingerprint() for source in each] for each in (sources.trained, sources.evaluated)]
+    key = [*fingerprints, sources.needs_holding_out, *cache_key(config, vocabulary)]
     folder, was_cached = cached(config.cache_folder, key, Builder(config, vocabulary, sources).build)
     saved = json.loads((folder / "summary.json").read_text())
     places = [Place(*place) for place in saved["places"]]
@@ -88,6 +91,7 @@ def build_data(config: Config, vocabulary: Vocabulary) -> Data:
         [*skipped.notes(), *saved["notes"], f"Samples {'read from' if was_cached else 'cached in'} {folder}"],
         dict(zip(saved["kinds"], read_samples(folder / "examples.arrow"), strict=True)),
         saved["stop_tokens"],
+        [Portion(entry.path, entry.weight, *size) for entry, size in zip(config.sources, saved["sizes"], strict=True)],
     )
 
 
@@ -104,24 +108,31 @@ def cache_key(config: Config, vocabulary: Vocabulary) -> list[object]:
 
 
 class Builder:
-    def __init__(self, config: Config, vocabulary: Vocabulary, sources: list[Source]) -> None:
+    def __init__(self, config: Config, vocabulary: Vocabulary, sources: Sources) -> None:
         self.config, self.vocabulary, self.sources = config, vocabulary, sources
         self.findings, self.usage = Findings(), Usage()
         self.has_markers = False
         self.examples: dict[str, Stored] = {}
         self.stop_tokens: set[int] = set()
+        self.document_count = 0
+        self.sizes: list[tuple[int, int]] = []  # The rows and the targets of each source that are trained on.
 
     def build(self, folder: Path) -> None:
+        trained, evaluated, needs_holding_out = self.sources
+        files, whole = [folder / f"whole-{at}.arrow" for at in range(len(trained))], folder / "whole.arrow"
+        indices = [self.encode(source, file) for source, file in zip(trained, files, strict=True)]
+        splits = hold_out_of_each(indices, needs_holding_out, self.config.eval_fraction, self.config.data_seed)
+        digests = np.concatenate(
+            [np.asarray(index.digests)[split.train] for index, split in zip(indices, splits, strict=True)]
+        )
         with writing(folder / "train.arrow") as train, writing(folder / "eval.arrow") as held:
-            whole = folder / "whole.arrow"
-            index = self.encode(self.sources[0], whole)
-            if len(self.sources) == 1:
-                self.split(whole, index, train, held)
-            else:
-                self.copy(whole, train)
-                self.check_overlap(index, self.encode(self.sources[1], whole), whole)
+            for file, split in zip(files, splits, strict=True):
+                self.split(file, split, train, held)
+                file.unlink()
+            for source in evaluated:
+                self.check_overlap(digests, source, self.encode(source, whole), whole)
                 self.copy(whole, held)
-        whole.unlink()
+                whole.unlink()
         with writing(folder / "examples.arrow") as writer:
             for example in self.examples.values():
                 writer.add([example])
@@ -132,37 +143,40 @@ class Builder:
         with writing(file) as writer:
             for encoded in encode_all(source.documents(self.findings), self.config, self.vocabulary, self.findings):
                 for sample, place, kind in zip(encoded.samples, encoded.places, encoded.kinds, strict=True):
-                    stored = Stored(sample, printable(str(place)), index.document_count)
+                    stored = Stored(sample, printable(str(place)), self.document_count + index.document_count)
                     self.usage.add(sample, place)
                     self.examples.setdefault(kind, stored)
                     writer.add([stored])
                 index.add(encoded.samples, is_chat=any("chat" in kind for kind in encoded.kinds))
                 self.has_markers |= encoded.has_markers
                 self.stop_tokens |= encoded.stops
+        self.document_count += index.document_count
         if not index.document_count:
             message = "there are no target tokens here, so there is nothing to learn from."
             self.findings.error("no-data", Place(source.name), message, "See the other findings and the notes.")
         return index
 
-    def split(self, file: Path, index: Index, train: Writer, held: Writer) -> None:
-        split = hold_out(index, self.config.eval_fraction, self.config.data_seed)
-        start = 0
+    def split(self, file: Path, split: Split, train: Writer, held: Writer) -> None:
+        start, before = 0, dataclasses.replace(train.totals)
         for block in read_blocks(file):
             self.write(block.filter(split.train[start : start + len(block)]), train)
             self.write(block.filter(split.eval[start : start + len(block)]), held)
             start += len(block)
+        train.flush()
+        held.flush()
+        self.sizes.append((train.totals.rows - before.rows, train.totals.targets - before.targets))
         if len(copies := np.flatnonzero(~(split.train | split.eval))):
             what = "left out of the held-out share, as the training data has a copy"
             self.findings.note(what, "sample", source_at(file, copies[0]), len(copies))
 
-    def check_overlap(self, trained: Index, held: Index, file: Path) -> None:
-        if len(copies := np.flatnonzero(np.isin(held.digests, trained.digests))):
+    def check_overlap(self, trained: np.ndarray, source: Source, held: Index, file: Path) -> None:
+        if len(copies := np.flatnonzero(np.isin(held.digests, trained))):
             message = (
                 f"{len(copies):,} of the {counted(len(held.digests), 'evaluation sample')} are in the training data "
                 f"too (first: {source_at(file, copies[0])}), so the evaluation loss rewards learning them by heart."
             )
             fix = "Remove them from one of the two, or set eval_fraction in place of eval_data."
-            self.findings.warn("eval-overlap", Place(self.sources[1].name), message, fix)
+            self.findings.warn("eval-overlap", Place(source.name), message, fix)
 
     def copy(self, file: Path, writer: Writer) -> None:
         for block in read_blocks(file):
@@ -186,6 +200,7 @@ class Builder:
             "longest": self.usage.longest,
             "has_markers": self.has_markers,
             "kinds": list(self.examples),
+            "sizes": self.sizes,
             "stop_tokens": sorted(map(int, self.stop_tokens)),
             "findings": [finding.as_json() for finding in self.findings.listed()],
             "notes": self.findings.notes(),

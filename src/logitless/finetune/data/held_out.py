@@ -44,6 +44,17 @@ def digest_of(sample: Sample) -> int:
     return int.from_bytes(hashlib.blake2b(ids.data, digest_size=8).digest(), "little")
 
 
+def hold_out_of_each(indices: list[Index], wanted: list[bool], fraction: float | None, seed: int) -> list[Split]:
+    """Hold out a share of each source for which that is `wanted`, so that the small ones are evaluated too."""
+    splits = []
+    for index, is_wanted in zip(indices, wanted, strict=True):
+        is_too_small = len(indices) > 1 and count_of(np.asarray(index.parts)) < 2
+        splits.append(hold_out(index, fraction if is_wanted and not is_too_small else 0, seed))
+    digests = [np.asarray(index.digests) for index in indices]
+    trained = np.concatenate([its[split.train] for its, split in zip(digests, splits, strict=True)])
+    return [Split(split.train, split.eval & ~np.isin(its, trained)) for its, split in zip(digests, splits, strict=True)]
+
+
 def hold_out(index: Index, fraction: float | None, seed: int) -> Split:
     """Hold out whole documents if there are enough: the rest of a file gives away much of a window cut from it."""
     digests, documents, parts = (np.asarray(each) for each in (index.digests, index.documents, index.parts))

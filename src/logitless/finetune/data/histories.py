@@ -41,18 +41,20 @@ class HistorySampler:
     def __init__(self, sizes: list[int], batch_size: int, seed: int, epoch: Callable[[], int]) -> None:
         """`epoch` is asked for, since a resumed run on several ranks never calls a sampler's `set_epoch`."""
         self.batch_size, self.seed, self.epoch, self.rows = batch_size, seed, epoch, sum(sizes)
-        runs = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        self.pieces = [
-            range(at, min(at + batch_size, end)) for start, end in runs for at in range(start, end, batch_size)
-        ]
+        self.runs = list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=0))))
+
+    def runs_in(self, epoch: int) -> list[range]:
+        return self.runs
 
     def __len__(self) -> int:
         return self.rows
 
     def __iter__(self) -> Iterator[int]:
-        rng = np.random.default_rng([self.seed, self.epoch()])
+        epoch, size = self.epoch(), self.batch_size
+        rng = np.random.default_rng([self.seed, epoch])
+        pieces = [run[at : at + size] for run in self.runs_in(epoch) for at in range(0, len(run), size)]
         by_room: dict[int, list[list[int]]] = defaultdict(list)
-        shuffled = (self.pieces[index] for index in rng.permutation(len(self.pieces)))
+        shuffled = (pieces[index] for index in rng.permutation(len(pieces)))
         for piece in sorted(shuffled, key=len, reverse=True):  # Best fit, longest first.
             room = next((room for room in range(len(piece), self.batch_size) if by_room[room]), self.batch_size)
             batch = by_room[room].pop() if room < self.batch_size else []

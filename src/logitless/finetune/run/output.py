@@ -114,9 +114,9 @@ class Output:
 
     def check_inputs(self, replaced: list[Path]) -> None:
         config, folder = self.config, self.folder.resolve()
-        keys = ("model", "tokenizer", "data", "eval_data", "chat_template")
-        inputs = {key: config.locate(value).resolve() for key in keys if (value := getattr(config, key))}
-        for key, path in inputs.items():
+        names = [(key, getattr(config, key)) for key in ("model", "tokenizer", "eval_data", "chat_template")]
+        names += [("data", source.path) for source in config.sources]
+        for key, path in ((key, config.locate(name).resolve()) for key, name in names if name):
             is_source = key in ("model", "tokenizer") and path == folder
             if is_source or any(path.is_relative_to(folder / each.name) for each in replaced):
                 raise InputError(

@@ -39,8 +39,9 @@ APPLIED = (
 )
 SAMPLING = ("train_sampling_strategy", "group_by_length", "dataloader_drop_last")
 SAMPLES, EVALUATION = "checksum of the samples", "checksum of the evaluation data"
+WEIGHTS = "number of rows that an epoch takes from each source"
 # Trainer skips as many batches as it had taken, which are other samples once one of these has changed.
-ORDER = (SAMPLES, "number of rows", "batch size", "seed", "sequence_parallel", *SAMPLING)
+ORDER = (SAMPLES, "number of rows", WEIGHTS, "batch size", "seed", "sequence_parallel", *SAMPLING)
 HISTORIES = "histories in one batch"
 NOT_OF_THE_ADAPTER = ("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping")
 START_ANEW = "start a new run with --overwrite or another output_dir"
@@ -62,6 +63,8 @@ def settings_of(config: Config, model: Any, data: Data, args: Any) -> dict[str, 
         SAMPLES: data.totals["train"].checksum,
         EVALUATION: data.totals["eval"].checksum,
         "number of rows": data.totals["train"].rows,
+        # As text, since the order of a list does not count here.
+        WEIGHTS: str([each.in_an_epoch for each in data.portions]) if config.is_weighted else None,
         "batch size": args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size,
         "seed": args.seed if args.data_seed is None else args.data_seed,
         "sequence_parallel": ulysses.group_size(config),
@@ -93,7 +96,8 @@ class Resumption(TrainerCallback):
     def __init__(self, checkpoint: Path, settings: dict[str, Any]) -> None:
         self.checkpoint, seal = checkpoint, read_seal(checkpoint)
         self.is_current = seal.get("format") == FORMAT
-        saved = ({} if self.is_current else first_format.recorded_settings(checkpoint)) | seal.get("settings", {})
+        earlier = {} if self.is_current else first_format.recorded_settings(checkpoint) | {WEIGHTS: None}
+        saved = earlier | seal.get("settings", {})
         self.saved = saved
         self.changes = {
             key: f"{key} ({saved[key]}, now {value})" if key != "model" else "model (its weights or its config differ)"

@@ -10,6 +10,7 @@ from transformers import TrainerCallback
 from logitless.finetune.config import Config
 from logitless.finetune.data.build import Data
 from logitless.finetune.data.histories import HistorySampler, related
+from logitless.finetune.data.mixing import MixSampler
 from logitless.finetune.data.samples import IGNORE
 from logitless.finetune.errors import InputError
 from logitless.finetune.parallel import ulysses
@@ -33,22 +34,29 @@ def build_trainer(config: Config, model: Any, tokenizer: Any, data: Data, args: 
     )
     if config.packing:
         trainer.add_callback(IsolationProbe(trainer, list(data.uses["input"])[:64]))
-    elif group == 1:
-        trainer.shuffler = history_sampler(trainer, data)
+    trainer.shuffler = sampler_for(trainer, data, run_sizes(trainer, data) if not config.packing and group == 1 else [])
     if group > 1:
         ulysses.make_resumable(trainer, group)
     return trainer
 
 
-def history_sampler(trainer: TargetMeanTrainer, data: Data) -> HistorySampler | None:
-    """Return None if no samples share a history. This ignores `unpad`, which must not change what a run learns."""
-    args, rows = trainer.args, trainer.train_dataset
-    if args.train_batch_size == 1 or rows is None or np.diff(rows.data["document"].to_numpy()).all():
-        return None
+def run_sizes(trainer: TargetMeanTrainer, data: Data) -> list[int]:
+    """Size the runs of rows with one history, if any. This ignores `unpad`, which must not change what a run learns."""
+    rows = trainer.train_dataset
+    if trainer.args.train_batch_size == 1 or rows is None or np.diff(rows.data["document"].to_numpy()).all():
+        return []
     sizes = list(map(len, related(data.samples("train"))))
+    return sizes if len(sizes) < len(rows) else []
+
+
+def sampler_for(trainer: TargetMeanTrainer, data: Data, sizes: list[int]) -> HistorySampler | None:
+    """Return None where Trainer's own shuffle will do."""
+    args = trainer.args
     seed = args.seed if args.data_seed is None else args.data_seed
-    sampler = HistorySampler(sizes, args.train_batch_size, seed, lambda: int(trainer.state.epoch or 0))
-    return sampler if len(sizes) < len(rows) else None
+    order = args.train_batch_size, seed, lambda: int(trainer.state.epoch or 0)
+    if trainer.config.is_weighted:
+        return MixSampler(data.portions, sizes or [1] * data.totals["train"].rows, *order)
+    return HistorySampler(sizes, *order) if sizes else None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,7 +31,7 @@ WRITERS = {
 
 
 def rows_in(data, folder):
-    (source,) = open_sources(config_from({"model": "m", "data": data}, folder / "config.yaml"), Findings())
+    (source,) = open_sources(config_from({"model": "m", "data": data}, folder / "config.yaml"), Findings()).trained
     return [document.fields for document in source.documents(Findings())]
 
 

@@ -5,7 +5,7 @@ import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from logitless.compat.datasets import fingerprint as datasets_fingerprint
 from logitless.finetune.config import Config
@@ -14,8 +14,8 @@ from logitless.finetune.data.readers.arrow import ROWS_PER_READ, read_batches
 from logitless.finetune.data.readers.folders import folder_contents
 from logitless.finetune.data.readers.rows import read_rows
 from logitless.finetune.data.readers.source_files import read_file, read_files, repository_of
-from logitless.finetune.data.readers.splits import card_subsets, choose_splits
-from logitless.finetune.errors import InputError, brief
+from logitless.finetune.data.readers.splits import EVAL_SPLITS, card_subsets, choose_splits, splits_by_name
+from logitless.finetune.errors import InputError, brief, repeated
 from logitless.finetune.findings import Findings
 from logitless.finetune.text_files import suffix_of
 
@@ -32,17 +32,35 @@ class Source(Protocol):
     def documents(self, findings: Findings) -> Iterator[Document]: ...
 
 
-def open_sources(config: Config, findings: Findings) -> list[Source]:
-    """Return the training data, and the evaluation data if there is any. `findings` gets what a folder leaves out."""
-    if config.eval_data is None:
-        return open_source(config, config.data, findings, with_eval=config.eval_fraction is None)
-    if (
-        config.locate(config.data).is_dir()
-        and config.locate(config.data).resolve() == config.locate(config.eval_data).resolve()
-    ):
-        sources = open_source(config, config.data, findings, with_eval=True)
-        return [sources[0], sources[-1]]
-    return open_source(config, config.data, findings) + open_source(config, config.eval_data, findings, is_eval=True)
+class Sources(NamedTuple):
+    trained: list[Source]
+    """One for each entry of `data`."""
+    evaluated: list[Source]
+    needs_holding_out: list[bool]
+    """For each of `trained`, whether it has no evaluation data."""
+
+
+def open_sources(config: Config, findings: Findings) -> Sources:
+    """`findings` gets what a folder leaves out."""
+    sources, eval_data = Sources([], [], []), config.eval_data
+    is_chosen = eval_data is not None or config.eval_fraction is not None
+    for entry in config.sources:
+        path = config.locate(entry.path)
+        is_both = eval_data is not None and path.is_dir() and path.resolve() == config.locate(eval_data).resolve()
+        trained, *own = open_source(config, entry.path, findings, with_eval=is_both or not is_chosen)
+        sources.trained.append(trained)
+        sources.evaluated.extend(own or [trained] * is_both)
+        sources.needs_holding_out.append(eval_data is None and not own)
+    if eval_data is not None and not sources.evaluated:
+        sources.evaluated.extend(open_source(config, eval_data, findings, is_eval=True))
+    check_distinct(config, sources.trained)
+    return sources
+
+
+def check_distinct(config: Config, sources: list[Source]) -> None:
+    files = [file for source in sources for file in {path.resolve() for path in getattr(source, "files", ())}]
+    if twice := repeated([source.name for source in sources]) or repeated(list(map(str, files))):
+        raise InputError(f"{config.file}: data has {twice[0]} twice. To repeat it, name it once with a weight.")
 
 
 def open_source(
@@ -50,6 +68,8 @@ def open_source(
 ) -> list[Source]:
     """Open one name. `with_eval` adds a folder's split for evaluation, if it has one."""
     path = config.locate(name)
+    if matches := config.matches(name):
+        return [open_glob(config, name, matches, findings, is_eval)]
     if not os.path.exists(path):
         return [HubSet(config, name, (config.hub.eval_split or "test") if is_eval else config.hub.split)]
     if path.is_file():
@@ -62,6 +82,26 @@ def open_source(
     if not contents.has_rows:
         return [SourceFiles(folder, contents.files)]
     return open_splits(config, folder, contents.files, findings, is_eval, with_eval)
+
+
+def open_glob(config: Config, pattern: str, matches: list[Path], findings: Findings, is_eval: bool) -> Source:
+    """A glob must not sweep up the run's own files, the evaluation data, or a test split beside its train split."""
+    others = frozenset() if is_eval else own_paths(config)
+    files = []
+    for path in matches:
+        if others.isdisjoint((real := path.resolve(), *real.parents)):
+            files.append(path.parent.resolve() / path.name)
+        else:
+            findings.note("skipped as the run's own or its evaluation data", "file", path)
+    if files:
+        named = splits_by_name(Path(os.path.commonpath([path.parent for path in files])), files)
+        held = [path for path, splits in named.items() if not set(splits).isdisjoint(EVAL_SPLITS)]
+        if held and any("train" in splits for splits in named.values()):
+            raise InputError(
+                f"{config.file}: {brief(pattern)} matches both a train split and {held[0]}. "
+                "Narrow it, or name their folder."
+            )
+    return RowFiles(os.path.abspath(config.locate(pattern)), files, config.renames)
 
 
 def open_splits(
@@ -87,6 +127,7 @@ def own_paths(config: Config) -> frozenset[Path]:
     names = [config.model, config.tokenizer, config.chat_template, config.eval_data, config.training.get("deepspeed")]
     paths = [config.file, config.output_dir, config.cache_folder]
     paths += [config.locate(name) for name in names if isinstance(name, str)]
+    paths += config.matches(config.eval_data) if config.eval_data else []
     return frozenset(Path(os.path.realpath(path)) for path in paths)
 
 
