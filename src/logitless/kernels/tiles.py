@@ -74,7 +74,7 @@ class DropoutTile(NamedTuple):
     per_multiprocessor: int
 
 
-DROPOUT_MATMUL, DROPOUT_MATMUL_BACKWARD = DropoutTile(16, 64, 128, 4, 3), DropoutTile(16, 32, 128, 4, 3)
+DROPOUT_MATMUL, DROPOUT_MATMUL_BACKWARD = DropoutTile(16, 64, 128, 4, 3), DropoutTile(16, 64, 64, 4, 6)
 HIGHEST_DROPOUT_RANK = 64
 """A tile holds the whole rank, and a higher one would spill registers."""
 

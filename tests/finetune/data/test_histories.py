@@ -94,7 +94,7 @@ def test_a_resumed_run_keeps_the_order_that_it_began_in(chats, tmp_path, capsys,
 
     grouped = losses("grouped")
     with monkeypatch.context() as patcher:
-        patcher.setattr("logitless.finetune.tasks.sft.history_sampler", lambda *_: None)
+        patcher.setattr("logitless.finetune.tasks.sft.sampler_for", lambda *_: None)
         shuffled = losses("shuffled")
     assert grouped != shuffled
     for name, want in (("grouped", grouped), ("shuffled", shuffled)):
