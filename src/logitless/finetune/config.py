@@ -87,7 +87,7 @@ class Settings:
     quantize: Literal["nf4"] | None = None
     patch: bool = True
     unpad: bool = True
-    graphs: Literal["auto"] | bool = False
+    graphs: Literal["auto"] | bool = "auto"
     guard: Limits | bool = True
     engine: Literal["auto", "fsdp", "zero2", "zero3", "ulysses"] = "auto"
     sequence_parallel: int | None = None
