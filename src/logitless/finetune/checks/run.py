@@ -49,6 +49,7 @@ def check_config(
     deepspeed_version: str | None = None,
     rows: Sequence[str] = (),
     will_train: bool = False,
+    card: int | None = None,
 ) -> Checked:
     """`rows` name samples to show. With `will_train` nothing is rehearsed, since the caller builds the real thing."""
     findings, source, place = Findings(), pretrained(config, "model"), Place(str(config.file))
