@@ -47,6 +47,11 @@ def has_saving_hooks() -> bool:
     return _saving_hooks(True) is not None
 
 
+def saving_hooks() -> tuple[Any, Any]:
+    """Return the innermost pack and unpack hooks, or two Nones."""
+    return _saving_hooks(True) or (None, None)
+
+
 def may_hook_saving() -> bool:
     """Tell whether saved-tensor hooks are allowed now, and would hide nobody else's."""
     return _allows_saving_hooks() and _saving_hooks(True) is None
@@ -55,7 +60,8 @@ def may_hook_saving() -> bool:
 def saves_privately() -> bool:
     """Tell whether only autograd and checkpointing can keep a tensor that is made and saved now."""
     hooks = _saving_hooks(True)
-    is_known = hooks is None or getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+    owners = "torch.utils.checkpoint", "logitless.hf.backbone.memory.measure"  # The second only counts for the first.
+    is_known = hooks is None or getattr(hooks[0], "__module__", None) in owners
     return is_known and not count_dispatch_modes()
 
 

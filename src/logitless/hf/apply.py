@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from logitless.hf import binding, guards, peft
+from logitless.hf.backbone.memory.report import MemoryReport
 from logitless.hf.errors import FallbackWarning, UnsupportedModelError
 from logitless.hf.forward import forward
 from logitless.hf.head.examine import examine
@@ -52,7 +53,7 @@ def remove(model: nn.Module) -> None:
     if STATE in vars(model):
         report = state_of(model).report
         report.fused, report.head, report.expected_route, report.precision = False, "unpatched", None, "exact"
-        report.unpad = report.graphs = False
+        report.unpad, report.graphs, report.memory = False, False, None
         report.recorded_sizes, report.graph_bytes = [], 0
     restore_layers(model)
     for module in model.modules():
@@ -89,6 +90,7 @@ def _fuse_head(model: Any, state: State) -> None:
     report = state.report
     report.fused, report.strict, report.precision = True, state.options.strict, state.options.precision
     report.unpad, report.graphs = state.options.unpads, state.options.graphs
+    report.memory = None if state.options.memory is None else MemoryReport(state.options.memory)
     report.recorded_sizes, report.graph_bytes = [], 0
 
 

@@ -16,6 +16,8 @@ class PatchOptions:
     precision: str = "exact"
     unpad: bool | None = None
     graphs: bool = False
+    memory: int | str | None = None
+    """Bytes or "auto"."""
     # The rest are set only through Liger's switches.
     logits_in_eval: bool = False
     """Whether `skip_logits` defaults to False in evaluation mode."""

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from logitless.compat.modules import is_filled_in
 from logitless.compat.wrapping import wrap_once
 from logitless.hf.apply import apply, find_model, remove
+from logitless.hf.backbone.memory.budget import parse_budget
 from logitless.hf.layers.kinds import keeping_swaps
 from logitless.hf.options import PatchOptions, chosen_kinds
 from logitless.hf.report import Report
@@ -27,6 +28,7 @@ def patch(
     precision: str = "exact",
     unpad: bool | None = None,
     graphs: bool = False,
+    memory: int | str | None = None,
 ) -> Report:
     """Make this one model compute its loss without logits and run faster layers, in place, and report what was fused.
 
@@ -36,14 +38,18 @@ def patch(
     the head's backward matmuls in FP8, on calls that gain from it. `unpad` has fused calls skip padding and compute
     a shared prompt once; None means on, unless `layers` is False. `graphs` replays the decoder of such calls as
     CUDA graphs, where the host is the bottleneck.
+    `memory` is "auto", bytes or a size such as "22GiB": each call recomputes, tiles and offloads only as much as it
+    takes to stay within that, whatever checkpointing the model has. None leaves checkpointing as it is.
     Patching again brings the same report up to date.
     """
     if unpad is True and head is False:
         raise ValueError("unpad=True is for calls with a fused head, and head=False leaves that stock")
     if graphs is True and (head is False or unpad is False):
         raise ValueError("graphs=True replays fused calls on one flat row, so it needs both head and unpad")
+    if memory is not None and head is False:
+        raise ValueError(f"memory={memory!r} is for a model with a fused head, and head=False leaves that stock")
     given: dict[str, Any] = {"head": head, "layers": chosen_kinds(layers), "strict": strict, "precision": precision}
-    given |= {"unpad": unpad, "graphs": graphs, "logits_in_eval": False}
+    given |= {"unpad": unpad, "graphs": graphs, "memory": parse_budget(memory), "logits_in_eval": False}
     report = patch_with(model, dataclasses.replace(options_of(model), **given))
     report.ran_in_fp8 = None
     return report

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from logitless.compat.compiler import runs_while_tracing
+from logitless.hf.backbone.memory.report import MemoryReport
 from logitless.hf.errors import FallbackWarning, UnsupportedModelError
 from logitless.ops.head.routes import Choice, why_exact
 
@@ -91,6 +92,8 @@ class Report:
     recording_seconds: float = 0.0
     graph_bytes: int = 0
     """The GPU memory that the recordings reserve."""
+    memory: MemoryReport | None = None
+    """What was recomputed and offloaded, if the patch was given `memory`."""
 
     def __post_init__(self) -> None:
         self._key = next(_KEYS)
@@ -101,7 +104,8 @@ class Report:
         self.__post_init__()  # A copy counts its own calls.
 
     def __str__(self) -> str:
-        rows = [*self._head_rows(), *self._layer_rows(), *self._unpad_rows(), *self._graph_rows(), *self._call_rows()]
+        rows = [*self._head_rows(), *self._layer_rows(), *self._unpad_rows(), *self._graph_rows()]
+        rows += [*(self.memory.rows() if self.memory else ()), *self._call_rows()]
         rows += [("note", each) for each in self.notes]
         return "\n".join([f"logitless: {self.model}", *(f"  {name:9}{text}" for name, text in rows)])
 
