@@ -1,6 +1,6 @@
 """What autograd and the dispatcher know but do not publish. Each default costs a fast path and nothing else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ _saving_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", (None,
 _allows_saving_hooks = _private("_C._autograd._saved_tensors_hooks_is_enabled", False)
 _function_modes = _private("overrides._get_current_function_mode_stack", [NotImplemented])
 _count_function_modes = _private("_C._len_torch_function_stack", 1)
+_foreach_copy = _private("_foreach_copy_", NotImplemented)
 _queue_callback = _private("autograd.Variable._execution_engine.queue_callback", NotImplemented)
 
 
@@ -57,12 +58,16 @@ def may_hook_saving() -> bool:
     return _allows_saving_hooks() and _saving_hooks(True) is None
 
 
-def saves_privately() -> bool:
-    """Tell whether only autograd and checkpointing can keep a tensor that is made and saved now."""
+def is_checkpointed() -> bool:
+    """Tell whether a tensor that is saved now goes to the hooks of torch's non-reentrant checkpointing."""
     hooks = _saving_hooks(True)
     owners = "torch.utils.checkpoint", "logitless.hf.backbone.memory.measure"  # The second only counts for the first.
-    is_known = hooks is None or getattr(hooks[0], "__module__", None) in owners
-    return is_known and not count_dispatch_modes()
+    return hooks is not None and getattr(hooks[0], "__module__", None) in owners
+
+
+def saves_privately() -> bool:
+    """Tell whether only autograd and checkpointing can keep a tensor that is made and saved now."""
+    return (not has_saving_hooks() or is_checkpointed()) and not count_dispatch_modes()
 
 
 def function_modes() -> list[Any]:
@@ -76,6 +81,13 @@ def after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward pass ends, or else at once."""
     if _queue_callback(callback) is NotImplemented:
         callback()
+
+
+def copy_each(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source into its target, in a few launches for all of them where torch can."""
+    if targets and _foreach_copy(targets, sources) is NotImplemented:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
 
 
 def without_subclass(tensor: Tensor) -> Tensor:
