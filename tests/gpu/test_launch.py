@@ -39,3 +39,17 @@ def test_a_repeated_launch_follows_the_current_stream(searches):
     graph.replay()
     torch.testing.assert_close(y, eager_norm(x))
     assert len(searches) == 1
+
+
+def test_a_profiler_s_hook_sees_a_repeated_launch(searches):
+    from triton import knobs
+
+    x, seen = torch.randn(16, 64, device="cuda"), []
+    logitless.rms_norm(x)
+    knobs.runtime.launch_enter_hook.add(seen.append)
+    try:
+        logitless.rms_norm(x)
+    finally:
+        knobs.runtime.launch_enter_hook.remove(seen.append)
+    logitless.rms_norm(x)
+    assert len(seen) == len(searches) == 1

@@ -8,29 +8,30 @@ that repeats all of those can take the last one's result.
 from typing import Any
 
 from logitless.compat import cuda
+from logitless.compat.triton import Launcher, launcher_of
 from logitless.kernels import hardware
 
 # Every launch says whether it allows fused multiply-adds, since Triton's default differs between its versions.
 FUSED, UNFUSED = {"enable_fp_fusion": True}, {"enable_fp_fusion": False}
 _CONSTANT = {bool, str, type(None)}
 _is_constexpr: dict[int, list[bool]] = {}
-_compiled: dict[tuple[Any, ...], Any] = {}
+_compiled: dict[tuple[Any, ...], Launcher] = {}
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, warps: int = 4, fuse: bool = True) -> None:
     """Launch `kernel` with all its arguments, by position and a tensor first. `fuse` allows fused multiply-adds."""
     index = arguments[0].get_device()
     if (constexprs := _is_constexpr.get(id(kernel))) is not None and index == cuda.current_device():
-        compiled = _compiled.get((id(kernel), index, warps, fuse, *_specialisation(arguments, constexprs)))
-        if compiled is not None:
-            compiled[programs, 1, 1](*arguments, stream=cuda.raw_stream(index))
+        launcher = _compiled.get((id(kernel), index, warps, fuse, *_specialisation(arguments, constexprs)))
+        if launcher is not None:
+            launcher(programs, cuda.raw_stream(index), arguments)
             return
     with hardware.launching_on(arguments[0].device):
         compiled = kernel[(programs,)](*arguments, num_warps=warps, enable_fp_fusion=fuse)
     # The interpreter compiles nothing, and on AMD's cards Triton also looks at the size of a tensor's storage.
     if hasattr(compiled, "packed_metadata") and index >= 0 and not hardware.is_amd():
         constexprs = _is_constexpr[id(kernel)] = [each.is_constexpr for each in kernel.params]
-        _compiled[(id(kernel), index, warps, fuse, *_specialisation(arguments, constexprs))] = compiled
+        _compiled[(id(kernel), index, warps, fuse, *_specialisation(arguments, constexprs))] = launcher_of(compiled)
 
 
 def _specialisation(arguments: tuple[Any, ...], constexprs: list[bool]) -> list[Any]:
