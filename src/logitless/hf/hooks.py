@@ -49,8 +49,9 @@ def origin(function: Any) -> str:
     if not isinstance(function, types.FunctionType):
         return type(function).__module__
     name = str(function.__globals__.get("__name__"))
-    # torch's decorators, such as no_grad, go on anybody's function.
-    inner = origin(function.__wrapped__) if name.startswith("torch.") and hasattr(function, "__wrapped__") else name
+    # torch's decorators, such as no_grad, and contextlib's go on anybody's function.
+    is_decorator = name.startswith(("torch.", "contextlib")) and hasattr(function, "__wrapped__")
+    inner = origin(vars(function)["__wrapped__"]) if is_decorator else name
     return name if inner == "builtins" else inner
 
 

@@ -68,6 +68,8 @@ class Call:
     loss_node: Any = None
     layout: Any = None
     """The `Layout` of a call whose ids are unpadded."""
+    casts: Any = None
+    """The call's `JointCast`."""
 
     def __post_init__(self) -> None:
         self.versions = version(self.labels), version(self.aligned)

@@ -9,7 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitless.compat.autograd import count_dispatch_modes, has_saving_hooks, is_in_backward, may_hook_saving, version
+from logitless.compat.autograd import (
+    count_dispatch_modes,
+    direct_apply,
+    has_saving_hooks,
+    is_in_backward,
+    may_hook_saving,
+    version,
+)
 from logitless.ops.backend import autocast_dtype
 
 Compute = Callable[[], Tensor]
@@ -26,7 +33,7 @@ def apply_saving_first(apply: Callable[..., Any], *arguments: Any) -> Tensor:
     """
     later: Deferred = [] if is_in_backward() or count_dispatch_modes() else None
     output = apply(later, *arguments)[0]
-    return _Fill.apply(output, later[0]) if later else output
+    return _fill(output, later[0]) if later else output
 
 
 def now_or_later(later: Deferred, compute: Compute, like: Tensor, width: int) -> Tensor:
@@ -49,6 +56,9 @@ class _Fill(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         return gradient, None
+
+
+_fill = direct_apply(_Fill)
 
 
 def without_autocast(backward: Callable[..., Any]) -> Any:
