@@ -8,9 +8,10 @@ from logitless.kernels.tiles import HIGHEST_DROPOUT_RANK, WIDEST_NORM
 from logitless.ops.backend import force_route
 from logitless.ops.layers.dropout import draw
 from logitless.ops.layers.four_bit import FourBit
+from logitless.ops.layers.linear import linear
 from logitless.ops.layers.lora import add_lora
 from logitless.ops.layers.mlp import mlp
-from logitless.ops.layers.projection import Lora, Projection, linear
+from logitless.ops.layers.projection import Lora, Projection
 from logitless.ops.layers.weights import Dense
 
 

@@ -66,7 +66,7 @@ FOUR_BIT = 512, 4
 """The words of eight codes that a program decodes, and its warps."""
 
 
-class DropoutTile(NamedTuple):
+class ThinTile(NamedTuple):
     ranks: int
     rows: int
     columns: int
@@ -74,16 +74,38 @@ class DropoutTile(NamedTuple):
     per_multiprocessor: int
 
 
-DROPOUT_MATMUL, DROPOUT_MATMUL_BACKWARD = DropoutTile(16, 64, 128, 4, 3), DropoutTile(16, 64, 64, 4, 6)
-HIGHEST_DROPOUT_RANK = 64
+DROPOUT_MATMUL, DROPOUT_MATMUL_BACKWARD = ThinTile(16, 64, 128, 4, 3), ThinTile(16, 64, 64, 4, 6)
+HIGHEST_DROPOUT_RANK = HIGHEST_FP8_RANK = 64
 """A tile holds the whole rank, and a higher one would spill registers."""
 
 
 @functools.cache
-def dropout_tile(rank: int, backward: bool) -> DropoutTile:
+def dropout_tile(rank: int, backward: bool) -> ThinTile:
     if rank <= 16:
         return DROPOUT_MATMUL_BACKWARD if backward else DROPOUT_MATMUL
-    return DropoutTile(_power_of_two(rank), 32 if backward else 64, 64, 4, 4)
+    return ThinTile(_power_of_two(rank), 32 if backward else 64, 64, 4, 4)
+
+
+FP8_CAST, FP8_TRANSPOSE, FOUR_BIT_TRANSPOSE = MatrixTile(8, 512, 4), MatrixTile(128, 64, 4), MatrixTile(64, 128, 4)
+FP8_LORA, FP8_LORA_BOTH = ThinTile(16, 64, 128, 4, 4), ThinTile(16, 256, 64, 8, 2)
+WIDEST_FP8_GLU = 32768
+"""A row is held whole."""
+
+
+@functools.cache
+def fp8_row_tile(width: int) -> RowTile:
+    return RowTile(2048, 4) if width <= 8192 else RowTile(4096, 16)
+
+
+@functools.cache
+def fp8_glu_tile(width: int) -> RowTile:
+    return RowTile(1024, 4) if width <= 8192 else RowTile(4096, 16)
+
+
+@functools.cache
+def fp8_lora_tile(rank: int, both: bool) -> ThinTile:
+    """With `both` matmuls, each band of rows writes a part of the second, so the bands are tall."""
+    return (FP8_LORA_BOTH if both else FP8_LORA)._replace(ranks=max(_power_of_two(rank), 16))
 
 
 class NormTile(NamedTuple):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from logitless.ops.layers.dropout import dropout_grads, dropout_matmul
-from logitless.ops.layers.projection import linear
+from logitless.ops.layers.linear import linear
 from tests.ops import setups
 from tests.ops.layers import cases
 from tests.ops.layers.cases import check, mask_of, mlp_case, normal, seeded_dropout

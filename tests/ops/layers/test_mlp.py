@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from logitless.ops.layers.projection import PerTensor, linear
+from logitless.ops.layers.linear import linear
+from logitless.ops.layers.projection import PerTensor
 from tests.ops import setups
 from tests.ops.layers.cases import check, eager_linear, layer_shapes, mlp_case, normal, projection, run, seeded_dropout
 

@@ -13,8 +13,8 @@ from logitless.hf.layers import projections
 from logitless.hf.layers.swap import Swap, only_input
 from logitless.hf.snapshot import Snapshot
 from logitless.ops.backend import autocast_dtype
+from logitless.ops.layers.linear import linear
 from logitless.ops.layers.lora import add_lora
-from logitless.ops.layers.projection import linear
 from logitless.ops.layers.saving import VersionGuard
 
 KINDS = ("lora",)

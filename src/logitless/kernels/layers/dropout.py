@@ -5,20 +5,18 @@ their index and a seed. That is the multiply-add-shift family: every row draws i
 independent, and a row's entries are uniform and independent in pairs whatever the columns' keys. It costs one
 multiply-add for an entry in any layout of a tile, where Philox is cheap only if one thread holds neighbouring entries.
 
-Each kernel reads x once. Sums are in fp32, and are scaled by 1 / (1 - p) before they are rounded. A sum that is split
-between programs is finished by a second launch, since atomic additions would change the bits from run to run.
+Each kernel reads x once. Sums are in fp32, and are scaled by 1 / (1 - p) before they are rounded.
 """
 
 import triton
 import triton.language as tl
-from torch import Tensor, float32
+from torch import Tensor
 
-from logitless.kernels import hardware, tiles
+from logitless.kernels import tiles
 from logitless.kernels.launch import launch
 from logitless.kernels.layers.lora import tile_indices
+from logitless.kernels.layers.partial_sums import finish, room_for, split
 from logitless.kernels.layers.types import Dropout
-
-ADD_UP = 512
 
 
 @triton.jit
@@ -95,33 +93,8 @@ def _dropout_matmul_backward(
         tl.store(da_ptr + part.to(tl.int64) * RANK * width + a_at, da * scale, in_a)
 
 
-@triton.jit(do_not_specialize=["parts", "size"])
-def _add_up(parts_ptr, out_ptr, parts, size, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for part in tl.range(parts, loop_unroll_factor=4):
-        total += tl.load(parts_ptr + part * size + at, at < size, 0.0)
-    tl.store(out_ptr + at, total, at < size)
-
-
 def _mask_arguments(dropout: Dropout) -> tuple[Tensor, int, float]:
     return dropout.seed, int(dropout.p * 2**32) - 2**31, 1 / (1 - dropout.p)
-
-
-def _split(like: Tensor, programs: int, steps: int, per_multiprocessor: int) -> tuple[int, int]:
-    """Share out the `steps` of each of so many programs until they fill the GPU. Return the parts and their steps."""
-    parts = max(per_multiprocessor * hardware.multiprocessors(like.device) // programs, 1)
-    each = -(-steps // parts)
-    return -(-steps // each), each
-
-
-def _room_for(parts: int, out: Tensor) -> Tensor:
-    return out if parts == 1 else out.new_empty((parts, *out.shape), dtype=float32)
-
-
-def _finish(parts: Tensor, out: Tensor) -> None:
-    if parts is not out:
-        launch(_add_up, -(-out.numel() // ADD_UP), parts, out, parts.shape[0], out.numel(), ADD_UP)
 
 
 def apply(x: Tensor, dropout: Dropout) -> Tensor:
@@ -138,10 +111,10 @@ def matmul(x: Tensor, a: Tensor, dropout: Dropout) -> Tensor:
     (rank, width), xa = a.shape, x.new_empty((*x.shape[:-1], a.shape[0]))
     height, (*shape, warps, per_multiprocessor) = x.numel() // width, tiles.dropout_tile(rank, backward=False)
     down = -(-height // shape[1])
-    count, steps = _split(x, down, -(-width // shape[2]), per_multiprocessor)
-    parts, extent = _room_for(count, xa), (height, width, steps, rank, *shape)
+    count, steps = split(x, down, -(-width // shape[2]), per_multiprocessor)
+    parts, extent = room_for(count, xa), (height, width, steps, rank, *shape)
     launch(_dropout_matmul, count * down, x, a, parts, *_mask_arguments(dropout), *extent, warps=warps)
-    _finish(parts, xa)
+    finish(parts, xa)
     return xa
 
 
@@ -152,10 +125,10 @@ def matmul_backward(
     (rank, width), da = a.shape, None if x is None else a.new_empty(a.shape)
     height, (*shape, warps, per_multiprocessor) = dxa.shape[0], tiles.dropout_tile(rank, backward=True)
     across = -(-width // shape[2])
-    count, steps = _split(a, across, -(-height // shape[1]), per_multiprocessor)
-    parts, extent = None if da is None else _room_for(count, da), (height, width, steps, rank, *shape)
+    count, steps = split(a, across, -(-height // shape[1]), per_multiprocessor)
+    parts, extent = None if da is None else room_for(count, da), (height, width, steps, rank, *shape)
     operands = dxa, a, x, parts, dx, add
     launch(_dropout_matmul_backward, count * across, *operands, *_mask_arguments(dropout), *extent, warps=warps)
     if da is not None and parts is not None:
-        _finish(parts, da)
+        finish(parts, da)
     return da

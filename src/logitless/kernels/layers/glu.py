@@ -3,18 +3,22 @@
 The forward reads gate and up and writes the output. The backward reads those two and the output's gradient, and
 writes two gradients and, if asked, the output again. Each input can come with a LoRA update, which is added as it
 is read. A tensor is contiguous, or a matrix whose rows are, so the halves of a packed one need no copy.
+
+For FP8 matmuls, a forward without LoRA writes the FP8 operand alone. LoRA's updates need tiles of many rows, which
+never see a whole row, and the backward's results are read unrounded too. So those kernels leave the rows' scales.
 """
 
 from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, float32
 
 from logitless.kernels import tiles
 from logitless.kernels.launch import launch
 from logitless.kernels.layers.lora import lora_matmul, prefetch, tile_indices, with_lora
-from logitless.kernels.layers.types import LoraOutput
+from logitless.kernels.layers.rounding import fp8_scale, raise_scales, to_fp8
+from logitless.kernels.layers.types import FP8, Fp8Rows, LoraOutput
 from logitless.kernels.math import exp
 
 
@@ -46,6 +50,13 @@ def _share_and_slope(gate, ACTIVATION: tl.constexpr, STORED: tl.constexpr):
 
 
 @triton.jit
+def _product(gate, up, ACTIVATION: tl.constexpr):
+    wide = gate.to(tl.float32)
+    share, _ = _share_and_slope(wide, ACTIVATION, gate.dtype)
+    return (wide * share).to(gate.dtype).to(tl.float32) * up.to(tl.float32)
+
+
+@triton.jit
 def _with_lora_fp32(base, prefetched, xa_ptr, b_ptr, scale, where, RANK: tl.constexpr, BY_RANK: tl.constexpr):
     """Add the update in fp32: the backward has no bits of eager torch's to match."""
     total = base.to(tl.float32)
@@ -58,7 +69,8 @@ def _with_lora_fp32(base, prefetched, xa_ptr, b_ptr, scale, where, RANK: tl.cons
 def _glu(
     gate_ptr, gate_xa_ptr, gate_b_ptr, gate_scale, GATE_RANK: tl.constexpr,
     up_ptr, up_xa_ptr, up_b_ptr, up_scale, UP_RANK: tl.constexpr,
-    out_ptr, gate_stride, up_stride, height, width, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    out_ptr, scales_ptr, gate_stride, up_stride, height, width,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows, columns, inside = tile_indices(height, width, ROWS, COLUMNS)
     gate = tl.load(gate_ptr + rows * gate_stride + columns, inside)
@@ -68,10 +80,30 @@ def _glu(
     up_pre = prefetch(up_xa_ptr, up_b_ptr, where, UP_RANK, False)
     gate = with_lora(gate, gate_pre, gate_xa_ptr, gate_b_ptr, gate_scale, where, GATE_RANK, False)
     up = with_lora(up, up_pre, up_xa_ptr, up_b_ptr, up_scale, where, UP_RANK, False)
-    gate, up = gate.to(tl.float32), up.to(tl.float32)
-    share, _ = _share_and_slope(gate, ACTIVATION, gate_ptr.dtype.element_ty)
-    activated = (gate * share).to(out_ptr.dtype.element_ty).to(tl.float32)
-    tl.store(out_ptr + rows * width + columns, activated * up, inside)
+    out = _product(gate, up, ACTIVATION)
+    tl.store(out_ptr + rows * width + columns, out, inside)
+    if scales_ptr is not None:
+        raise_scales(scales_ptr, tl.abs(out), rows, inside, height)
+
+
+@triton.jit
+def _glu_to_fp8(
+    gate_ptr, up_ptr, out_ptr, scales_ptr, gate_stride, up_stride,
+    ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A program keeps one row's product in registers until it has the scale."""
+    row, steps = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    largest, parts = tl.zeros((BLOCK,), tl.float32), ()
+    for start in tl.static_range(0, WIDTH, BLOCK):
+        gate = tl.load(gate_ptr + row * gate_stride + start + steps, start + steps < WIDTH, 0.0)
+        up = tl.load(up_ptr + row * up_stride + start + steps, start + steps < WIDTH, 0.0)
+        part = _product(gate, up, ACTIVATION)
+        largest, parts = tl.maximum(largest, tl.abs(part)), parts + (part,)  # noqa: RUF005
+    scale = fp8_scale(tl.max(largest))
+    tl.store(scales_ptr + row, scale)
+    for at in tl.static_range((WIDTH + BLOCK - 1) // BLOCK):
+        columns = at * BLOCK + steps
+        tl.store(out_ptr + row * WIDTH + columns, to_fp8(parts[at], 1.0 / scale), columns < WIDTH)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -79,7 +111,7 @@ def _glu_backward(
     gate_ptr, gate_xa_ptr, gate_b_ptr, gate_scale, GATE_RANK: tl.constexpr,
     up_ptr, up_xa_ptr, up_b_ptr, up_scale, UP_RANK: tl.constexpr,
     dout_ptr, dout_xa_ptr, dout_b_ptr, dout_scale, DOUT_RANK: tl.constexpr,
-    dgate_ptr, dup_ptr, out_ptr, gate_stride, up_stride, d_stride, height, width,
+    dgate_ptr, dup_ptr, out_ptr, d_scales_ptr, scales_ptr, gate_stride, up_stride, d_stride, height, width,
     ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows, columns, inside = tile_indices(height, width, ROWS, COLUMNS)
@@ -95,10 +127,15 @@ def _glu_backward(
     dout = _with_lora_fp32(dout, dout_pre, dout_xa_ptr, dout_b_ptr, dout_scale, where, DOUT_RANK, True)
     share, slope = _share_and_slope(gate, ACTIVATION, gate_ptr.dtype.element_ty)
     tl.debug_barrier()  # A result may take the place of an input that it does not depend on.
-    tl.store(dgate_ptr + rows * d_stride + columns, dout * up * (share + gate * slope), inside)
-    tl.store(dup_ptr + rows * d_stride + columns, dout * (gate * share), inside)
+    dgate, dup, out = dout * up * (share + gate * slope), dout * (gate * share), up * (gate * share)
+    tl.store(dgate_ptr + rows * d_stride + columns, dgate, inside)
+    tl.store(dup_ptr + rows * d_stride + columns, dup, inside)
     if out_ptr is not None:
-        tl.store(out_ptr + rows * width + columns, up * (gate * share), inside)
+        tl.store(out_ptr + rows * width + columns, out, inside)
+    if d_scales_ptr is not None:
+        raise_scales(d_scales_ptr, tl.maximum(tl.abs(dgate), tl.abs(dup)), rows, inside, height)
+    if scales_ptr is not None:
+        raise_scales(scales_ptr, tl.abs(out), rows, inside, height)
 
 
 def _arguments(each: LoraOutput, by_rank: bool = False) -> tuple[Any, ...]:
@@ -119,21 +156,36 @@ def _extent(like: Tensor, activation: str, tile: tiles.MatrixTile) -> tuple[int,
     return tile.programs(height, width), (height, width, activation, tile.rows, tile.columns)
 
 
-def forward(gate: LoraOutput, up: LoraOutput, out: Tensor, activation: str) -> None:
-    """Fills `out`, which is contiguous."""
+def forward(gate: LoraOutput, up: LoraOutput, out: Tensor, activation: str, scales: Tensor | None = None) -> None:
+    """Fills `out`, which is contiguous, and any `scales`, which start at 0, with its rows' FP8 scales."""
     is_plain = gate.lora_b is None and up.lora_b is None
     tile = tiles.GLU if is_plain else tiles.GLU_LORA
     (programs, extent), strides = _extent(out, activation, tile), (_row_stride(gate.base), _row_stride(up.base))
-    launch(_glu, programs, *_arguments(gate), *_arguments(up), out, *strides, *extent, warps=tile.warps, fuse=is_plain)
+    inputs = *_arguments(gate), *_arguments(up)
+    launch(_glu, programs, *inputs, out, scales, *strides, *extent, warps=tile.warps, fuse=is_plain)
+
+
+def forward_to_fp8(gate: Tensor, up: Tensor, activation: str) -> Fp8Rows:
+    """For rows no wider than `tiles.WIDEST_FP8_GLU`."""
+    width = gate.shape[-1]
+    height, tile = gate.numel() // width, tiles.fp8_glu_tile(width)
+    out = Fp8Rows(gate.new_empty((height, width), dtype=FP8), gate.new_empty(height, dtype=float32))
+    numbers = _row_stride(gate), _row_stride(up), activation, width, tile.columns
+    launch(_glu_to_fp8, height, gate, up, *out, *numbers, warps=tile.warps)
+    return out
 
 
 def backward(
-    gate: LoraOutput, up: LoraOutput, dout: LoraOutput, dgate: Tensor, dup: Tensor, out: Tensor | None, activation: str
-) -> None:
-    """Fills `dgate` and `dup`, which have the same strides. `dout` and `out` are contiguous. Any may be an input."""
+    gate: LoraOutput, up: LoraOutput, dout: LoraOutput, dgate: Tensor, dup: Tensor, out: Tensor | None, activation: str,
+    scales: tuple[Tensor | None, Tensor | None] = (None, None),
+) -> None:  # fmt: skip
+    """Fills `dgate` and `dup`, which have the same strides. `dout` and `out` are contiguous. Any may be an input.
+
+    `scales` start at 0, and get the FP8 scales of both gradients side by side, and those of `out`.
+    """
     tile = tiles.GLU if gate.lora_b is None and up.lora_b is None and dout.lora_b is None else tiles.GLU_LORA_BACKWARD
     # In dout the next layer's lora_a plays lora_b's part, and it is stored as [rank, width].
     inputs = *_arguments(gate), *_arguments(up), *_arguments(dout, by_rank=True)
     strides = _row_stride(gate.base), _row_stride(up.base), _row_stride(dgate)
     programs, extent = _extent(dgate, activation, tile)
-    launch(_glu_backward, programs, *inputs, dgate, dup, out, *strides, *extent, warps=tile.warps)
+    launch(_glu_backward, programs, *inputs, dgate, dup, out, *scales, *strides, *extent, warps=tile.warps)

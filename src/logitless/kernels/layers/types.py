@@ -1,8 +1,13 @@
-"""How the layer kernels take a tensor with LoRA's update. This file needs no Triton."""
+"""The operands of the layer kernels that are more than one tensor. This file needs no Triton."""
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+LEAST_SCALE = 1e-18
+"""That of a row of zeros. The product of two is still a normal fp32 number."""
 
 
 class LoraOutput(NamedTuple):
@@ -19,6 +24,13 @@ class LoraOutput(NamedTuple):
             LoraOutput(base, self.xa, lora_b, self.scale)
             for base, lora_b in zip(self.base.chunk(2, -1), halves, strict=True)
         ]
+
+
+class Fp8Rows(NamedTuple):
+    """A matrix in FP8, whose row r stands for `values[r] * scales[r]`. The scales are fp32."""
+
+    values: Tensor
+    scales: Tensor
 
 
 class Dropout(NamedTuple):

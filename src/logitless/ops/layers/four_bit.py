@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from logitless.kernels.layers.types import Blocks
+from logitless.kernels.layers.types import Blocks, Fp8Rows
 from logitless.ops.layers.weights import Dense
 
 
@@ -52,3 +52,13 @@ class FourBit(NamedTuple):
 
     def grad_weight(self, dy: Tensor, x: Tensor) -> Tensor:
         raise TypeError("4-bit codes have no gradient")
+
+    def to_fp8(self) -> Fp8Rows:
+        from logitless.kernels.layers import four_bit as kernel
+
+        return kernel.decode_to_fp8(self.blocks, self.shape)
+
+    def transpose_to_fp8(self, scale: Tensor, out: Tensor) -> None:
+        from logitless.kernels.layers import four_bit as kernel
+
+        kernel.decode_transposed(self.blocks, scale, out)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from logitless.kernels.layers.types import LoraOutput
+from logitless.kernels.layers.types import Fp8Rows, LoraOutput
 from logitless.ops import checks
 from logitless.ops.backend import has_kernels, is_traced, upcast
 from logitless.ops.layers.lora import total
@@ -57,16 +57,26 @@ def formula(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
     return ACTIVATIONS[activation](gate) * up
 
 
-def product(inputs: Sequence[LoraOutput], activation: str) -> Tensor:
-    """Gate inside a Function. `inputs` are gate and up `[..., width]`, or one that packs them."""
+def product(inputs: Sequence[LoraOutput], activation: str, scales: Tensor | None = None) -> Tensor:
+    """Gate inside a Function. `inputs` are gate and up `[..., width]`, or one that packs them.
+
+    `scales`, here and in `gradients`, are zeros that the kernel turns into FP8 scales. They need a kernel to run.
+    """
     if not _has_kernels(inputs):
         return formula(*_totals(inputs), activation)
     from logitless.kernels.layers import glu as kernel
 
     gate, up = _gate_and_up(inputs)
     out = gate.base.new_empty((*inputs[0].base.shape[:-1], gate.base.shape[-1]))
-    kernel.forward(gate, up, out, activation)
+    kernel.forward(gate, up, out, activation, scales)
     return out
+
+
+def product_in_fp8(inputs: Sequence[LoraOutput], activation: str) -> Fp8Rows:
+    """Gate without LoRA, and write only the rounded product."""
+    from logitless.kernels.layers import glu as kernel
+
+    return kernel.forward_to_fp8(*[each.base for each in _gate_and_up(inputs)], activation)
 
 
 def gradients(
@@ -77,6 +87,7 @@ def gradients(
     reuse_inputs: bool,
     reuse_dout: bool,
     recompute_output: bool = False,
+    scales: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> tuple[list[Tensor], Tensor | None]:
     """Return each input's gradient and, with `recompute_output`, the product. `reuse_*` allow writing into those."""
     if not _has_kernels([*inputs, dout]):
@@ -98,7 +109,7 @@ def gradients(
         results = [each.new_empty(each.shape) for each in bases]
     out = None if not recompute_output else dout.base if reuse_dout else torch.empty_like(dout.base)
     (first, second), (dgate, dup) = _gate_and_up(inputs), results if len(results) == 2 else _halves(results[0])
-    kernel.backward(first, second, dout, dgate, dup, out, activation)
+    kernel.backward(first, second, dout, dgate, dup, out, activation, scales)
     return results, out
 
 

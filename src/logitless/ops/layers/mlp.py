@@ -12,17 +12,17 @@ from torch import Tensor
 
 from logitless.compat.autograd import direct_apply, retains_graph, saves_privately
 from logitless.kernels.layers.types import LoraOutput
-from logitless.ops.layers import glu
-from logitless.ops.layers.dropout import dropout_grads
-from logitless.ops.layers.lora import output_grads, total
+from logitless.ops.layers import fp8, glu
+from logitless.ops.layers.linear import project_together
+from logitless.ops.layers.lora import scaled_matmul, total
 from logitless.ops.layers.projection import (
     PerTensor,
     Projection,
     flatten,
-    grad_tensors,
+    grad_a,
+    grad_product,
     grad_xa,
     project,
-    project_together,
     rows,
     spec_of,
     times_a,
@@ -37,68 +37,84 @@ def mlp(x: Tensor, projections: Sequence[Projection], activation: str, guard: Ve
     `projections` are gate, up and down, or one that packs gate and up in that order, and down.
     """
     # Two autograd nodes and not one: a second derivative reaches x through the first, which then need not save x.
-    gate_up, down = project_together(x, projections[:-1], guard), projections[-1]
-    parts = [part for each in gate_up for part in each[:-1]]
-    return apply_saving_first(_apply, activation, gate_up, down, *parts, *flatten(down))
+    scales, down = list[Tensor](), projections[-1]
+    gate_up = project_together(x, projections[:-1], guard, scales)
+    bases = [each.base for each in gate_up]
+    return apply_saving_first(_apply, activation, gate_up, down, scales, *flatten(down), *bases)
 
 
 def mlp_forward(gate_up: Sequence[LoraOutput], down: Projection, activation: str) -> Tensor:
     """Map gate and up `[..., intermediate]` to the MLP's output `[..., hidden]`."""
+    if fp8.applies(down, *[each.base for each in gate_up]):
+        from logitless.ops.layers import fp8_mlp  # It imports Triton.
+
+        return total(fp8_mlp.forward(gate_up, down, activation))
     return total(project(glu.product(gate_up, activation), down))
 
 
 def mlp_backward(
-    gate_up: Sequence[LoraOutput], down: Projection, activation: str, dy: Tensor, needs: PerTensor, reuse_inputs: bool
+    gate_up: Sequence[LoraOutput],
+    down: Projection,
+    activation: str,
+    dy: Tensor,
+    needs: PerTensor,
+    reuse_inputs: bool,
+    scales: list[Tensor] | None = None,
 ) -> tuple[list[Tensor], PerTensor]:
-    """Return the gradients of gate and up, and of down's tensors, from `dy` `[tokens, hidden]`."""
-    dout, dxa = _grad_product(down, dy, gate_up[0].base.shape[:-1])
+    """Return the gradients of gate and up, and of down's tensors, from `dy` `[tokens, hidden]`.
+
+    In FP8, the scales of the first two are appended to `scales`, which saves `project_all_backward` a pass over them.
+    """
+    if fp8.applies(down, dy, *[each.base for each in gate_up]):
+        from logitless.ops.layers import fp8_mlp
+
+        return fp8_mlp.backward(gate_up, down, activation, dy, needs, reuse_inputs, scales)
+    (weight, _, lora), dxa, da, db = down, grad_xa(down, dy), None, None
+    dout = grad_product(down, weight.grad_input(dy), dxa, gate_up[0].base.shape[:-1])
     dgate_up, product = glu.gradients(
         gate_up, dout, activation, reuse_inputs=reuse_inputs, reuse_dout=True, recompute_output=any(needs)
     )
-    xa = times_a(rows(product), down.lora) if needs.b and down.lora else None
-    return dgate_up, grad_tensors(down, needs, rows(product), xa, dy, dxa, needs_dx=False)[1]
-
-
-def _grad_product(down: Projection, dy: Tensor, tokens: torch.Size) -> tuple[LoraOutput, Any]:
-    """Return the gradients of the product and of down's xa. Without dropout, the gating kernel adds LoRA's part."""
-    lora, dxa, masked = down.lora, grad_xa(down, dy), None
-    if lora is not None and lora.dropout is not None:
-        masked, _ = dropout_grads(dxa, lora.a, lora.dropout, None, needs_dx=True)
-    dproduct = down.weight.grad_input(dy, masked)
-    dproduct = dproduct.view(*tokens, dproduct.shape[-1])
-    if lora is None or masked is not None:
-        return LoraOutput(dproduct), dxa
-    return LoraOutput(dproduct, dxa.view(*tokens, dxa.shape[-1]), lora.a.T), dxa
+    product = rows(product)
+    if lora is not None:
+        da = grad_a(lora, product, dxa, needs_dx=False)[1] if needs.a else None
+        db = scaled_matmul(dy.T, times_a(product, lora), lora.scale) if needs.b else None
+    dweight = weight.grad_weight(dy, product) if needs.weight else None
+    return dgate_up, PerTensor(dweight, dy.sum(0) if needs.bias else None, da, db)
 
 
 class _GateAndProject(torch.autograd.Function):
-    """Its tensors are the base, xa and B of gate and of up, and then down's."""
+    """Its tensors are down's, and then the bases of gate and up, which stand for their totals."""
 
     @staticmethod
     def forward(
-        ctx: Any, later: Deferred, activation: str, gate_up: list[LoraOutput], down: Projection, *tensors: Any
+        ctx: Any, later: Deferred, activation: str, gate_up: Any, down: Projection, scales: Any, *tensors: Any
     ) -> Any:
-        ctx.activation, ctx.scales, ctx.spec = activation, [each.scale for each in gate_up], spec_of(down)
-        ctx.device, ctx.may_overwrite = tensors[0].device, saves_privately()
-        ctx.save_for_backward(*tensors)
-        return (now_or_later(later, lambda: mlp_forward(gate_up, down, activation), tensors[0], down.weight.outputs),)
+        like, ctx.call = tensors[-1], (activation, [each.scale for each in gate_up], spec_of(down), scales)
+        ctx.device, ctx.may_overwrite, ctx.is_only_reader = like.device, saves_privately(), True
+        ctx.save_for_backward(*tensors[:4], *[part for each in gate_up for part in each[:3]])
+        return (now_or_later(later, lambda: mlp_forward(gate_up, down, activation), like, down.weight.outputs),)
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, dy: Tensor) -> Any:
-        gate_up, tensors = _grouped(ctx.scales, ctx.saved_tensors)
-        needs, down_needs = _grouped(ctx.scales, ctx.needs_input_grad[4:])
-        # The graph of a second derivative saves gate and up itself, and may outlast this node's.
-        ctx.may_overwrite = ctx.may_overwrite and saves_privately() and not torch.is_grad_enabled()
-        down, reuse_inputs = unflatten(ctx.spec, tensors), ctx.may_overwrite and not retains_graph()
-        dbases, ddown = mlp_backward(gate_up, down, ctx.activation, rows(dy), down_needs, reuse_inputs)
-        grads = [each for group in zip(gate_up, needs, dbases, strict=True) for each in output_grads(*group)]
-        return None, None, None, None, *grads, *ddown
+        (activation, lora_scales, spec, scales), saved = ctx.call, ctx.saved_tensors
+        left, needs = iter(saved[4:]), PerTensor(*ctx.needs_input_grad[5:9])
+        gate_up = [LoraOutput(next(left), next(left), next(left), scale) for scale in lora_scales]
+        scales.clear()
+        if torch.is_grad_enabled():
+            # The graph of a second derivative saves gate and up itself, adds to their gradients, and may outlast this.
+            ctx.is_only_reader, gate_up = False, list(map(_with_constant_update, gate_up))
+        ctx.may_overwrite = ctx.may_overwrite and ctx.is_only_reader and saves_privately()
+        reuse_inputs, scales = ctx.may_overwrite and not retains_graph(), scales if ctx.is_only_reader else None
+        dbases, ddown = mlp_backward(
+            gate_up, unflatten(spec, saved[:4]), activation, rows(dy), needs, reuse_inputs, scales
+        )
+        return None, None, None, None, None, *ddown, *dbases
 
 
-def _grouped(scales: Sequence[float], values: Sequence[Any]) -> tuple[list[LoraOutput], PerTensor]:
-    left = iter(values)
-    return [LoraOutput(next(left), next(left), next(left), scale) for scale in scales], PerTensor(*left)
+def _with_constant_update(output: LoraOutput) -> LoraOutput:
+    base, xa, lora_b, scale = output
+    return output if xa is None or lora_b is None else LoraOutput(base, xa.detach(), lora_b.detach(), scale)
 
 
 _apply = direct_apply(_GateAndProject)

@@ -1,8 +1,4 @@
-"""A linear layer with its bias and its LoRA, forward and backward.
-
-Where layers share an input, as LoRA's base and A do, autograd would write each one's gradient of that input and then
-add them up. Here each matmul adds to the last one's result. The thin ones go first, as large ones hide adding.
-"""
+"""A linear layer with its bias and its LoRA, and the pieces of its forward and backward passes."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,11 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from logitless.compat.autograd import direct_apply
 from logitless.kernels.layers.types import Dropout, LoraOutput
 from logitless.ops.layers.dropout import dropout_grads, dropout_matmul
-from logitless.ops.layers.lora import scaled_matmul, total
-from logitless.ops.layers.saving import Deferred, VersionGuard, apply_saving_first, now_or_later, without_autocast
+from logitless.ops.layers.lora import scaled_matmul
 from logitless.ops.layers.weights import Dense, Weight
 
 
@@ -90,96 +84,40 @@ def grad_xa(projection: Projection, dy: Tensor) -> Any:
     return None if projection.lora is None else scaled_matmul(dy, projection.lora.b, projection.lora.scale)
 
 
-def grad_tensors(
-    projection: Projection, needs: PerTensor, x: Any, xa: Any, dy: Tensor, dxa: Any, needs_dx: bool, dx: Any = None
-) -> tuple[Any, PerTensor]:
-    """Return `dx` plus, with `needs_dx`, LoRA's part of x's gradient, and the tensors' gradients that are needed.
+def grad_a(lora: Lora, x: Any, dxa: Tensor, needs_dx: bool, dx: Any = None) -> tuple[Any, Any]:
+    """Return `dx` plus, with `needs_dx`, LoRA's part of x's gradient, and A's gradient if x is given.
 
     The activations have one row for each token, and `dx` may be overwritten.
     """
-    (weight, _, lora), da, db = projection, None, None
-    if lora is not None:
-        if lora.dropout is None:
-            dx, da = Dense(lora.a).grad_input(dxa, dx) if needs_dx else dx, dxa.T @ x if needs.a else None
-        elif needs_dx or needs.a:
-            dx, da = dropout_grads(dxa, lora.a, lora.dropout, x if needs.a else None, needs_dx, dx)
-        db = scaled_matmul(dy.T, xa, lora.scale) if needs.b else None
-    return dx, PerTensor(weight.grad_weight(dy, x) if needs.weight else None, dy.sum(0) if needs.bias else None, da, db)
+    if lora.dropout is None:
+        return Dense(lora.a).grad_input(dxa, dx) if needs_dx else dx, None if x is None else dxa.T @ x
+    return dropout_grads(dxa, lora.a, lora.dropout, x, needs_dx, dx) if needs_dx or x is not None else (dx, None)
 
 
-def linear(x: Tensor, projection: Projection, guard: VersionGuard | None = None) -> Tensor:
-    """Apply the projection as one autograd node. `guard` is checked before x is used for a gradient."""
-    return apply_saving_first(_apply_linear, x, guard, projection, *flatten(projection))
+def grad_a_together(
+    projections: Sequence[Projection], needs: Sequence[PerTensor], x: Any, dxas: Any, needs_dx: bool, dx: Any = None
+) -> tuple[Any, list[Any]]:
+    """Apply `grad_a` for each projection that has LoRA. Stacked, several take one pass over x and one over dx."""
+    das: list[Any] = [None] * len(projections)
+    loras = {at: each.lora for at, each in enumerate(projections) if each.lora is not None}
+    if len(loras) > 1 and all([each.dropout is None and needs[at].a for at, each in loras.items()]):  # noqa: C419
+        factors, dxa = [each.a for each in loras.values()], torch.cat([dxas[at] for at in loras], 1)
+        dx = Dense(torch.cat(factors)).grad_input(dxa, dx) if needs_dx else dx
+        for at, da in zip(loras, (dxa.T @ x).split_with_sizes([each.shape[0] for each in factors]), strict=True):
+            das[at] = da
+        return dx, das
+    for at, lora in loras.items():
+        dx, das[at] = grad_a(lora, x if needs[at].a else None, dxas[at], needs_dx, dx)
+    return dx, das
 
 
-def project_together(x: Tensor, projections: Sequence[Projection], guard: VersionGuard | None) -> list[LoraOutput]:
-    """Apply `project` for each projection, as one autograd node that adds up their gradients of x."""
-    outputs = _apply_together(x, guard, projections, *[tensor for each in projections for tensor in flatten(each)])
-    return list(map(with_lora, outputs[: len(projections)], outputs[len(projections) :], projections))
+def grad_product(down: Projection, base: Tensor, dxa: Any, tokens: torch.Size) -> LoraOutput:
+    """Join LoRA's part of an MLP's product's gradient to the weight's. Without dropout, the gating kernel adds it."""
+    if (lora := down.lora) is not None and lora.dropout is not None:
+        base, lora = grad_a(lora, None, dxa, True, base)[0], None
+    base = base.view(*tokens, base.shape[-1])
+    return LoraOutput(base) if lora is None else LoraOutput(base, dxa.view(*tokens, dxa.shape[-1]), lora.a.T)
 
 
 def rows(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.reshape(-1, tensor.shape[-1])
-
-
-class _Linear(torch.autograd.Function):
-    """Also returns xa, so that a second derivative can reach x through it without x being saved."""
-
-    @staticmethod
-    def forward(ctx: Any, later: Deferred, x: Tensor, guard: Any, projection: Projection, *tensors: Any) -> Any:
-        (weight, bias, lora), needs = projection, PerTensor(*ctx.needs_input_grad[4:])
-        xa, needs_x = None if lora is None else times_a(x, lora), needs.weight or needs.a
-        ctx.device, ctx.call = x.device, (spec_of(projection), needs, x.shape, x.dtype, guard if needs_x else None)
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x if needs_x else None, xa, *tensors)
-        y = now_or_later(later, lambda: total(with_lora(weight.forward(x, bias), xa, projection)), x, weight.outputs)
-        return y, xa
-
-    @staticmethod
-    @without_autocast
-    def backward(ctx: Any, dy: Any, dxa: Tensor | None) -> Any:
-        spec, needs, shape, dtype, guard = ctx.call
-        if guard is not None:
-            guard.check()
-        x, xa, *tensors = ctx.saved_tensors
-        projection = unflatten(spec, tensors)
-        if dy is None:  # A second derivative has reached only xa.
-            dy = torch.zeros(*shape[:-1], projection.weight.outputs, dtype=dtype, device=ctx.device)
-        dy = rows(dy)
-        dxa = grad_xa(projection, dy) if dxa is None else grad_xa(projection, dy) + rows(dxa)
-        needs_dx = ctx.needs_input_grad[1]
-        dx, dtensors = grad_tensors(projection, needs, rows(x), rows(xa), dy, dxa, needs_dx)
-        return None, projection.weight.grad_input(dy, dx).view(shape) if needs_dx else None, None, None, *dtensors
-
-
-class _Together(torch.autograd.Function):
-    """Returns every base and then every xa. Whoever adds the update gives B its gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, guard: Any, projections: Sequence[Projection], *tensors: Any) -> Any:
-        ctx.specs, ctx.needs = list(map(spec_of, projections)), by_projection(ctx.needs_input_grad[3:])
-        needs_x = any(each.weight or each.a for each in ctx.needs)
-        ctx.shape, ctx.device, ctx.guard = x.shape, x.device, guard if needs_x else None
-        ctx.save_for_backward(x if needs_x else None, *tensors)
-        outputs = [project(x, each) for each in projections]
-        return *[each.base for each in outputs], *[each.xa for each in outputs]
-
-    @staticmethod
-    @without_autocast
-    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        if ctx.guard is not None:
-            ctx.guard.check()
-        (x, *tensors), matrices = ctx.saved_tensors, list(map(rows, gradients))
-        projections, dtensors = list(map(unflatten, ctx.specs, by_projection(tensors))), list[Any]()
-        dys, dxas = matrices[: len(projections)], matrices[len(projections) :]
-        x, needs_dx = rows(x), ctx.needs_input_grad[0]
-        dx: Any = None
-        for projection, needs, dy, dxa in zip(projections, ctx.needs, dys, dxas, strict=True):
-            dx, found = grad_tensors(projection, needs._replace(b=False), x, None, dy, dxa, needs_dx, dx)
-            dtensors += found
-        for projection, dy in zip(projections, dys, strict=True) if needs_dx else ():
-            dx = projection.weight.grad_input(dy, dx)
-        return dx.view(ctx.shape) if needs_dx else None, None, None, *dtensors
-
-
-_apply_linear, _apply_together = direct_apply(_Linear), direct_apply(_Together)

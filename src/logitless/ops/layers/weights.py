@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import torch.nn.functional as F
 from torch import Tensor
 
+from logitless.kernels.layers.types import Fp8Rows
 from logitless.ops.backend import is_readable
 
 
@@ -30,6 +31,12 @@ class Weight(Protocol):
     def grad_weight(self, dy: Tensor, x: Tensor) -> Tensor:
         """Return the gradient of `tensor`. Called only if that requires one."""
 
+    def to_fp8(self) -> Fp8Rows:
+        """Round the matrix as it is now."""
+
+    def transpose_to_fp8(self, scale: Tensor, out: Tensor) -> None:
+        """Fill `out` `[inputs, outputs]` with FP8 values of that one scale."""
+
 
 class Dense(NamedTuple):
     tensor: Any
@@ -52,3 +59,13 @@ class Dense(NamedTuple):
 
     def grad_weight(self, dy: Tensor, x: Tensor) -> Tensor:
         return dy.T @ x
+
+    def to_fp8(self) -> Fp8Rows:
+        from logitless.kernels.layers import fp8 as kernel
+
+        return kernel.cast_rows(self.tensor.contiguous())
+
+    def transpose_to_fp8(self, scale: Tensor, out: Tensor) -> None:
+        from logitless.kernels.layers import fp8 as kernel
+
+        kernel.cast_tiles(self.tensor.contiguous(), None, None, kernel.Transposed(out, scale))

@@ -54,12 +54,19 @@ def _read_weight(module: Any, dtype: torch.dtype | None) -> FourBit:
     if (state := getattr(weight, "quant_state", None)) is None:
         # The layer's own call puts the state back, which may last until checkpointing repeats that call.
         raise Hooked("a 4-bit weight has lost its quantisation state", "that is how FSDP works")
-    codes, nested, size = weight.data, state.state2, state.shape.numel()
+    if state.shape != (module.out_features, module.in_features):
+        raise Unsupported("a 4-bit weight is transposed or sharded")
+    return read_codes(weight.data, state, dtype)
+
+
+def read_codes(codes: Tensor, state: Any, dtype: torch.dtype | None = None) -> FourBit:
+    """Take packed codes of any shape with bitsandbytes' quantisation state, or raise `Unsupported`."""
+    nested, size = state.state2, state.shape.numel()
     if not uses_triton(codes.device, state.dtype):
         raise Unsupported("4-bit weights are decoded only by a Triton kernel")
     if vars(state).get("packing_format_for_cpu"):
         raise Unsupported("a 4-bit weight is packed for inference on the CPU")
-    if state.shape != (module.out_features, module.in_features) or 2 * codes.nbytes != size:
+    if 2 * codes.nbytes != size:
         raise Unsupported("a 4-bit weight is transposed or sharded")
     if size % 8 or codes.data_ptr() % 4 or not codes.is_contiguous():
         raise Unsupported("a 4-bit weight does not fill whole 32-bit words")
@@ -92,13 +99,13 @@ def _matches(module: Any, dtype: torch.dtype, x: Tensor, y: Tensor, dy: Tensor, 
     state = stored(module, "weight").quant_state
     # Not in x's dtype, which may be fp32 for a layer that multiplies in 16 bits, and would take twice the memory.
     return (
-        all(_decodes_alike(weight, state, each) for each in {state.dtype, dtype})
+        all(decodes_alike(weight, state, each) for each in {state.dtype, dtype})
         and probing.is_close(weight.forward(x.to(state.dtype), bias), y, _TOLERANCE)
         and probing.is_close(weight.grad_input(dy.to(state.dtype)), dx, _TOLERANCE)
     )
 
 
-def _decodes_alike(weight: FourBit, state: Any, dtype: torch.dtype) -> bool:
+def decodes_alike(weight: FourBit, state: Any, dtype: torch.dtype) -> bool:
     """Triton compiles a kernel for each dtype."""
     from bitsandbytes.functional import dequantize_4bit
 

@@ -1,0 +1,197 @@
+"""Projections whose large matmuls run in FP8 e4m3. These functions run inside an autograd Function, on bf16 tensors.
+
+Activations and their gradients have a scale for each token, so no token's rounding depends on another's. A weight is
+rounded anew for each matmul, into memory that is free again straight after. So no copy of it can go stale, whoever
+changes it and however, and a CUDA graph rounds it at each replay. LoRA's thin matmuls read the unrounded tensors.
+
+The library's FP8 matmul cannot add to its result. So projections that share an input get its gradient from one matmul,
+of their gradients side by side.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from logitless.compat.cuda import scaled_mm
+from logitless.kernels import tiles
+from logitless.kernels.layers.types import FP8, Fp8Rows
+from logitless.ops.backend import has_kernels
+from logitless.ops.layers.lora import scaled_matmul
+from logitless.ops.layers.projection import Lora, PerTensor, Projection, grad_a_together
+from logitless.ops.layers.weights import Weight
+
+MULTIPLE = 16
+"""Of every size that the library's FP8 matmul sums over, and of its result's width."""
+FAST = {"forward": True, "input": True, "weight": False}
+
+
+class Fp8(NamedTuple):
+    """Marks a weight for FP8 matmuls in one call. Where no kernel can run, as for a second derivative, it is exact."""
+
+    exact: Weight
+    scales: list[Tensor]
+    """The forward pass leaves the weight's row scales here, which saves the backward pass one read of it."""
+
+    @property
+    def tensor(self) -> Any:
+        return self.exact.tensor
+
+    @property
+    def outputs(self) -> int:
+        return self.exact.outputs
+
+    def with_tensor(self, tensor: Tensor | None) -> "Fp8":
+        return Fp8(self.exact.with_tensor(tensor), self.scales)
+
+    def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if not has_kernels(x):
+            return self.exact.forward(x, bias)
+        return multiply(rounded(x), Projection(self, bias), x)
+
+    def grad_input(self, dy: Tensor, add_to: Tensor | None = None) -> Tensor:
+        return self.exact.grad_input(dy, add_to)
+
+    def grad_weight(self, dy: Tensor, x: Tensor) -> Tensor:
+        return self.exact.grad_weight(dy, x)
+
+    def to_fp8(self) -> Fp8Rows:
+        matrix = self.exact.to_fp8()
+        self.scales[:] = [matrix.scales]
+        return matrix
+
+    def transpose_to_fp8(self, scale: Tensor, out: Tensor) -> None:
+        self.exact.transpose_to_fp8(scale, out)
+
+
+def in_fp8(projection: Projection) -> Projection:
+    return Projection(Fp8(projection.weight, []), *projection[1:])
+
+
+def applies(projection: Projection, x: Tensor, *others: Tensor | None) -> bool:
+    """Tell whether the functions below can run on these activations."""
+    return type(projection.weight) is Fp8 and has_kernels(x, *others)
+
+
+def rounded(x: Tensor) -> Fp8Rows:
+    """Round `x` `[..., width]`."""
+    return _kernel().cast_rows(x.contiguous())
+
+
+def multiply(x: Fp8Rows, projection: Projection, like: Tensor) -> Tensor:
+    """Return `x @ weight.T + bias`, in the dtype of `like` and with its leading dimensions."""
+    weight, bias, _ = projection
+    matrix, out = weight.to_fp8(), like.new_empty((*like.shape[:-1], weight.outputs))
+    _matmul(x, matrix, out.view(-1, weight.outputs), FAST["forward"], None if bias is None else bias.to(out.dtype))
+    return out
+
+
+def backward(
+    projections: Sequence[Projection],
+    needs: Sequence[PerTensor],
+    x: Any,
+    xas: Sequence[Any],
+    dys: Sequence[Tensor],
+    inputs: int | None,
+    scales: Tensor | None,
+) -> tuple[Any, list[PerTensor]]:
+    """Compute `project_all_backward`."""
+    dys = [each.contiguous() for each in dys]
+    scales = _kernel().row_scales(*dys) if scales is None else scales
+    pairing = pair(x.contiguous(), scales) if any(each.weight for each in needs) else None
+    side_by_side, parts = room_for(dys, scales) if inputs else (None, [None] * len(dys))
+    found = [
+        from_gradient(projection, need, dy, scales, part, xa, pairing)
+        for projection, need, dy, part, xa in zip(projections, needs, dys, parts, xas, strict=True)
+    ]
+    del pairing
+    dx = grad_input(side_by_side, projections, inputs, dys[0]) if side_by_side and inputs else None
+    dx, das = grad_a_together(projections, needs, x, [dxa for dxa, _ in found], dx is not None, dx)
+    return dx, [grads._replace(a=da) for (_, grads), da in zip(found, das, strict=True)]
+
+
+def room_for(dys: Sequence[Tensor], scales: Tensor) -> tuple[Fp8Rows, Sequence[Tensor]]:
+    """Allocate a matrix for the gradients side by side, and return it and each one's columns."""
+    widths = [each.shape[1] for each in dys]
+    values = dys[0].new_empty((len(scales), sum(widths)), dtype=FP8)
+    return Fp8Rows(values, scales), _columns(values, widths)
+
+
+def grad_input(dys: Fp8Rows, projections: Sequence[Projection], inputs: int, like: Tensor) -> Tensor:
+    """Multiply the gradients, side by side, by the weights, one above the other."""
+    weights: list[Any] = [each.weight for each in projections]
+    scales = [each.scales[0] if each.scales else each.to_fp8().scales for each in weights]
+    scale = (scales[0] if len(scales) == 1 else torch.cat(scales)).amax()
+    transposed, dx = dys.values.new_empty((inputs, dys.values.shape[1])), like.new_empty((len(like), inputs))
+    for weight, out in zip(weights, _columns(transposed, [each.outputs for each in weights]), strict=True):
+        weight.transpose_to_fp8(scale, out)
+    _matmul(dys, Fp8Rows(transposed, scale.expand(inputs).contiguous()), dx, FAST["input"])
+    return dx
+
+
+class Pairing(NamedTuple):
+    """x's side of the weights' gradients."""
+
+    transposed: Tensor
+    scale: Tensor
+    """That of both transposed operands."""
+    x_scales: Tensor
+
+
+def pair(x: Tensor, dy_scales: Tensor, x_scales: Tensor | None = None) -> Pairing:
+    """Transpose x for `dy.T @ x`, which sums over the tokens, so that they cannot keep scales of their own.
+
+    Dividing a token's x by any number and multiplying its dy by the same changes nothing. So both are brought to the
+    geometric mean of their sizes. A token with a huge activation then flushes only what adds next to nothing.
+    """
+    kernel = _kernel()
+    x_scales = kernel.row_scales(x) if x_scales is None else x_scales
+    pairing = Pairing(_room_to_transpose(x), (x_scales * dy_scales).amax().sqrt_(), x_scales)
+    kernel.cast_tiles(x, x_scales, None, kernel.Transposed(*pairing[:2], dy_scales))
+    return pairing
+
+
+def from_gradient(
+    projection: Projection, needs: PerTensor, dy: Tensor, scales: Tensor, out: Tensor | None, xa: Any, pairing: Any
+) -> tuple[Any, PerTensor]:
+    """Do all that reads a contiguous dy: round it into any `out`, and return dxa and the gradients but for A's."""
+    kernel, lora, dweight, dxa, db = _kernel(), projection.lora, None, None, None
+    if lora is not None and is_thin(lora):
+        target, out = None if out is None else Fp8Rows(out, scales), None
+        dxa, db = kernel.cast_and_multiply(dy, target, lora.b, False, xa if needs.b else None, lora.scale)
+    elif lora is not None:
+        dxa, db = scaled_matmul(dy, lora.b, lora.scale), scaled_matmul(dy.T, xa, lora.scale) if needs.b else None
+    if needs.weight:
+        transposed, (x, scale, x_scales) = _room_to_transpose(dy), pairing
+        kernel.cast_tiles(dy, scales, out, kernel.Transposed(transposed, scale, x_scales))
+        dweight = dy.new_empty((len(transposed), len(x)))
+        scaled_mm(transposed, x.T, scale, scale, out_dtype=dy.dtype, use_fast_accum=FAST["weight"], out=dweight)
+    elif out is not None:
+        kernel.cast_tiles(dy, scales, out)
+    return dxa, PerTensor(dweight, dy.sum(0) if needs.bias else None, None, db)
+
+
+def is_thin(lora: Lora) -> bool:
+    """Tell whether the kernel that rounds can also multiply by a factor of this rank."""
+    return len(lora.a) <= tiles.HIGHEST_FP8_RANK
+
+
+def _matmul(left: Fp8Rows, right: Fp8Rows, out: Tensor, fast: bool, bias: Tensor | None = None) -> None:
+    """`out = left @ right.T + bias`."""
+    scales = left.scales[:, None], right.scales[None]
+    scaled_mm(left.values, right.values.T, *scales, bias, out_dtype=out.dtype, use_fast_accum=fast, out=out)
+
+
+def _columns(matrix: Tensor, widths: list[int]) -> Sequence[Tensor]:
+    return [matrix] if len(widths) == 1 else matrix.split_with_sizes(widths, 1)
+
+
+def _room_to_transpose(x: Tensor) -> Tensor:
+    return x.new_empty((x.shape[1], -(-len(x) // MULTIPLE) * MULTIPLE), dtype=FP8)
+
+
+def _kernel() -> Any:
+    from logitless.kernels.layers import fp8  # It imports Triton.
+
+    return fp8
