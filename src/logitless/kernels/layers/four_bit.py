@@ -16,9 +16,11 @@ from logitless.kernels.layers.types import FP8, Blocks, Fp8Rows
 
 
 @triton.jit
-def _entries(words, inside, tensors, SIZE: tl.constexpr, NESTED_SIZE: tl.constexpr, WORDS: tl.constexpr):
+def _entries(
+    codes_ptr, levels_ptr, absmax_ptr, SIZE: tl.constexpr,
+    nested_levels_ptr, nested_absmax_ptr, offset_ptr, NESTED_SIZE: tl.constexpr, words, inside, WORDS: tl.constexpr,
+):  # fmt: skip
     """Decode `[WORDS, 1]` words to a flat tensor. A thread takes a 32-bit word, whose codes lie in one block."""
-    codes_ptr, levels_ptr, absmax_ptr, nested_levels_ptr, nested_absmax_ptr, offset_ptr = tensors
     blocks = words // (SIZE // 8)
     codes = tl.load(codes_ptr.to(tl.pointer_type(tl.int32)) + words, inside, 0)
     absmax = tl.load(absmax_ptr + blocks, inside, 0)
@@ -39,10 +41,10 @@ def _decode(
 ):  # fmt: skip
     first = tl.program_id(0).to(tl.int64) * WORDS
     words = first + tl.arange(0, WORDS)[:, None]
-    if NESTED_SIZE is None:  # A tuple cannot hold None.
-        nested_levels_ptr, nested_absmax_ptr, offset_ptr = levels_ptr, levels_ptr, levels_ptr
-    tensors = codes_ptr, levels_ptr, absmax_ptr, nested_levels_ptr, nested_absmax_ptr, offset_ptr
-    values = _entries(words, words < count, tensors, SIZE, NESTED_SIZE, WORDS)
+    values = _entries(
+        codes_ptr, levels_ptr, absmax_ptr, SIZE,
+        nested_levels_ptr, nested_absmax_ptr, offset_ptr, NESTED_SIZE, words, words < count, WORDS,
+    )  # fmt: skip
     if scales_ptr is not None:
         scale = fp8_scale(tl.load(largest_ptr) + (0.0 if NESTED_SIZE is None else tl.load(offset_ptr)))
         values = to_fp8(values, 1.0 / scale)
@@ -62,12 +64,11 @@ def _decode_transposed(
     WORDS: tl.constexpr = ROWS * COLUMNS // 8
     steps = tl.arange(0, WORDS)[:, None]
     rows, columns = top + steps // (COLUMNS // 8), left + steps % (COLUMNS // 8) * 8
-    if NESTED_SIZE is None:
-        nested_levels_ptr, nested_absmax_ptr, offset_ptr = levels_ptr, levels_ptr, levels_ptr
-    tensors = codes_ptr, levels_ptr, absmax_ptr, nested_levels_ptr, nested_absmax_ptr, offset_ptr
+    words, inside = (rows * width + columns) // 8, (rows < height) & (columns < width)
     values = _entries(
-        (rows * width + columns) // 8, (rows < height) & (columns < width), tensors, SIZE, NESTED_SIZE, WORDS
-    )
+        codes_ptr, levels_ptr, absmax_ptr, SIZE,
+        nested_levels_ptr, nested_absmax_ptr, offset_ptr, NESTED_SIZE, words, inside, WORDS,
+    )  # fmt: skip
     tile = tl.trans(tl.reshape(to_fp8(values, 1.0 / tl.load(scale_ptr)), (ROWS, COLUMNS)))
     down, along = left + tl.arange(0, COLUMNS)[:, None], top + tl.arange(0, ROWS)[None, :]
     tl.store(out_ptr + down * out_stride + along, tile, (down < width) & (along < height))

@@ -24,6 +24,10 @@ class FourBit(NamedTuple):
     def outputs(self) -> int:
         return self.shape[0]
 
+    @property
+    def inputs(self) -> int:
+        return self.shape[1]
+
     def with_tensor(self, tensor: Tensor | None) -> "FourBit":
         return self
 

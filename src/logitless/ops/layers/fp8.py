@@ -42,6 +42,10 @@ class Fp8(NamedTuple):
     def outputs(self) -> int:
         return self.exact.outputs
 
+    @property
+    def inputs(self) -> int:
+        return self.exact.inputs
+
     def with_tensor(self, tensor: Tensor | None) -> "Fp8":
         return Fp8(self.exact.with_tensor(tensor), self.scales)
 
@@ -93,21 +97,21 @@ def backward(
     x: Any,
     xas: Sequence[Any],
     dys: Sequence[Tensor],
-    inputs: int | None,
+    needs_dx: bool,
     scales: Tensor | None,
 ) -> tuple[Any, list[PerTensor]]:
     """Compute `project_all_backward`."""
     dys = [each.contiguous() for each in dys]
     scales = _kernel().row_scales(*dys) if scales is None else scales
     pairing = pair(x.contiguous(), scales) if any(each.weight for each in needs) else None
-    side_by_side, parts = room_for(dys, scales) if inputs else (None, [None] * len(dys))
+    side_by_side, parts = room_for(dys, scales) if needs_dx else (None, [None] * len(dys))
     found = [
         from_gradient(projection, need, dy, scales, part, xa, pairing)
         for projection, need, dy, part, xa in zip(projections, needs, dys, parts, xas, strict=True)
     ]
     del pairing
-    dx = grad_input(side_by_side, projections, inputs, dys[0]) if side_by_side and inputs else None
-    dx, das = grad_a_together(projections, needs, x, [dxa for dxa, _ in found], dx is not None, dx)
+    dx = None if side_by_side is None else grad_input(side_by_side, projections, dys[0])
+    dx, das = grad_a_together(projections, needs, x, [dxa for dxa, _ in found], needs_dx, dx)
     return dx, [grads._replace(a=da) for (_, grads), da in zip(found, das, strict=True)]
 
 
@@ -118,9 +122,10 @@ def room_for(dys: Sequence[Tensor], scales: Tensor) -> tuple[Fp8Rows, Sequence[T
     return Fp8Rows(values, scales), _columns(values, widths)
 
 
-def grad_input(dys: Fp8Rows, projections: Sequence[Projection], inputs: int, like: Tensor) -> Tensor:
+def grad_input(dys: Fp8Rows, projections: Sequence[Projection], like: Tensor) -> Tensor:
     """Multiply the gradients, side by side, by the weights, one above the other."""
     weights: list[Any] = [each.weight for each in projections]
+    inputs = weights[0].inputs
     scales = [each.scales[0] if each.scales else each.to_fp8().scales for each in weights]
     scale = (scales[0] if len(scales) == 1 else torch.cat(scales)).amax()
     transposed, dx = dys.values.new_empty((inputs, dys.values.shape[1])), like.new_empty((len(like), inputs))

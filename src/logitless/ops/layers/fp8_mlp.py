@@ -27,7 +27,7 @@ _NOTHING = PerTensor(False, False, False, False)
 
 def forward(gate_up: Sequence[LoraOutput], down: Projection, activation: str) -> LoraOutput:
     like, lora = gate_up[0].base, down.lora
-    is_narrow = like.shape[-1] * len(gate_up) <= 2 * tiles.WIDEST_FP8_GLU
+    is_narrow = down.weight.inputs <= tiles.WIDEST_FP8_GLU
     if is_narrow and lora is None and all(each.xa is None for each in gate_up):
         return LoraOutput(fp8.multiply(glu.product_in_fp8(gate_up, activation), down, like))
     scales = _new_scales(like)
@@ -52,7 +52,7 @@ def backward(
     scales: list[Tensor] | None,
 ) -> tuple[list[Tensor], PerTensor]:
     like, lora, dy = gate_up[0].base, down.lora, dy.contiguous()
-    dout, dxa, dy_scales = _grad_product(down, dy, like.shape[-1] * len(gate_up) // 2, like.shape[:-1])
+    dout, dxa, dy_scales = _grad_product(down, dy, like.shape[:-1])
     product_scales, wanted = _new_scales(like) if needs.weight else None, needs.weight or needs.a or needs.b
     dscales = None if scales is None else _new_scales(like)
     options = {"reuse_inputs": reuse_inputs, "reuse_dout": True, "recompute_output": wanted}
@@ -75,14 +75,14 @@ def _new_scales(like: Tensor) -> Tensor:
     return like.new_zeros(like.shape[:-1].numel(), dtype=torch.float32)
 
 
-def _grad_product(down: Projection, dy: Tensor, width: int, tokens: torch.Size) -> tuple[LoraOutput, Any, Tensor]:
+def _grad_product(down: Projection, dy: Tensor, tokens: torch.Size) -> tuple[LoraOutput, Any, Tensor]:
     """Return the gradients of the product and of down's xa, and dy's scales."""
     if down.lora is None:
         rounded, dxa = kernel.cast_rows(dy), None
     else:
         rounded = fp8.room_for([dy], kernel.row_scales(dy))[0]
         dxa, _ = fp8.from_gradient(down, _NOTHING, dy, rounded.scales, rounded.values, None, None)
-    return grad_product(down, fp8.grad_input(rounded, [down], width, dy), dxa, tokens), dxa, rounded.scales
+    return grad_product(down, fp8.grad_input(rounded, [down], dy), dxa, tokens), dxa, rounded.scales
 
 
 def _is_fused(lora: Lora) -> bool:

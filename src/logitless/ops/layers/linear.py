@@ -14,6 +14,7 @@ from logitless.compat.autograd import direct_apply
 from logitless.kernels.layers.types import LoraOutput
 from logitless.ops.layers import fp8
 from logitless.ops.layers.lora import scaled_matmul, total
+from logitless.ops.layers.parameters import save, saved
 from logitless.ops.layers.projection import (
     PerTensor,
     Projection,
@@ -21,6 +22,7 @@ from logitless.ops.layers.projection import (
     flatten,
     grad_a_together,
     grad_xa,
+    operands,
     rows,
     spec_of,
     times_a,
@@ -64,24 +66,24 @@ def project_all_backward(
     x: Any,
     xas: Sequence[Any],
     dys: Sequence[Tensor],
-    inputs: int | None,
+    needs_dx: bool,
     scales: Tensor | None = None,
 ) -> tuple[Any, list[PerTensor]]:
-    """Return x's gradient, unless its width `inputs` is None, and the tensors' gradients that are needed.
+    """Return x's gradient, with `needs_dx`, and the tensors' gradients that are needed.
 
     The activations have one row for each token. x is needed only for a weight or an A, and xa only for a B. `scales`
     are any FP8 scales that `mlp_backward` has found for `dys`.
     """
     if fp8.applies(projections[0], *dys, x):
-        return fp8.backward(projections, needs, x, xas, dys, inputs, scales)
-    dx, das = grad_a_together(projections, needs, x, list(map(grad_xa, projections, dys)), inputs is not None)
+        return fp8.backward(projections, needs, x, xas, dys, needs_dx, scales)
+    dx, das = grad_a_together(projections, needs, x, list(map(grad_xa, projections, dys)), needs_dx)
     found = []
     for (weight, _, lora), need, xa, dy, da in zip(projections, needs, xas, dys, das, strict=True):
         db = scaled_matmul(dy.T, xa, lora.scale) if need.b and lora else None
         found.append(
             PerTensor(weight.grad_weight(dy, x) if need.weight else None, dy.sum(0) if need.bias else None, da, db)
         )
-        dx = None if inputs is None else weight.grad_input(dy, dx)
+        dx = weight.grad_input(dy, dx) if needs_dx else None
     return dx, found
 
 
@@ -115,7 +117,7 @@ class _Project(torch.autograd.Function):
         needs_x = any([each.weight or each.a for each in needs])  # noqa: C419
         ctx.device, ctx.call = x.device, (list(map(spec_of, projections)), needs, x.shape, needs_x and guard, scales)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x if needs_x else None, *xas, *tensors)
+        save(ctx, (x if needs_x else None, *xas, *[tensor for each in projections for tensor in operands(each)]))
         if later is not None:
             return now_or_later(later, lambda: _totals(x, projections, xas)[0], x, projections[0].weight.outputs), *xas
         return *(_totals(x, projections, xas) if scales is None else _bases(x, projections)), *xas
@@ -126,18 +128,18 @@ class _Project(torch.autograd.Function):
         specs, needs, shape, guard, scales = ctx.call
         if guard:
             guard.check()
-        (x, *saved), count = ctx.saved_tensors, len(specs)
-        projections, x = list(map(unflatten, specs, by_projection(saved[count:]))), rows(x)
-        inputs, dx, found = shape[-1] if ctx.needs_input_grad[1] else None, None, [_NO_GRADIENTS] * count
+        (x, *kept), count = saved(ctx), len(specs)
+        projections, x = list(map(unflatten, specs, by_projection(kept[count:]))), rows(x)
+        needs_dx, dx, found = ctx.needs_input_grad[1], None, [_NO_GRADIENTS] * count
         if used := [at for at in range(count) if gradients[at] is not None]:
-            chosen = [(projections[at], needs[at], rows(saved[at]), rows(gradients[at])) for at in used]
+            chosen = [(projections[at], needs[at], rows(kept[at]), rows(gradients[at])) for at in used]
             some, their_needs, xas, dys = zip(*chosen, strict=True)
-            dx, grads = project_all_backward(some, their_needs, x, xas, dys, inputs, scales.pop() if scales else None)
+            dx, grads = project_all_backward(some, their_needs, x, xas, dys, needs_dx, scales.pop() if scales else None)
             for at, each in zip(used, grads, strict=True):
                 found[at] = each
         for at, dxa in enumerate(gradients[count:]):
             if dxa is not None:  # Only a second derivative reaches an xa.
-                dx, (da,) = grad_a_together([projections[at]], [needs[at]], x, [rows(dxa)], inputs is not None, dx)
+                dx, (da,) = grad_a_together([projections[at]], [needs[at]], x, [rows(dxa)], needs_dx, dx)
                 found[at] = found[at]._replace(a=da if found[at].a is None else found[at].a + da)
         return (
             None,

@@ -15,6 +15,7 @@ from logitless.kernels.layers.types import LoraOutput
 from logitless.ops.layers import fp8, glu
 from logitless.ops.layers.linear import project_together
 from logitless.ops.layers.lora import scaled_matmul, total
+from logitless.ops.layers.parameters import save, saved
 from logitless.ops.layers.projection import (
     PerTensor,
     Projection,
@@ -22,6 +23,7 @@ from logitless.ops.layers.projection import (
     grad_a,
     grad_product,
     grad_xa,
+    operands,
     project,
     rows,
     spec_of,
@@ -91,14 +93,14 @@ class _GateAndProject(torch.autograd.Function):
     ) -> Any:
         like, ctx.call = tensors[-1], (activation, [each.scale for each in gate_up], spec_of(down), scales)
         ctx.device, ctx.may_overwrite, ctx.is_only_reader = like.device, saves_privately(), True
-        ctx.save_for_backward(*tensors[:4], *[part for each in gate_up for part in each[:3]])
+        save(ctx, (*operands(down), *[part for each in gate_up for part in each[:3]]))
         return (now_or_later(later, lambda: mlp_forward(gate_up, down, activation), like, down.weight.outputs),)
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, dy: Tensor) -> Any:
-        (activation, lora_scales, spec, scales), saved = ctx.call, ctx.saved_tensors
-        left, needs = iter(saved[4:]), PerTensor(*ctx.needs_input_grad[5:9])
+        (activation, lora_scales, spec, scales), kept = ctx.call, saved(ctx)
+        left, needs = iter(kept[4:]), PerTensor(*ctx.needs_input_grad[5:9])
         gate_up = [LoraOutput(next(left), next(left), next(left), scale) for scale in lora_scales]
         scales.clear()
         if torch.is_grad_enabled():
@@ -107,7 +109,7 @@ class _GateAndProject(torch.autograd.Function):
         ctx.may_overwrite = ctx.may_overwrite and ctx.is_only_reader and saves_privately()
         reuse_inputs, scales = ctx.may_overwrite and not retains_graph(), scales if ctx.is_only_reader else None
         dbases, ddown = mlp_backward(
-            gate_up, unflatten(spec, saved[:4]), activation, rows(dy), needs, reuse_inputs, scales
+            gate_up, unflatten(spec, kept[:4]), activation, rows(dy), needs, reuse_inputs, scales
         )
         return None, None, None, None, None, *ddown, *dbases
 

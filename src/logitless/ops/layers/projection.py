@@ -10,6 +10,7 @@ from torch import Tensor
 from logitless.kernels.layers.types import Dropout, LoraOutput
 from logitless.ops.layers.dropout import dropout_grads, dropout_matmul
 from logitless.ops.layers.lora import scaled_matmul
+from logitless.ops.layers.parameters import tracked
 from logitless.ops.layers.weights import Dense, Weight
 
 
@@ -43,10 +44,16 @@ Spec = tuple[Weight, float | None, Dropout | None]
 """What is left of a projection without its tensors: the kind of weight, and any LoRA's scale and dropout."""
 
 
-def flatten(projection: Projection) -> tuple[Tensor | None, ...]:
-    """List the tensors in the order of `PerTensor`, since autograd sees only those that are arguments of their own."""
+def operands(projection: Projection) -> tuple[Tensor | None, ...]:
+    """List the tensors to compute with and to `save`, in the order of `PerTensor`."""
     weight, bias, lora = projection
     return (weight.tensor, bias, None, None) if lora is None else (weight.tensor, bias, lora.a, lora.b)
+
+
+def flatten(projection: Projection) -> tuple[Tensor | None, ...]:
+    """List the tensors that get those operands' gradients. Autograd sees only those that are arguments of their own."""
+    weight, bias, a, b = operands(projection)
+    return weight, bias, tracked(a), tracked(b)
 
 
 def spec_of(projection: Projection) -> Spec:

@@ -19,6 +19,9 @@ class Weight(Protocol):
     @property
     def outputs(self) -> int: ...
 
+    @property
+    def inputs(self) -> int: ...
+
     def with_tensor(self, tensor: Tensor | None) -> "Weight":
         """Return the same kind of weight around another tensor, or around none while autograd keeps it."""
 
@@ -44,6 +47,10 @@ class Dense(NamedTuple):
     @property
     def outputs(self) -> int:
         return self.tensor.shape[0]
+
+    @property
+    def inputs(self) -> int:
+        return self.tensor.shape[1]
 
     def with_tensor(self, tensor: Tensor | None) -> "Dense":
         return Dense(tensor)
