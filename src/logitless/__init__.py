@@ -10,6 +10,7 @@ from logitless.ops.head.log_probs import Scores, linear_log_probs
 from logitless.ops.layers.glu import geglu, swiglu
 from logitless.ops.layers.rms_norm import rms_norm
 from logitless.ops.layers.rope import rope
+from logitless.ops.layers.tiled_mlp import tiled_mlp
 
 if TYPE_CHECKING:
     from logitless.hf import Report, TokenScores, UnsupportedModelError, patch, token_scores, unpatch
@@ -29,6 +30,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "swiglu",
+    "tiled_mlp",
     "token_scores",
     "unpatch",
 ]

@@ -5,12 +5,16 @@ Without a GPU Liger's kernels run under Triton's interpreter, which is enough fo
 
 import importlib
 import inspect
+import pkgutil
+import re
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from logitless import liger as ours
+from logitless.liger import chunked_loss
+from logitless.liger.absent import reason_for
 from tests.hf import tiny
 from tests.liger import cases
 
@@ -20,6 +24,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = [pytest.mark.gpu] if DEVICE == "cuda" else []
 # Each of several steps rounds by up to 2**-9.
 BF16 = 2e-2
+PUBLIC = r"Liger\w+(?<!Base)|liger_\w+|[a-z]\w+_(for|back)ward|\w+EntropyOutput|apply_tiled_mlp|is_transformers_\w+"
 
 
 class Scalar(float):
@@ -31,22 +36,41 @@ def fit_to_interpreter():
     """It has no libdevice, and leaves a kernel's float arguments as Python's."""
     ops = {
         name: importlib.import_module(f"liger_kernel.ops.{name}")
-        for name in ("cross_entropy", "geglu", "rms_norm", "swiglu")
+        for name in ("cross_entropy", "geglu", "rms_norm", "swiglu", "layer_norm", "group_norm", "fused_add_rms_norm")
     }
     ops["cross_entropy"].tanh = ops["geglu"].tanh = lambda x: 2 * (2 * x).sigmoid() - 1
-    ops["rms_norm"].rsqrt = lambda x: x.rsqrt()
+    for name in ("rms_norm", "layer_norm", "group_norm", "fused_add_rms_norm"):
+        ops[name].rsqrt = lambda x: x.rsqrt()
     ops["swiglu"].float = Scalar
+
+
+def public_names():
+    """Map each of Liger's public names to its value. Of two with one name, the chunked loss's gives way."""
+    found = {}
+    for package in ("chunked_loss", "ops", "transformers.experimental", "transformers"):
+        root = importlib.import_module(f"liger_kernel.{package}")
+        inside = [f"{root.__name__}.{each.name}" for each in pkgutil.iter_modules(root.__path__) if not each.ispkg]
+        # Its ops' modules hold kernels, and its monkey patch is compared below. The last needs another package.
+        inside = [] if package == "ops" else [name for name in inside if not name.endswith((".monkey_patch", ".moe"))]
+        for module in (*map(importlib.import_module, inside), root):
+            found |= {name: each for name, each in vars(module).items() if re.fullmatch(PUBLIC, name)}
+    found |= {name: each for name, each in vars(liger_kernel.ops).items() if re.fullmatch(PUBLIC, name)}
+    return found
 
 
 @pytest.fixture(scope="module")
 def theirs():
-    # In this order, since `ops` and `chunked_loss` have different Functions of one name.
-    modules = [importlib.import_module(f"liger_kernel.{name}") for name in ("transformers", "chunked_loss", "ops")]
+    names = public_names()
     liger_kernel.set_impl("nvidia-triton")  # Otherwise its choice depends on what else is installed.
     if DEVICE == "cpu":
         fit_to_interpreter()
-    names = [name for name in ours.__all__ if name != "CrossEntropyOutput"]
-    return SimpleNamespace(**{name: next(getattr(m, name) for m in modules if hasattr(m, name)) for name in names})
+    return SimpleNamespace(**names)
+
+
+def test_each_name_is_there_or_says_why_not(theirs):
+    missing = {name for name in vars(theirs) if name not in ours.__all__}
+    assert len(vars(theirs)) > 150 and {name for name in missing if reason_for(name) is None} == set()
+    assert set(ours.__all__) <= vars(theirs).keys()
 
 
 def errors(got, want):
@@ -56,6 +80,8 @@ def errors(got, want):
 
 @pytest.mark.parametrize("case", cases.CASES)
 def test_fp32(theirs, case):
+    if DEVICE == "cpu" and cases.CASES[case][0] in (cases.linear_jsd, cases.linear_kl):
+        pytest.skip("Liger's kernel does not run under the interpreter")
     found = errors(*(cases.results(case, library, torch.float32, DEVICE) for library in (ours, theirs)))
     assert max(found.values()) < 1e-4, found
 
@@ -78,15 +104,31 @@ def parameters(function):
     return [(each.name, each.default) for each in found if each.kind is each.POSITIONAL_OR_KEYWORD]
 
 
+def assert_takes_the_same_calls(own, other, name):
+    """Ours may have more parameters, and more defaults. Whether Liger may overwrite a tensor makes no difference."""
+    assert len(own) >= len(other), name
+    for (label, default), (their_label, their_default) in zip(own, other, strict=False):
+        assert label == their_label or name.endswith("Function"), name  # A Function's are positional.
+        assert default == their_default or their_default is inspect.Parameter.empty or label == "in_place", (
+            name,
+            label,
+        )
+
+
 def test_the_signatures_are_ligers(theirs):
-    for name, other in vars(theirs).items():
-        own = getattr(ours, name)
-        if name.endswith("Function"):
-            assert parameters(own.apply) == parameters(other.forward)[1:]
-            continue
-        assert parameters(own) == parameters(other), name
-        if isinstance(own, type):
-            assert parameters(own.forward) == parameters(other.forward), name
+    chunked = importlib.import_module("liger_kernel.chunked_loss.functional")
+    pairs = [(name, getattr(ours, name), getattr(theirs, name)) for name in ours.__all__]
+    pairs += [(name, getattr(chunked_loss, name), each) for name, each in vars(chunked).items() if "iger" in name]
+    for name, own, other in pairs:
+        function = getattr(other, "__self__", other)
+        if isinstance(function, type) and issubclass(function, torch.autograd.Function):
+            assert_takes_the_same_calls(parameters(getattr(own, "apply", own)), parameters(function.forward)[1:], name)
+        elif name.endswith("Function"):
+            assert_takes_the_same_calls(parameters(own.apply), parameters(other.apply), name)
+        else:
+            assert_takes_the_same_calls(parameters(own), parameters(other), name)
+            if hasattr(other, "forward"):
+                assert_takes_the_same_calls(parameters(own.forward), parameters(other.forward), name)
 
 
 def test_each_family_has_ligers_switches():

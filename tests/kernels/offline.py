@@ -20,6 +20,7 @@ from logitless.ops.backend import force_route
 from logitless.ops.head import routes
 from logitless.ops.head.checks import NAMED_OUTPUTS
 from logitless.ops.head.dispatch import project
+from logitless.ops.head.distance import Distance, distance
 from logitless.ops.head.labels import Targets
 from logitless.ops.head.objective import LossOptions
 from logitless.ops.head.types import Head
@@ -118,6 +119,13 @@ def call_divergence(dtype):
         ).sum().backward()
 
 
+def call_distance(dtype):
+    x, counted = torch.zeros(4, 8192, dtype=dtype, requires_grad=True), torch.ones(4, dtype=torch.bool)
+    with force_route("general"):
+        distance(x, x, Distance("jsd"), counted).sum().backward()
+        distance(x, x, Distance("kl"), summed=False).sum().backward()
+
+
 def main(name):
     kernels = record_launches(name)
     half = torch.float16 if name == "sm_75" else torch.bfloat16  # Before sm_80, bf16 takes the torch route.
@@ -126,6 +134,7 @@ def main(name):
         call_head("general", dtype, 16, rich=False)
     call_head("general", half, 16, rich=True)
     call_divergence(half)
+    call_distance(half)
     if name == "sm_90":
         for tokens, rich in ((16, False), (256, True), (256, False)):
             call_head("hopper", torch.bfloat16, tokens, rich)

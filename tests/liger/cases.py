@@ -39,6 +39,7 @@ def _values():
         **{"class_weight": normal(VOCAB).abs() + 1, "ref_log_probs": log_probs + normal(ROWS, LENGTH, scale=0.5)},
         **{"advantages": torch.tensor([1.0, 0.7, -1.2, -0.4, 0.9, -0.6]), "kl": torch.tensor([0.4])},
         "desirable": torch.tensor([True, False, False, True, True, False]),
+        "tilt": 2.0 * normal(ROWS * LENGTH, VOCAB).sign(),
         "sampler": torch.where(mask, normal(ROWS, LENGTH, scale=0.1).exp(), 1),
     }
     return operands, constants
@@ -57,7 +58,7 @@ def results(case, library, dtype=torch.float32, device="cpu"):
     given = inputs(dtype, device)
     outputs = _flat(call(library, given, **options))
     found = {f"output {at}": each.detach().clone() for at, each in enumerate(outputs) if each is not None}
-    sum((each * _upstream(each)).sum() for each in outputs[: 2 if call is rope else 1]).backward()
+    sum((each * _upstream(each)).sum() for each in outputs[: DIFFERENTIABLE.get(call, 1)]).backward()
     leaves = {name: each for name, each in vars(given).items() if each.requires_grad and each.grad is not None}
     return found | {f"gradient of {name}": each.grad for name, each in leaves.items()}
 
@@ -126,29 +127,80 @@ def grpo(library, x, on_policy=False, sampled=False, count=None, **options):
     return loss(x.hidden, x.weight, x.ids, x.mask, x.advantages, x.bias, *others, x.sampler if sampled else None, count)
 
 
-def jsd(library, x, **options):
-    loss = library.LigerFusedLinearJSDLoss(compiled=False, **options)
+def jsd(library, x, name="JSD", **options):
+    loss = getattr(library, f"LigerFusedLinear{name}Loss")(compiled=False, **options)
     student, teacher = x.hidden.flatten(0, 1), x.ref_hidden.flatten(0, 1)
     return loss(student, x.weight, teacher, x.ref_weight, x.target.flatten(), x.bias, x.ref_bias)
 
 
-def _through(module, x):
+def _distributions(x, logs=(True, True)):
+    """The student's and the teacher's. The teacher is far from it in every entry, where a TVD's gradient turns."""
+    student = x.logits.flatten(0, 1).log_softmax(-1)
+    teacher = (student.detach() + x.tilt.to(student.dtype)).log_softmax(-1)
+    return [each if is_log else each.exp() for each, is_log in zip((student, teacher), logs, strict=True)]
+
+
+def kl(library, x, **options):
+    return library.LigerKLDIVLoss(**options)(*_distributions(x, (True, options.get("log_target", False))))
+
+
+def plain_jsd(library, x, **options):
+    return library.LigerJSD(**options)(*_distributions(x), x.target.flatten())
+
+
+def tvd(library, x, **options):
+    return library.LigerTVDLoss(**options)(*_distributions(x, (False, False)), x.target.flatten())
+
+
+def ce_tvd(library, x):
+    return library.LigerFusedCETVDLoss()(x.logits.flatten(0, 1), _distributions(x)[1], x.target.flatten())
+
+
+def linear_jsd(library, x, **options):
+    heads = x.hidden.flatten(0, 1), x.weight, x.ref_hidden.flatten(0, 1), x.ref_weight
+    return library.LigerFusedLinearJSD(**options)(*heads, x.target.flatten())
+
+
+def linear_kl(library, x, mass=1.0, **options):
+    target = mass * _distributions(x, (True, False))[1]
+    return library.LigerFusedLinearKLDivLoss(**options)(x.hidden.flatten(0, 1), x.weight, target, x.target.flatten())
+
+
+def scaled_ce(library, x):
+    given = x.hidden.flatten(0, 1), x.weight, x.target.flatten(), 0.7, -100, 1, True, x.ids[0, :3]
+    return library.LigerFusedLinearScaledCrossEntropyFunction.apply(*given)
+
+
+def vocab_parallel(library, x, **options):
+    return library.LigerVocabParallelCrossEntropy(**options)(x.logits, x.target)
+
+
+def _through(module, x, *more):
     """Call the module with weights that are cut from `x.weight`, so that they get a gradient there."""
-    weights, start = {}, 0
-    for name, each in sorted(module.named_parameters()):
-        weights[name] = x.weight.flatten()[start : start + each.numel()].view(each.shape).clone()
+    start = 0
+    for path, each in sorted(module.named_parameters()):
+        parent, _, name = path.rpartition(".")
+        delattr(module.get_submodule(parent), name)
+        setattr(module.get_submodule(parent), name, x.weight.flatten()[start:][: each.numel()].view_as(each).clone())
         start += each.numel()
-    return torch.func.functional_call(module, weights, (x.hidden.clone(),))
+    return module(x.hidden.clone(), *more)
 
 
 def norm(library, x, **options):
     return _through(library.LigerRMSNorm(HIDDEN, **options), x)
 
 
-def mlp(library, x, name):
-    return _through(
-        getattr(library, name)(SimpleNamespace(hidden_size=HIDDEN, intermediate_size=96, hidden_act="silu")), x
-    )
+def add_norm(library, x):
+    return _through(library.LigerFusedAddRMSNorm(HIDDEN, offset=1.0), x, x.q.flatten(2)[..., :HIDDEN].clone())
+
+
+def layer(library, x, name, sizes=()):
+    return _through(getattr(library, name)(*sizes), x)
+
+
+def mlp(library, x, name, activation="silu", **options):
+    config = SimpleNamespace(hidden_size=HIDDEN, intermediate_size=96, hidden_act=activation)
+    return _through(getattr(library, name)(config, **options), x)
 
 
 def rope(library, x, width=32, copies=2, rows=ROWS, **options):
@@ -156,6 +208,33 @@ def rope(library, x, width=32, copies=2, rows=ROWS, **options):
     return library.liger_rotary_pos_emb(x.q.clone().transpose(1, 2), x.k.clone().transpose(1, 2), cos, sin, **options)
 
 
+def vision_rope(library, x):
+    return library.liger_rotary_pos_emb_vision(x.q[0].clone(), x.k[0].clone(), x.cos[0], x.sin[0])
+
+
+def multimodal_rope(library, x):
+    cos, sin = (torch.stack([each, each.flip(0), each.flip(1)]) for each in (x.cos, x.sin))
+    q, k = (each.clone().transpose(1, 2) for each in (x.q, x.k))
+    return library.liger_multimodal_rotary_pos_emb(q, k, cos, sin, [3, 8, 5])
+
+
+def llama4_rope(library, x):
+    turns = torch.complex(
+        *(each[:1, :, :16].to(torch.promote_types(each.dtype, torch.float32)) for each in (x.cos, x.sin))
+    )
+    return library.liger_llama4_text_rotary_pos_emb(x.q.clone(), x.k.clone(), turns)
+
+
+def strided_rope(library, x):
+    return library.LigerStridedRopeFunction.apply(
+        x.q.transpose(0, 1), x.k.transpose(0, 1), x.cos[0, :, :8], x.sin[0, :, :8]
+    )
+
+
+# How many outputs have a gradient, where that is not only the first.
+DIFFERENTIABLE = {scaled_ce: 3} | dict.fromkeys(
+    (rope, vision_rope, multimodal_rope, llama4_rope, strided_rope, ce_tvd, add_norm), 2
+)
 EXTRAS = {
     "return_z_loss": True,
     "return_token_accuracy": True,
@@ -201,6 +280,26 @@ CASES = {
     "jsd_terms": (jsd, {"beta": 0.2, "temperature": 2.0, "weight_hard_loss": 0.01, "return_soft_hard_loss": True}),
     "jsd_forward": (jsd, {"beta": 0.0, "weight_hard_loss": 0.0}),
     "jsd_reverse": (jsd, {"beta": 1.0, "weight_hard_loss": 0.0, "return_soft_hard_loss": True}),
+    "cosine": (jsd, {"name": "CosineSimilarity", "weight_hard_loss": 0.01, "return_soft_hard_loss": True}),
+    "linear_jsd": (linear_jsd, {"jsd_beta": 0.3, "temperature": 2.0, "accum_dtype": torch.float32}),
+    "linear_kl": (linear_kl, {"temperature": 2.0, "accum_dtype": torch.float32}),
+    "linear_kl_unnormalised": (linear_kl, {"mass": 0.5, "reduction": "sum"}),
+    **{f"kl_{name}": (kl, {"reduction": name}) for name in ("batchmean", "mean", "none")},
+    "kl_of_logs": (kl, {"reduction": "sum", "log_target": True}),
+    **{f"plain_jsd_{beta}": (plain_jsd, {"beta": beta}) for beta in (0.0, 0.3, 1.0)},
+    **{f"tvd_{name}": (tvd, {"reduction": name}) for name in ("batchmean", "mean", "none")},
+    "ce_tvd": (ce_tvd, {}),
+    "scaled_ce": (scaled_ce, {}),
+    "vocab_parallel": (vocab_parallel, {}),
+    "vocab_parallel_megatron": (vocab_parallel, {"label_smoothing": 0.3, "label_smoothing_formula": "megatron"}),
+    "add_norm": (add_norm, {}),
+    "layer_norm": (layer, {"name": "LigerLayerNorm", "sizes": (HIDDEN, 0.1)}),
+    "group_norm": (layer, {"name": "LigerGroupNorm", "sizes": (LENGTH, 2, 0.1)}),
+    "softmax": (layer, {"name": "LigerSoftmax"}),
+    "relu_squared": (layer, {"name": "LigerReLUSquared"}),
+    "tiled_swiglu": (mlp, {"name": "LigerTiledSwiGLUMLP", "num_shards": 3}),
+    "tiled_geglu": (mlp, {"name": "LigerTiledGEGLUMLP", "activation": "gelu_new", "num_shards": 3}),
+    **{each.__name__: (each, {}) for each in (vision_rope, multimodal_rope, llama4_rope, strided_rope)},
     "norm": (norm, {}),
     "norm_gemma": (norm, {"offset": 1.0, "casting_mode": "gemma", "init_fn": "zeros", "eps": 0.1}),
     "norm_bare": (norm, {"elementwise_affine": False, "offset": 1.0}),

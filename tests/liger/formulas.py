@@ -192,7 +192,7 @@ class LigerRMSNorm(nn.RMSNorm):
 class LigerSwiGLUMLP(nn.Module):
     activation = nn.SiLU()
 
-    def __init__(self, config):
+    def __init__(self, config, num_shards=None):
         super().__init__()
         sizes = config.hidden_size, config.intermediate_size
         self.gate_proj, self.up_proj, self.down_proj = (
@@ -216,3 +216,124 @@ def liger_rotary_pos_emb(q, k, cos, sin, rotary_dim=None):
         return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], -1)
 
     return rotate(q), rotate(k)
+
+
+LigerTiledSwiGLUMLP, LigerTiledGEGLUMLP = LigerSwiGLUMLP, LigerGEGLUMLP
+LigerLayerNorm = nn.LayerNorm
+
+
+def LigerGroupNorm(channels, groups, eps):
+    return nn.GroupNorm(groups, channels, eps)
+
+
+def LigerSoftmax():
+    return nn.Softmax(-1)
+
+
+class LigerReLUSquared(nn.Module):
+    def forward(self, x):
+        return x * x * (x > 0)
+
+
+class LigerFusedAddRMSNorm(LigerRMSNorm):
+    def forward(self, x, residual):
+        return super().forward(x + residual), x + residual
+
+
+def liger_rotary_pos_emb_vision(q, k, cos, sin):
+    turned = liger_rotary_pos_emb(q.transpose(0, 1)[None], k.transpose(0, 1)[None], cos[None], sin[None])
+    return tuple(each[0].transpose(0, 1) for each in turned)
+
+
+def liger_multimodal_rotary_pos_emb(q, k, cos, sin, sections):
+    axes = [axis for axis, size in enumerate(sections) for _ in range(size)] * 2
+    tables = (torch.stack([each[axis, ..., at] for at, axis in enumerate(axes)], -1) for each in (cos, sin))
+    return liger_rotary_pos_emb(q, k, *tables)
+
+
+def liger_llama4_text_rotary_pos_emb(q, k, turns):
+    turned = (torch.complex(each[..., ::2], each[..., 1::2]) * turns[:, :, None] for each in (q, k))
+    return tuple(torch.view_as_real(each).flatten(3) for each in turned)
+
+
+def _strided_rope(q, k, cos, sin):
+    turned = liger_rotary_pos_emb(q.movedim(0, 2), k.movedim(0, 2), cos[None], sin[None], 2 * cos.shape[-1])
+    return tuple(each.movedim(2, 0) for each in turned)
+
+
+LigerStridedRopeFunction = SimpleNamespace(apply=_strided_rope)
+
+
+def _reduced(terms, labels, reduction):
+    kept = terms[labels != -100]
+    each = terms * (labels != -100)[:, None]
+    return {"none": each, "sum": kept.sum(), "mean": kept.mean(), "batchmean": kept.sum(1).mean()}[reduction]
+
+
+def LigerKLDIVLoss(reduction, log_target=False):
+    return lambda x, y: _reduced(F.kl_div(x, y, reduction="none", log_target=log_target), torch.ones(len(x)), reduction)
+
+
+def LigerJSD(beta):
+    def call(log_p, log_q, labels):
+        p, q = log_p.exp(), log_q.exp()
+        m = {0: p, 1: q}.get(beta, (1 - beta) * p + beta * q)
+        shares = {0: (0, 1), 1: (1, 0)}.get(beta, (1 - beta, beta))
+        return _reduced(shares[0] * p * (p / m).log() + shares[1] * q * (q / m).log(), labels, "batchmean")
+
+    return call
+
+
+def LigerTVDLoss(reduction):
+    return lambda p, q, labels: _reduced((p - q).abs() / 2, labels, reduction)
+
+
+def LigerFusedCETVDLoss():
+    return lambda ours, theirs, labels: (
+        F.cross_entropy(ours, labels, reduction="none"),
+        LigerTVDLoss("none")(ours.softmax(-1), theirs.softmax(-1), labels).sum(1),
+    )
+
+
+def LigerFusedLinearJSD(jsd_beta, temperature, accum_dtype):
+    def call(hidden, weight, their_hidden, their_weight, labels):
+        logits = hidden @ weight.T, their_hidden @ their_weight.T
+        return LigerJSD(jsd_beta)(*((each / temperature).log_softmax(-1) for each in logits), labels)
+
+    return call
+
+
+def LigerFusedLinearKLDivLoss(reduction="batchmean", temperature=1, accum_dtype=None):
+    def call(hidden, weight, target, labels):
+        return _reduced(target * (target / (hidden @ weight.T / temperature).softmax(-1)).log(), labels, reduction)
+
+    return call
+
+
+def LigerFusedLinearCosineSimilarityLoss(weight_hard_loss, **options):
+    def call(hidden, weight, their_hidden, their_weight, labels, bias, their_bias):
+        ours, theirs = hidden @ weight.T + bias, their_hidden @ their_weight.T + their_bias
+        cosines = (ours * theirs).sum(1) / ours.norm(dim=1) / theirs.norm(dim=1)
+        soft, hard = 0.5 * (1 - cosines[labels != -100]).mean(), F.cross_entropy(ours, labels)
+        return 0.5 * soft + weight_hard_loss * hard, soft, hard
+
+    return call
+
+
+def _scaled_cross_entropy(hidden, weight, labels, temperature, ignored, tiles, with_entropy, ids):
+    logits, kept = hidden @ weight.T / temperature, labels != ignored
+    entropy = torch.distributions.Categorical(logits=logits).entropy()
+    losses = F.cross_entropy(logits, labels, reduction="none")
+    return losses, entropy * kept, logits.log_softmax(-1)[:, ids] * kept[:, None]
+
+
+LigerFusedLinearScaledCrossEntropyFunction = SimpleNamespace(apply=_scaled_cross_entropy)
+
+
+def LigerVocabParallelCrossEntropy(label_smoothing=0.0, label_smoothing_formula="megatron"):
+    def call(logits, labels):
+        hot = F.one_hot(labels.clamp(min=0), logits.shape[-1]).double()
+        wanted = (1 - label_smoothing) * hot + label_smoothing * (1 - hot) / (logits.shape[-1] - 1)
+        return -(wanted * logits.log_softmax(-1)).sum(-1) * (labels != -100)
+
+    return call

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from logitless import liger
+from logitless.liger import base
 from logitless.ops.head import dispatch
 from tests.liger import cases, formulas
 
@@ -21,6 +22,34 @@ def test_outputs_and_gradients(case):
     assert got.keys() == want.keys() and any(name.startswith("gradient") for name in want)
     for name in want:
         assert cases.error(name, got[name], want[name]) < 2e-5, name
+
+
+@pytest.mark.parametrize("options", [{}, cases.SEQUENCE])
+def test_luspo_with_a_loss_for_each_token_leaves_out_the_padding(options):
+    got, want = (
+        cases.grpo(library, cases.inputs(dtype), loss_type="luspo", sampled=True, **options)[0]
+        for library, dtype in ((liger, torch.float32), (formulas, torch.float64))
+    )
+    assert got.item() == pytest.approx(want.item(), rel=2e-5)
+
+
+@pytest.mark.parametrize("case", ["cosine", "linear_kl", "ce_tvd"])
+def test_a_few_rows_at_a_time_give_the_same(case, monkeypatch):
+    want = cases.results(case, liger)
+    monkeypatch.setattr(base, "_ENTRIES_AT_ONCE", 7 * cases.VOCAB)
+    torch.testing.assert_close(cases.results(case, liger), want)
+
+
+@pytest.mark.parametrize("case", ["cosine", "linear_kl", "linear_jsd", "ce_tvd", "plain_jsd_0.3", "tvd_mean"])
+def test_without_a_target_the_loss_and_the_gradients_are_zero(case):
+    x, (call, options) = cases.inputs(), cases.CASES[case]
+    x.target.fill_(-100)
+    found = call(liger, x, **options)
+    loss = sum(each.sum() for each in (found if isinstance(found, tuple) else [found]))
+    gradients = [
+        each for each in torch.autograd.grad(loss, [x.weight, x.logits], allow_unused=True) if each is not None
+    ]
+    assert loss == 0 and gradients and not any(each.any() for each in gradients)
 
 
 def test_only_the_loss_has_a_gradient():
@@ -53,10 +82,18 @@ def test_a_class_weight_may_be_a_parameter_or_a_buffer(cls, name, wrap):
         cls(torch.nn.Parameter(x.class_weight))(*given)
 
 
-def test_a_loss_may_be_made_inside_a_compiled_function():
+@pytest.mark.parametrize(
+    "call",
+    [
+        cases.linear_ce,
+        cases.plain_jsd,
+        lambda library, x: library.LigerFusedLinearCrossEntropyFunction.apply(x.hidden, x.weight, x.target)[0],
+    ],
+)
+def test_a_loss_may_be_made_inside_a_compiled_function(call):
     x = cases.inputs()
-    compiled = torch.compile(lambda: cases.linear_ce(liger, x), fullgraph=True, backend="eager")
-    torch.testing.assert_close(compiled(), cases.linear_ce(liger, x))
+    compiled = torch.compile(lambda: call(liger, x), fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(), call(liger, x))
 
 
 def test_accum_dtype_widens_the_gradient_and_not_the_products(monkeypatch):
@@ -111,7 +148,14 @@ REFUSED = {
     "not 5 rows": lambda x: liger.LigerFusedLinearCPOLoss()(x.weight, x.hidden[:5], x.target[:5]),
     "ref_per_token_logps would be ignored": lambda x: cases.grpo(liger, x, use_ref_model=False),
     "delta would be ignored": lambda x: cases.grpo(liger, x, loss_type="cispo", delta=2.0),
-    "would train on padding": lambda x: cases.grpo(liger, x, loss_type="luspo"),
+    "label_smoothing must lie in": lambda x: liger.LigerFusedLinearDPOLoss(loss_type="exo_pair"),
+    "beta must be in": lambda x: cases.plain_jsd(liger, x, beta=1.5),
+    "target must have shape": lambda x: liger.liger_kl_div(x.logits, x.logits[0]),
+    "shift_labels must have shape": lambda x: liger.liger_tvd(x.logits, x.logits, x.target[0]),
+    "size_average": lambda x: liger.liger_cross_entropy(x.logits, x.target, size_average=False),
+    "not 'none'": lambda x: cases.linear_kl(liger, x, reduction="none"),
+    "label 520 at position": lambda x: liger.LigerVocabParallelCrossEntropy()(x.logits, x.ids * 0 + cases.VOCAB),
+    "does not divide half": lambda x: liger.liger_qwen2vl_mrope(x.q, x.k, x.cos[:3, None], x.sin[:3, None], [4, 4, 4]),
     "needs a max_completion_length": lambda x: cases.grpo(liger, x, loss_type="dr_grpo"),
     "not 'sequence'": lambda x: cases.grpo(liger, x, loss_type="sapo", **cases.SEQUENCE),
     "label -100 at position": bad_id,

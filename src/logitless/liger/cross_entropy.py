@@ -3,17 +3,15 @@
 Unlike the other losses they are not dataclasses, since a class weight may be a parameter or a buffer of the module.
 """
 
-import contextlib
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from logitless.kernels import hardware
+from logitless.liger.base import accumulating
 from logitless.losses.checks import check_choice
-from logitless.ops.backend import autocast_dtype
 from logitless.ops.checks import IGNORE_INDEX
 from logitless.ops.head import checks
 from logitless.ops.head.dispatch import project
@@ -50,7 +48,6 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
         return_predicted_tokens: bool = False,
     ) -> None:
         super().__init__()
-        check_choice("accum_dtype", accum_dtype, (None, torch.float32))
         self.ce_weight, self.ignore_index, self.reduction = ce_weight, ignore_index, reduction
         self.lse_square_scale, self.label_smoothing, self.softcap = lse_square_scale, label_smoothing, softcap
         self.return_z_loss, self.return_token_accuracy = return_z_loss, return_token_accuracy
@@ -61,60 +58,9 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
         self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
     ) -> Tensor | CrossEntropyOutput:
         checks.check_direct_call(_input, lin_weight, target)
-        context: Any = contextlib.nullcontext()
-        if self.accum_dtype is not None and _gets_16bit_gradient(lin_weight):
-            # An fp32 weight gets its gradient accumulated in fp32. Autocast keeps the matmuls in 16 bits.
-            if autocast_dtype(_input.device) is None:
-                context = torch.autocast(_input.device.type, lin_weight.dtype, cache_enabled=False)
-            lin_weight = lin_weight.float()
-        with context:
-            head = Head(_input, lin_weight, bias, softcap=self.softcap)
+        with accumulating(lin_weight, self.accum_dtype) as weight:
+            head = Head(_input, weight, bias, softcap=self.softcap)
             return _plain_if_alone(_evaluate(self, head, target, self.ce_weight, self.use_token_scaling))
-
-
-class LigerFusedLinearCrossEntropyFunction:
-    """Only `apply` is offered: the autograd node is the fused head's."""
-
-    @staticmethod
-    def apply(
-        _input: Tensor,
-        weight: Tensor,
-        target: Tensor,
-        bias: Tensor | None = None,
-        ce_weight: Tensor | None = None,
-        ignore_index: int = IGNORE_INDEX,
-        lse_square_scale: float = 0.0,
-        label_smoothing: float = 0.0,
-        reduction: str = "mean",
-        softcap: float | None = None,
-        return_z_loss: bool = False,
-        accum_dtype: torch.dtype | None = None,
-        use_token_scaling: bool = False,
-        return_token_accuracy: bool = False,
-        return_predicted_tokens: bool = False,
-        ce_impl: None = None,
-        ce_mode: None = None,
-        chunk_mem_const: int = 1,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-        """The fields of `CrossEntropyOutput`, in order."""
-        check_choice("ce_impl", ce_impl, (None,))
-        check_choice("ce_mode", ce_mode, (None,))
-        loss = LigerFusedLinearCrossEntropyLoss(
-            ce_weight,
-            ignore_index,
-            lse_square_scale,
-            label_smoothing,
-            reduction,
-            softcap,
-            return_z_loss,
-            accum_dtype,
-            use_token_scaling,
-            return_token_accuracy,
-            return_predicted_tokens,
-        )
-        found = loss(weight, _input, target, bias)
-        found = CrossEntropyOutput(found) if isinstance(found, Tensor) else found
-        return found.loss, found.z_loss, found.token_accuracy, found.predicted_tokens
 
 
 class LigerCrossEntropyLoss(nn.Module):
@@ -202,7 +148,3 @@ def _add_statistics(
 def _plain_if_alone(found: CrossEntropyOutput) -> Tensor | CrossEntropyOutput:
     alone = found.z_loss is None and found.token_accuracy is None and found.predicted_tokens is None
     return found.loss if alone else found
-
-
-def _gets_16bit_gradient(weight: Tensor) -> bool:
-    return weight.dtype in (torch.bfloat16, torch.float16) and weight.requires_grad and torch.is_grad_enabled()

@@ -147,11 +147,6 @@ class LigerFusedLinearGRPOLoss(Loss):
         if self.loss_type in ("grpo", "sapo"):
             return row_means(losses, mask).mean()
         if self.loss_type == "luspo":
-            if losses.shape[1] > 1:
-                raise ValueError(
-                    "loss_type='luspo' needs one loss for each row, or Liger's would train on padding: "
-                    "importance_sampling_level='sequence', beta=0, and no vllm_is_ratio for each token"
-                )
             return token_mean(losses, mask, len(mask))
         if self.loss_type == "dr_grpo":
             assert self.max_completion_length is not None

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from logitless import losses
 from logitless.liger.base import Loss, require_unused
-from logitless.losses.checks import check_choice
+from logitless.losses.checks import check_choice, check_number
 from logitless.losses.orpo import log_odds
 from logitless.losses.sequences import chosen_nll, lengths, pairs
 from logitless.ops.checks import IGNORE_INDEX
@@ -87,6 +87,7 @@ class LigerFusedLinearDPOLoss(Loss):
         check_choice("discopop_tau", self.discopop_tau, (0.05,))
         if self.label_smoothing and self.loss_type not in ("robust", "exo_pair"):
             raise ValueError(f"loss_type={self.loss_type!r} would ignore label_smoothing={self.label_smoothing!r}")
+        check_number("label_smoothing", self.label_smoothing, positive=self.loss_type == "exo_pair", below=0.5)
 
     def forward(
         self,

@@ -42,7 +42,7 @@ def _softmax(row_ptr, bias_ptr, columns, inside, shift, log_total, scale, cap):
 
 
 @triton.jit
-def _weighted(p, value):
+def weighted(p, value):
     """Return `p * value`, and 0 where `p` is, even against an infinity."""
     return tl.where(p == 0, 0.0, p * value)
 
@@ -84,11 +84,11 @@ def _divergence_rows(
             )
             log_m = _log_mixture(p, log_p, q, log_q, beta, KIND)
             if KIND != "forward":
-                ours += _weighted(p, log_p - log_m)
+                ours += weighted(p, log_p - log_m)
             if KIND != "reverse":
-                theirs += _weighted(q, log_q - log_m)
+                theirs += weighted(q, log_q - log_m)
             if entropy_ptr is not None:
-                entropy -= _weighted(p, log_p)
+                entropy -= weighted(p, log_p)
         student_kl = tl.sum(ours)
         tl.store(shift_ptr + row, shift)
         tl.store(log_total_ptr + row, log_total)
@@ -115,7 +115,7 @@ def _divergence_rows(
             if KIND == "forward":
                 dz = p - q
             else:
-                dz = share * _weighted(p, log_p - _log_mixture(p, log_p, q, log_q, beta, KIND) - student_kl)
+                dz = share * weighted(p, log_p - _log_mixture(p, log_p, q, log_q, beta, KIND) - student_kl)
             tl.store(out_ptr + row * out_stride + columns, times_slope(weight * dz, z, scale, cap), inside)
 
 

@@ -70,15 +70,15 @@ def divergence_rows(
         log_q = _log_softmax(their_z, known.teacher_shift, known.teacher_log_total, compute_stats)
         log_m = _log_mixture(log_p, log_q, beta)
         if compute_stats:
-            known.student_kl.copy_(_weighted(log_p, log_p - log_m).sum(1))
-            known.teacher_kl.copy_(_weighted(log_q, log_q - log_m).sum(1))
+            known.student_kl.copy_(weighted(log_p, log_p - log_m).sum(1))
+            known.teacher_kl.copy_(weighted(log_q, log_q - log_m).sum(1))
             if known.entropy is not None:
-                known.entropy.copy_(-_weighted(log_p, log_p).sum(1))
+                known.entropy.copy_(-weighted(log_p, log_p).sum(1))
         if weight is not None and out is not None:
             if beta == 0:
                 dz = log_p.exp() - log_q.exp()
             else:
-                dz = _weighted(log_p, log_p - log_m - known.student_kl[:, None]) * (1 if beta == 1 else 1 - beta)
+                dz = weighted(log_p, log_p - log_m - known.student_kl[:, None]) * (1 if beta == 1 else 1 - beta)
             out[part] = torch_rows.times_slope(dz.mul_(weight[part, None]), z, epilogues[0])
 
 
@@ -95,6 +95,7 @@ def _log_mixture(log_p: Tensor, log_q: Tensor, beta: float) -> Tensor:
     return torch.logaddexp(log_p + math.log1p(-beta), log_q + math.log(beta))
 
 
-def _weighted(log_p: Tensor, value: Tensor) -> Tensor:
+def weighted(log_p: Tensor, value: Tensor) -> Tensor:
+    """Return `exp(log_p) * value`, and 0 where the first is, even against an infinity."""
     p = log_p.exp()
     return (p * value).masked_fill_(p == 0, 0)
