@@ -16,6 +16,7 @@ from logitless.hf import peft
 from logitless.hf.errors import Hooked, Unsupported
 from logitless.hf.hooks import Trust, require_unhooked
 from logitless.hf.layers import weights
+from logitless.hf.layers.casts import cast_factor
 from logitless.hf.layers.dropout import draw_for, find_rate
 from logitless.hf.layers.swap import SWAP, Swap, lasting_reason
 from logitless.hf.snapshot import Snapshot
@@ -25,7 +26,8 @@ from logitless.ops.layers.saving import VersionGuard
 
 _CAST_BY_AUTOCAST = {torch.float32, torch.bfloat16, torch.float16}
 _PLAIN = Tensor, nn.Parameter
-Cast = Callable[[Any], Any]
+Cast = Callable[..., Any]
+"""Maps a tensor to the dtype of the op. A LoRA factor's comes with its module."""
 
 
 class Source(NamedTuple):
@@ -107,13 +109,15 @@ def _read(sources: Sequence[Source], x: Tensor) -> Joined:
     autocast = autocast_dtype(x.device) if x.dtype in _CAST_BY_AUTOCAST else None
     dtype = autocast or x.dtype
 
-    def cast(tensor: Any) -> Any:
+    def cast(tensor: Any, factor: nn.Module | None = None) -> Any:
         if type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
             raise Unsupported(f"a weight is a {type(tensor).__name__}, not a plain tensor")
         if tensor.dtype is dtype:
             return tensor
         if autocast is None or tensor.dtype not in _CAST_BY_AUTOCAST:
             raise Unsupported("its weights differ in dtype from the input", "autocast, as with bf16=True, is faster")
+        if factor is not None and type(tensor) is nn.Parameter:
+            return cast_factor(factor, tensor, dtype)
         return tensor.to(dtype=dtype)
 
     projections = [read_projection(source, cast) for source in sources]
@@ -140,5 +144,5 @@ def read_projection(source: Source, cast: Cast) -> Projection:
     if source.lora is None:
         return Projection(weight, bias)
     a, b, layer, name, p = source.lora
-    factors = cast(stored(a, "weight")), cast(stored(b, "weight")), peft.scale(layer, name)
+    factors = cast(stored(a, "weight"), a), cast(stored(b, "weight"), b), peft.scale(layer, name)
     return Projection(weight, bias, Lora(*factors, draw_for(factors[0], p) if p else None))

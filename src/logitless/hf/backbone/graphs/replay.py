@@ -22,8 +22,10 @@ from logitless.hf.backbone.graphs.rehearsal import Unrecordable
 from logitless.hf.backbone.probe import Recipe
 from logitless.hf.backbone.unpad import find_recipe, require_same_keys, send_to_backbone, unpad
 from logitless.hf.backbone.watching import Layout
+from logitless.hf.context import local
 from logitless.hf.errors import Unsupported
 from logitless.hf.head.call import Call
+from logitless.hf.layers.casts import JointCast
 from logitless.hf.report import Report
 from logitless.hf.snapshot import Memo, Snapshot
 from logitless.hf.state import State
@@ -38,6 +40,8 @@ _PER_POSITION = ("input_ids", "position_ids", "attention_mask")
 
 def plan_backbone(model: Any, state: State, call: Call, inputs: dict[str, Any]) -> None:
     """Add to a fused call's `inputs` what has its backbone replayed, or else unpadded, where that is exact."""
+    if not torch.compiler.is_compiling() and not modules.is_replica(model):
+        call.casts = JointCast(model, state.memo)
     if state.options.graphs and call.modules and not torch.compiler.is_compiling():
         graphs = state.graphs = state.graphs or Graphs(state.report)
         try:
@@ -292,6 +296,7 @@ def _decode(job: _Job, keywords: dict[str, Any], outputs: set[type], table: Tens
         return embeds[None].clone()
 
     assert job.mode.weights is not None
+    local.call.casts.restart()
     ids, positions, attend = buckets.read_table(job.bucket, table, job.recipe.formulas)
     mask = torch.empty(flat.NO_MASK, dtype=torch.bool, device=table.device)
     inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": mask, "use_cache": False, ATTEND: attend}
