@@ -5,6 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 
+class MlpTiles:
+    """What a recomputed layer asks of its joined MLP, and what that answers."""
+
+    def __init__(self, tokens: int | None) -> None:
+        self.tokens = tokens
+        self.whole_bytes, self.was_tiled = 0, False
+        """The size of gate and up for all the tokens."""
+
+
 class _Local(threading.local):
     def __init__(self) -> None:
         self.call: Any = None
@@ -14,6 +23,9 @@ class _Local(threading.local):
         self.is_probing = False
         self.attention: Any = None
         """The `Swap` of the attention layer that is running."""
+        self.memory: Any = None
+        """The planned call that is `Running`."""
+        self.tiles: MlpTiles | None = None
 
 
 local = _Local()

@@ -1,6 +1,7 @@
 """The wrapper around a patched model's own forward: it sees the labels, and sets up the call."""
 
 import copy
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from logitless.compat.modules import is_replica
 from logitless.hf import binding, peft
 from logitless.hf.backbone.graphs.replay import plan_backbone
+from logitless.hf.backbone.memory.calls import within_budget
 from logitless.hf.context import during, local
 from logitless.hf.errors import UnsupportedModelError
 from logitless.hf.head.call import Call, Request, next_tokens
@@ -20,7 +22,7 @@ from logitless.hf.head.probe import call_kind
 from logitless.hf.head.transform import WAY_OUT, LogitTransform
 from logitless.hf.layers.kinds import swap_layers
 from logitless.hf.report import Report
-from logitless.hf.state import STATE, State
+from logitless.hf.state import STATE, State, state_of
 from logitless.ops.checks import IGNORE_INDEX
 from logitless.ops.head.labels import Targets
 from logitless.ops.head.objective import LossOptions
@@ -106,9 +108,12 @@ forward.on_replica = _on_replica  # type: ignore[attr-defined]
 
 
 def _run(model: Any, call: Call | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if local.call is None and call is None:
-        return binding.call_inner(model, *args, **kwargs)
-    return during(call, binding.call_inner, model, *args, **kwargs)
+    run = (
+        binding.call_inner
+        if local.call is None and call is None
+        else functools.partial(during, call, binding.call_inner)
+    )
+    return within_budget(model, state_of(model), call, run, args, kwargs)
 
 
 def _asks_for_tuple(model: Any, inputs: dict[str, Any]) -> bool:

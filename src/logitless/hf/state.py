@@ -39,6 +39,8 @@ class State:
         """Those that the model had when its layers were swapped."""
         self.graphs: Any = None
         """The model's `Graphs`, from the first call that may use them."""
+        self.memory: Any = None
+        """The model's `Memory`, from the first call that is planned."""
         self.keep_logits = False
         """Set on nn.DataParallel's replicas, whose threads cannot see the caller's wish."""
         self.logits_were_asked_for = False
@@ -86,6 +88,10 @@ def _examine_while_tracing(key: str, kind: tuple[Any, ...]) -> tuple[Any, ...]:
     if not add_guard(lambda: key in _STATES and _examine(_STATES[key], CallKind(*kind)) == verdict, "logitless' head"):
         verdict = verdict.refused("this torch cannot check the head before each compiled call")
     return verdict.unsupported_reason, verdict.transform and tuple(verdict.transform), *verdict[2:]
+
+
+def state_by_key(key: str) -> State:
+    return _STATES[key]
 
 
 def state_of(model: nn.Module) -> State:

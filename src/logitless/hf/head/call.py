@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from logitless.compat import autograd
+from logitless.hf.context import local
 from logitless.hf.head.transform import LogitTransform
 from logitless.hf.report import Report
 from logitless.ops.head.dispatch import Result, project
@@ -28,8 +29,16 @@ class Request:
 
     def answer(self, head: Head, targets: Targets, placeholder: torch.Tensor, fp8: bool) -> Result:
         divisor = self.divisor.to(placeholder.device).reshape(()) if torch.is_tensor(self.divisor) else self.divisor
+        scratch = None if torch.compiler.is_compiling() or local.memory is None else local.memory.step.head_scratch
         return project(
-            head, targets, self.options, divisor=divisor, outputs=self.outputs, placeholder=placeholder, fp8=fp8
+            head,
+            targets,
+            self.options,
+            divisor=divisor,
+            outputs=self.outputs,
+            placeholder=placeholder,
+            scratch_bytes=scratch,
+            fp8=fp8,
         )
 
 

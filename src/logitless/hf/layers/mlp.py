@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from logitless.compat.autograd import version
 from logitless.compat.modules import children, own_tensors
 from logitless.hf import peft, probing
+from logitless.hf.context import local
 from logitless.hf.errors import Unsupported
 from logitless.hf.hooks import Trust, origin, require_stock_linear, require_unhooked
 from logitless.hf.layers import projections
@@ -23,6 +24,7 @@ from logitless.hf.stubs import call_stub, holds_weights, require_one_input, stub
 from logitless.ops.backend import autocast_dtype
 from logitless.ops.layers.glu import ACTIVATIONS, formula, gated
 from logitless.ops.layers.mlp import mlp
+from logitless.ops.layers.mlp_tiles import mlp_in_tiles
 from logitless.ops.layers.saving import recomputing
 
 KINDS = ("swiglu", "geglu")
@@ -58,8 +60,19 @@ def run(swap: Swap, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return _call_one_by_one(swap, modules, gating, x)
     for layer in layers:
         layer.__dict__[SWAP].count()  # A LoRA layer, whose work is done here.
-    y = mlp(joined.x, joined.projections, gating.activation, joined.guard)
+    y = _run_joined(joined, gating.activation)
     return y if joined.dtype is None else y.to(joined.dtype)
+
+
+def _run_joined(joined: projections.Joined, activation: str) -> Tensor:
+    x, tiles = joined.x, local.tiles
+    if tiles is not None:
+        tokens = x.shape[:-1].numel()
+        tiles.whole_bytes = tokens * sum(each.weight.outputs for each in joined.projections[:-1]) * x.element_size()
+        tiles.was_tiled = tiles.tokens is not None and tokens > tiles.tokens
+        if tiles.tokens is not None and tiles.was_tiled:
+            return mlp_in_tiles(x, joined.projections, activation, joined.guard, tiles.tokens)
+    return mlp(x, joined.projections, activation, joined.guard)
 
 
 def _projections(module: nn.Module) -> dict[str, Any]:

@@ -1,0 +1,99 @@
+"""Running decoder layers as a plan says, through the function with which transformers checkpoints each of them.
+
+That function and its switch are ours only for the length of one forward. So the model's own settings stay as the user
+and the trainer leave them, for `generate`, for saving and after `unpatch`.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from logitless.compat.autograd import version
+from logitless.compat.modules import CHECKPOINT_FUNCTION
+from logitless.hf.backbone.memory.measure import Tally
+from logitless.hf.backbone.memory.offload import Offloaded, saving_as
+from logitless.hf.context import MlpTiles, local
+
+SWITCH = "gradient_checkpointing"
+RunLayer = Callable[[int, Callable[..., Any], Tensor, tuple[Any, ...]], Any]
+"""Takes a layer's index, its forward, its hidden states and its other positional arguments."""
+
+
+class Takeover:
+    """A context in which `run` takes this thread's calls of `layers`."""
+
+    def __init__(self, layers: list[nn.Module], run: RunLayer) -> None:
+        self._states, self._run, self._thread = list(map(vars, layers)), run, threading.get_ident()
+
+    def __enter__(self) -> None:
+        self._before = [(state.get(SWITCH), state.get(CHECKPOINT_FUNCTION)) for state in self._states]
+        for index, state in enumerate(self._states):
+            state[SWITCH], state[CHECKPOINT_FUNCTION] = True, functools.partial(self._call, index)
+
+    def __exit__(self, *_: Any) -> None:
+        for state, (switch, function) in zip(self._states, self._before, strict=True):
+            state[SWITCH], state[CHECKPOINT_FUNCTION] = switch, function
+            if switch is None:
+                del state[SWITCH]
+            if function is None:
+                del state[CHECKPOINT_FUNCTION]
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
+
+    def _call(self, index: int, forward: Any, *args: Any) -> Any:
+        if not args and isinstance(hidden := keywords_of(forward).get("hidden_states"), Tensor):
+            others = {name: each for name, each in forward.keywords.items() if name != "hidden_states"}
+            forward, args = functools.partial(_by_name, forward.func, forward.args, **others), (hidden,)
+        if args and type(args[0]) is Tensor and args[0].numel() and threading.get_ident() == self._thread:
+            return self._run(index, forward, args[0], args[1:])
+        switch, function = self._before[index]
+        return function(forward, *args) if switch and function else forward(*args)
+
+
+def keywords_of(forward: Any) -> dict[str, Any]:
+    return getattr(forward, "keywords", {})
+
+
+def _by_name(forward: Callable[..., Any], args: tuple[Any, ...], hidden: Tensor, /, **kwargs: Any) -> Any:
+    return forward(*args, hidden_states=hidden, **kwargs)
+
+
+def recomputed(
+    forward: Any, args: tuple[Any, ...], tiles: MlpTiles, tally: Tally | None = None, draws: bool = True
+) -> Any:
+    """Checkpoint a layer's call. `tally` counts what its first pass saves."""
+    first_pass = [] if tally is None else [tally.counting]
+
+    def run(*args: Any) -> Any:
+        outer, local.tiles = local.tiles, tiles
+        try:
+            with first_pass.pop()() if first_pass else contextlib.nullcontext():
+                return forward(*args)
+        finally:
+            local.tiles = outer
+
+    return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=draws)
+
+
+@contextlib.contextmanager
+def offloading(hidden: Tensor, offloaded: Offloaded, wait_for: Callable[[Any], None]) -> Iterator[None]:
+    """Have the checkpoint within save `offloaded` in place of `hidden`."""
+    before = version(hidden)
+    try:
+        with saving_as(hidden, offloaded):
+            yield
+    finally:
+        wait_for(offloaded.copied)
+    if version(hidden) != before:  # Autograd leaves this check to the hooks.
+        raise RuntimeError("logitless: a decoder layer changes its input in place, and so cannot be recomputed")

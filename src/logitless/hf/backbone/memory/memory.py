@@ -1,0 +1,104 @@
+"""What the planning of one model's calls carries from one call to the next."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from logitless.hf.backbone.memory import sizes
+from logitless.hf.backbone.memory.card import Card
+from logitless.hf.backbone.memory.examine import Examined
+from logitless.hf.backbone.memory.offload import HostBlocks
+from logitless.hf.backbone.memory.planner import Action, Plan, peak
+from logitless.hf.backbone.memory.report import MemoryReport
+from logitless.hf.backbone.memory.room import Room
+from logitless.hf.backbone.memory.sizes import CallShape, LayerShape, Sample
+from logitless.hf.report import Report
+from logitless.ops.backend import autocast_dtype
+
+FIRST_FORWARDS = 4
+"""How many forwards a loop may make before its backward pass, as long as it has not shown how many it does make."""
+_GATHERED_LAYERS = 3
+"""FSDP holds a layer's whole weights, the next one's, and gradients that wait to be reduced."""
+
+
+class Memory:
+    def __init__(self, stack: Examined, whole_report: Report) -> None:
+        assert whole_report.memory is not None
+        self.stack, self._whole_report = stack, whole_report
+        self.report: MemoryReport = whole_report.memory
+        self.budget, self.lock = self.report.budget, threading.RLock()
+        self.card = Card(stack.device)
+        self.host = HostBlocks(self.card, whole_report.note)
+        self._waiting: weakref.WeakSet[Callable[..., None]] = weakref.WeakSet()
+        """A hook in the graph of each forward that has not had its backward pass."""
+        self._most_waiting = 0
+        self._kept_peaks = functools.lru_cache(maxsize=256)(self._compute_kept_peaks)
+
+    def follow(self, stack: Examined) -> None:
+        if stack is not self.stack:
+            self.stack = stack
+            self._kept_peaks.cache_clear()
+
+    def shape_of(self, hidden: Tensor, head: str, positions: tuple[int, ...] | None) -> CallShape:
+        tokens, autocast, trained = hidden.shape[:-1].numel(), autocast_dtype(hidden.device), self.stack.trained
+        count, width = positions or (tokens, hidden.shape[-2])
+        item = (autocast or hidden.dtype).itemsize
+        has_gradients = bool(trained) and trained[0].grad is not None and trained[-1].grad is not None
+        return CallShape(
+            tokens, max(count, tokens), width, hidden.element_size(), item, bool(autocast), head, has_gradients
+        )
+
+    def room(self, counted: int = 0) -> Room:
+        """`counted` are allocated bytes that the plan will count itself."""
+        capacity = self.card.capacity()
+        held = self.card.allocated() - counted + self._whole_report.graph_bytes
+        held += _GATHERED_LAYERS * self.stack.gathered_bytes
+        return Room(capacity if isinstance(self.budget, str) else min(self.budget, capacity), held)
+
+    def expected(self, call: CallShape) -> dict[LayerShape, Sample]:
+        found = {kind: self._sample(kind, call) for kind in self.stack.kinds}
+        return {kind: sizes.scaled(each, call.tokens) for kind, each in found.items() if each is not None}
+
+    def at_most(self, call: CallShape) -> dict[LayerShape, Sample]:
+        return {kind: sizes.at_most(kind, call, self._sample(kind, call)) for kind in self.stack.kinds}
+
+    def learn(self, kind: LayerShape, call: CallShape, sample: Sample) -> None:
+        self.stack.samples[kind, call.stream, call.item] = sample
+        self._kept_peaks.cache_clear()
+
+    def _sample(self, kind: LayerShape, call: CallShape) -> Sample | None:
+        return self.stack.samples.get((kind, call.stream, call.item))
+
+    def surely_fits(self, call: CallShape, forwards: int, room: int) -> bool:
+        """Tell whether the call can keep everything without being measured."""
+        return forwards * self._kept_peaks(call)[1] <= room
+
+    def kept_peak(self, call: CallShape) -> int:
+        return self._kept_peaks(call)[0]
+
+    def _compute_kept_peaks(self, call: CallShape) -> list[int]:
+        """Return the expected and the highest peak of a call that keeps everything."""
+        plan = Plan((Action.KEEP,) * len(self.stack.layers))
+        return [peak(self.stack.sizes(call, saved), plan) for saved in (self.expected(call), self.at_most(call))]
+
+    def forwards_to_come(self) -> tuple[int, bool]:
+        """Return how many forwards, from this one on, share the memory that is free, and whether that is a guess."""
+        waiting = len(self._waiting)
+        if waiting < self._most_waiting:
+            return self._most_waiting - waiting, False
+        return FIRST_FORWARDS, True
+
+    def wait_for_backward(self, node: Any) -> None:
+        """Count a forward as waiting until its autograd `node` runs or is dropped."""
+
+        def arrived(_: Any) -> None:
+            self._most_waiting = max(self._most_waiting, len(self._waiting))
+            self._waiting.discard(itself())
+
+        itself: Any = weakref.ref(arrived)
+        self._waiting.add(arrived)
+        node.register_prehook(arrived)

@@ -1,0 +1,71 @@
+"""The plan for a size that is recorded as CUDA graphs. It is made once, and only keeps or recomputes.
+
+The graphs' pool and the eager code beside it cannot use each other's memory, so the pool gets half of what is free.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from logitless.hf.backbone.graphs.buckets import TooLarge
+from logitless.hf.backbone.memory import layers
+from logitless.hf.backbone.memory.memory import Memory
+from logitless.hf.backbone.memory.planner import TILINGS, Action, Plan, choose, peak
+from logitless.hf.context import MlpTiles, local
+
+FILLED_SHARE = 3 / 4
+"""Of the pool's allowance. The rest goes to gaps, and to the buffers of the graphs' results."""
+_ADAM_BYTES = 8
+Decoder = Callable[..., Tensor]
+
+
+class Recorded:
+    def __init__(self, memory: Memory, graph_bytes: int) -> None:
+        self._memory = memory
+        self._plan: Plan | None = None
+        self._draws: bool | None = None
+        # The first call of a kind is eager, but with accumulation the optimizer may still have made no state.
+        to_come = sum(each.numel() * _ADAM_BYTES + each.nbytes for each in memory.stack.trained)
+        self.allowance = (memory.room(graph_bytes).plannable - to_come) // 2
+        """The most that the pool may reserve."""
+
+    def decode(self, decoder: Decoder, *args: Any) -> Tensor:
+        """Run one of a recording's passes. The first is eager, and shows whether checkpoints need the generator."""
+        card = self._memory.card
+        before = card.random_state() if self._draws is None else None
+        with layers.Takeover(self._memory.stack.layers, self._run_layer):
+            output = decoder(*args)
+        if before is not None:  # Older versions of torch cannot save the generator during a capture.
+            self._draws = card.random_state() != before
+        return output
+
+    def _run_layer(self, index: int, forward: Any, hidden: Tensor, others: tuple[Any, ...]) -> Any:
+        self._plan = self._plan or self._choose(hidden)
+        if self._plan.actions[index] is Action.KEEP:
+            return forward(hidden, *others)
+        return layers.recomputed(forward, (hidden, *others), MlpTiles(None), draws=self._draws is not False)
+
+    def _choose(self, hidden: Tensor) -> Plan:
+        memory, room = self._memory, int(self.allowance * FILLED_SHARE)
+        call = memory.shape_of(hidden, "fused", None)._replace(has_gradients=False)
+        found = memory.stack.sizes(call, memory.at_most(call))
+        found = found._replace(head=(0,) * len(TILINGS), after_head=0, embedding=0)  # Those stay outside the graphs.
+        plan = choose(found, room, 0, (Action.KEEP,) * len(found.layers))
+        if plan.tiling or peak(found, plan) > room:
+            raise TooLarge("the graphs would take too much of the memory budget")
+        return plan
+
+
+@contextlib.contextmanager
+def planned_recording(decoder: Decoder, pool: Any) -> Iterator[Decoder]:
+    """Yield the decoder under its own plan, if the call is planned. Between passes the layers are as they were."""
+    pool.allowance = None
+    if (running := local.memory) is None:
+        yield decoder
+        return
+    recorded = Recorded(running.step.memory, pool.bytes)
+    pool.allowance = recorded.allowance
+    with running.takeover.suspended():
+        yield lambda *args: recorded.decode(decoder, *args)

@@ -1,0 +1,168 @@
+"""Which plan a call gets from its budget, and which calls get none."""
+
+import pytest
+import torch
+
+import logitless
+from logitless.hf.backbone.graphs import buckets, replay
+from logitless.hf.backbone.memory import examine, memory, room, step
+from logitless.hf.backbone.memory.card import Card
+from logitless.hf.backbone.memory.planner import Plan, peak
+from logitless.hf.backbone.memory.room import MemoryBudgetError
+from logitless.hf.state import state_of
+from tests.hf import tiny
+from tests.hf.backbone.graphs.stand_in import CpuPool
+from tests.hf.backbone.graphs.steps import DEVICE, checkpointed, lora, rows
+from tests.hf.backbone.memory.stand_in import R, force
+from tests.hf.backbone.memory.test_plans import count_passes, dense, twins
+
+WIDE = {"intermediate_size": 512, "num_hidden_layers": 8}
+
+
+@pytest.fixture
+def leave(monkeypatch):
+    """Return a function that sets how many bytes are free to plan with."""
+    monkeypatch.setattr(room, "SPARE_BYTES", 0)
+    monkeypatch.setattr(room, "SPARE_SHARE", 0)
+    monkeypatch.setattr(room, "_STEP", 1)
+    return lambda free: monkeypatch.setattr(memory.Memory, "room", lambda *_: room.Room(free, 0))
+
+
+def recomputed_in(report, run):
+    before = report.memory.layers_recomputed
+    run()
+    return report.memory.layers_recomputed - before
+
+
+def test_with_room_nothing_is_recomputed_even_if_the_model_is_checkpointed():
+    stock, patched, report = twins(checkpointed)
+    passes = count_passes(patched)
+    tiny.assert_same_step(stock, patched, dense())
+    assert passes == [1, 1, 1] and "auto: recomputed 0% of the layers' work" in str(report)
+
+
+def test_less_room_recomputes_more_and_a_second_forward_gets_its_share(leave):
+    stock, patched, report = twins(lora, **WIDE)
+    inputs, counts = tiny.batch(rows=8, length=32, device=DEVICE), []
+    leave(9_000_000)
+    assert recomputed_in(report, lambda: tiny.step(patched, inputs)) >= 6, "a first forward may not be the only one"
+    for free in (40_000_000, 9_000_000, 6_000_000, 3_000_000):
+        leave(free)
+        counts.append(recomputed_in(report, lambda: tiny.assert_same_step(stock, patched, inputs)))
+        assert f"for a peak of {report.memory.last_plan.split()[-2]} MiB" in str(report)
+    assert 0 == counts[0] < counts[1] < counts[2] < counts[3] and not report.memory.layers_offloaded
+    leave(9_000_000)
+    (patched(**inputs).loss + patched(**inputs).loss).backward()
+    assert recomputed_in(report, lambda: patched(**inputs)) > counts[1]
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_layer_s_measure_is_what_the_next_one_keeps(monkeypatch, attention):
+    force(monkeypatch, R, R, R)
+    _, patched, _ = twins(attn_implementation=attention)
+    tiny.step(patched, dense())
+    (sample,) = state_of(patched).memory.stack.samples.values()
+    logitless.patch(patched)
+    totals = []
+    for count in (2, 3):
+        patched.config.num_hidden_layers, saved = count, []
+        with torch.autograd.graph.saved_tensors_hooks(lambda each, into=saved: into.append(each), lambda each: each):
+            patched.model(dense()["input_ids"])
+        weights = {each.untyped_storage().data_ptr() for each in patched.parameters()}
+        sizes = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in saved}
+        totals.append(sum(size for address, size in sizes.items() if address not in weights))
+    assert sample.kept == totals[1] - totals[0] and sample.mlp == 2 * 48 * 4 * tiny.BATCH * tiny.LENGTH
+
+
+def test_a_call_that_cannot_fit_is_refused_before_any_layer_and_auto_tries_a_doubtful_one(leave, monkeypatch):
+    monkeypatch.setattr(step, "host_room", lambda _: 0)
+    stock, patched, report = twins(lora, memory="1GiB", **WIDE)
+    tiny.step(patched, dense())
+    found = state_of(patched.base_model.model).memory
+    least = peak(
+        found.stack.sizes(found.shape_of(torch.empty(2, 12, 32), "fused", None)._replace(has_gradients=False)),
+        Plan((R,) * 8, 2),
+    )
+    passes = count_passes(patched)
+    leave(int(0.8 * least))
+    with pytest.raises(
+        MemoryBudgetError, match=r"a call of 24 tokens needs .* the limit is .* would help: .* of memory"
+    ):
+        tiny.step(patched, dense())
+    assert not any(passes) and report.memory.planned_calls == 1
+    logitless.patch(patched, memory="auto")
+    tiny.assert_same_step(stock, patched, dense())
+    leave(least // 4)
+    with pytest.raises(torch.OutOfMemoryError, match="would help"):
+        tiny.step(patched, dense())
+
+
+def test_under_sharding_every_length_recomputes_every_layer(monkeypatch):
+    monkeypatch.setattr(examine, "is_sharded", lambda module: True)
+    stock, patched, report = twins(memory="70GiB")
+    for inputs in (rows(3), rows(40, 40)):
+        assert recomputed_in(report, lambda inputs=inputs: tiny.assert_same_step(stock, patched, inputs)) == 3
+    report = logitless.patch(patched, memory="auto")
+    tiny.assert_same_step(stock, patched, dense())
+    assert "not planned: 1 x under FSDP" in str(report)
+
+
+def _on_a_cpu(model, monkeypatch):
+    monkeypatch.setattr(examine, "Card", Card)
+    model.cpu()
+
+
+ASIDE = {
+    "not on a CUDA device": (_on_a_cpu, {}),
+    "evaluation mode": (lambda model, _: model.eval(), {}),
+    "DeepSpeed": (lambda model, _: setattr(model.lm_head.weight, "_hp_mapping", None), {}),
+    "cannot checkpoint": (lambda model, _: setattr(model, "supports_gradient_checkpointing", False), {}),
+    "asks for one": (lambda *_: None, {"use_cache": True}),
+    "pass use_cache=False": (lambda *_: None, {"position_ids": torch.arange(12)[None].expand(2, -1)}),
+}
+
+
+@pytest.mark.parametrize("reason", ASIDE)
+def test_a_call_that_cannot_be_planned_runs_as_it_would_have_and_says_why(monkeypatch, reason):
+    force(monkeypatch, R, R, R)
+    stock, patched, report = twins(use_cache=True)
+    change, extra = ASIDE[reason]
+    for model in (stock, patched):
+        change(model, monkeypatch)
+    tiny.assert_same_step(
+        stock,
+        patched,
+        {name: each.to(patched.device) if torch.is_tensor(each) else each for name, each in (dense() | extra).items()},
+    )
+    assert not report.memory.planned_calls and reason in str(report)
+
+
+def test_another_library_s_offloading_is_left_to_it_and_generation_keeps_its_cache(monkeypatch):
+    force(monkeypatch, R, R, R)
+    stock, patched, report = twins(use_cache=True)
+    with torch.autograd.graph.save_on_cpu():
+        tiny.assert_same_step(stock, patched, dense())
+    assert "saved-tensor hooks" in str(report)
+    assert tiny.assert_same_step(stock, patched, dense())[0].get("past_key_values") is None
+    ids = dense()["input_ids"]
+    assert torch.equal(*(each.generate(ids, max_new_tokens=3, do_sample=False) for each in (stock, patched)))
+    assert report.memory.planned_calls == 1
+
+
+@pytest.mark.parametrize(("free", "recomputes"), [(2**30, False), (3_500_000, True)])
+def test_graphs_are_recorded_under_a_plan_of_their_own(monkeypatch, leave, free, recomputes):
+    monkeypatch.setattr(buckets, "STEP", 16)
+    if DEVICE == "cpu":
+        monkeypatch.setattr(replay, "Pool", CpuPool)
+    elif recomputes:
+        pytest.skip("a real pool is larger than this budget")
+    stock, patched, _ = twins(
+        lambda model: lora(checkpointed(model), target_modules=["q_proj"]), intermediate_size=2048
+    )
+    report = logitless.patch(patched, graphs=True, memory="auto")
+    leave(free)
+    for seed in range(3):
+        before = report.layer_calls.get("rms_norm", 0)
+        tiny.assert_same_step(stock, patched, rows(20, 10, seed=seed))
+    assert report.replayed_calls == 2, report.eager_calls
+    assert (report.layer_calls["rms_norm"] - before > 7) == recomputes

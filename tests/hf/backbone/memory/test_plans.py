@@ -1,0 +1,198 @@
+"""Every plan gives the stock model's results."""
+
+import copy
+import gc
+import pickle
+
+import pytest
+import torch
+import transformers
+
+import logitless
+from logitless.hf.backbone.memory import offload
+from logitless.hf.state import state_of
+from tests.hf import tiny
+from tests.hf.backbone.graphs.steps import DEVICE, checkpointed, gradients, lora, rows
+from tests.hf.backbone.memory.stand_in import K, O, R, force
+from tests.ops import setups
+
+PLANS = {"keep": ((K, K, K), 0), "mixed": ((O, R, K), 0), "tiled": ((R, R, R), 1), "lean": ((O, O, O), 2)}
+
+
+def twins(change=lambda model: model, family="llama", memory="auto", **changes):
+    models = (tiny.model(family, **{"num_hidden_layers": 3, **changes}) for _ in range(2))
+    stock, patched = (tiny.fill(change(each)).to(DEVICE).train() for each in models)
+    return stock, patched, logitless.patch(patched, memory=memory)
+
+
+def dense():
+    return tiny.batch(device=DEVICE)
+
+
+def count_passes(model):
+    """Return a live list of how often each decoder layer has computed its attention."""
+    layers = [each for each in model.modules() if type(each).__name__.endswith("DecoderLayer")]
+    passes = [0] * len(layers)
+    for index, layer in enumerate(layers):
+        layer.input_layernorm.register_forward_pre_hook(lambda *_, at=index: passes.__setitem__(at, passes[at] + 1))
+    return passes
+
+
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("change", [lambda model: model, lora], ids=["full", "lora"])
+def test_a_plan_gives_the_stock_step(monkeypatch, plan, change):
+    actions, tiling = PLANS[plan]
+    force(monkeypatch, *actions, tiling=tiling)
+    stock, patched, report = twins(change)
+    for inputs in (dense(), rows(12, 5, 9)):
+        tiny.assert_same_step(stock, patched, inputs)
+    found = report.memory
+    assert (found.planned_calls, found.layers_run, report.unpadded_calls) == (2, 6, 1)
+    assert (found.layers_recomputed, found.layers_offloaded) == (6 - 2 * actions.count(K), 2 * actions.count(O))
+    assert (found.tiled_calls, bool(found.host_bytes)) == (2 * bool(tiling), O in actions)
+    assert "26 tokens" in str(report) and ("head in" in str(report)) == (tiling == 2)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_plan_overrides_the_model_s_checkpointing_and_unpatch_leaves_that_as_it_was(monkeypatch, reentrant):
+    force(monkeypatch, R, K, K)
+    stock, patched, _ = twins(lambda model: checkpointed(model, reentrant))
+    passes = count_passes(patched)
+    tiny.assert_same_step(stock, patched, dense())
+    assert passes == [2, 1, 1]
+    logitless.patch(patched)
+    tiny.assert_same_step(stock, patched, dense())
+    logitless.unpatch(patched)
+    tiny.assert_same_step(stock, patched, dense(), fused=False)
+    assert passes == [6, 5, 5]
+
+
+@pytest.mark.parametrize("plan", ["mixed", "lean"])
+def test_stock_dropout_draws_the_same_masks(monkeypatch, plan):
+    force(monkeypatch, *PLANS[plan][0], tiling=PLANS[plan][1])
+    stock, patched, _ = twins(attention_dropout=0.3, attn_implementation="eager")
+    tiny.assert_same_step(stock, patched, dense())
+
+
+def test_tiles_have_the_masks_of_the_whole_call_under_autocast_with_fp32_adapters(monkeypatch):
+    found = []
+    for action, tiling in ((K, 0), (R, 1)):
+        force(monkeypatch, action, tiling=tiling)
+        model = tiny.fill(lora(tiny.model(num_hidden_layers=1), lora_dropout=0.4)).to(DEVICE).train()
+        report = logitless.patch(model, memory="auto")
+        with setups.GENERAL[0].active(), torch.autocast(DEVICE, torch.float16):
+            found.append(tiny.step(model, dense())[1])
+        assert report.memory.tiled_calls == tiling and not report.unjoined_calls
+    assert tiny.largest_error(*found)[0] < 5e-3
+
+
+def test_a_tiled_weight_s_hooks_fire_once_and_a_second_derivative_is_stock_s(monkeypatch):
+    force(monkeypatch, O, O, R, tiling=1)
+    stock, patched, report = twins(attn_implementation="eager")
+    fired, weight = [], patched.model.layers[1].mlp.up_proj.weight
+    weight.register_hook(lambda _: fired.append("hook"))
+    weight.register_post_accumulate_grad_hook(lambda _: fired.append("engine"))
+    tiny.assert_same_step(stock, patched, dense())
+    assert fired == ["hook", "engine"]
+    for model in (stock, patched):
+        model.zero_grad()
+        loss = model(input_ids=dense()["input_ids"]).logits.square().mean()
+        sum(each.square().sum() for each in torch.autograd.grad(loss, model.parameters(), create_graph=True)).backward()
+    assert tiny.largest_error(gradients(patched), gradients(stock))[0] < 1e-4
+    assert report.memory.tiled_calls == 2
+
+
+def test_offloading_is_exact_to_the_bit_over_steps_with_two_forwards_and_a_retained_graph(monkeypatch):
+    found = []
+    for action in (R, O):
+        force(monkeypatch, action, action, action)
+        _, model, _ = twins(attn_implementation="eager")
+        for seed in range(3):
+            loss = sum(model(**tiny.batch(seed + more, length=9 + seed, device=DEVICE)).loss for more in (0, 5))
+            loss.backward(retain_graph=True)
+            loss.backward()
+        found.append({name: each for name, each in gradients(model).items() if "layers" in name})
+    assert all(torch.equal(found[0][name], found[1][name]) for name in found[0])
+
+
+def test_a_dropped_forward_and_an_error_leave_nothing_behind(monkeypatch):
+    force(monkeypatch, O, O, O)
+    stock, patched, report = twins()
+    tiny.assert_same_step(stock, patched, dense())
+    host, before = state_of(patched).memory.host, report.memory.host_bytes
+    settings = [set(vars(layer)) for layer in patched.model.layers]
+
+    def fail(*_):
+        raise KeyError("in mid-step")
+
+    gc.disable()
+    try:
+        patched(**dense())
+        for register in (
+            patched.model.layers[2].mlp.register_forward_pre_hook,
+            patched.model.layers[1].mlp.down_proj.weight.register_hook,
+        ):
+            with register(fail), pytest.raises(KeyError, match="in mid-step"):
+                patched(**dense()).loss.backward()
+    finally:
+        gc.enable()
+    gc.collect()
+    for _ in range(3):
+        tiny.assert_same_step(stock, patched, dense())
+    assert host.in_use == 0 and host.bytes <= 3 * before
+    assert [set(vars(layer)) for layer in patched.model.layers] == settings and not patched.is_gradient_checkpointing
+
+
+def test_only_the_layers_inputs_are_offloaded_and_pageable_memory_serves_if_pinning_fails(monkeypatch):
+    force(monkeypatch, O, O, O)
+    stock, patched, report = twins()
+    patched(**dense())
+
+    def refuse(size):
+        raise RuntimeError("CUDA error: out of memory")
+
+    assert report.memory.host_bytes == 3 * tiny.BATCH * tiny.LENGTH * 32 * 4 == 9 * offload.BLOCK
+    monkeypatch.setattr(state_of(patched).memory.card, "pinned", refuse)
+    with pytest.warns(UserWarning, match="host memory cannot be pinned"):
+        tiny.assert_same_step(stock, patched, tiny.batch(length=20, device=DEVICE))
+
+
+@pytest.mark.skipif("gemma4_text" not in transformers.CONFIG_MAPPING, reason="needs Gemma 4")
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("actions", [(O, R, K, K), (K, K, R, O), (O, O, O, O)])
+def test_layers_that_share_keys_and_values(monkeypatch, use_cache, actions):
+    force(monkeypatch, *actions)
+    sizes = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 8, "sliding_window": 5}
+    sizes |= {"vocab_size_per_layer_input": tiny.VOCAB, "hidden_size_per_layer_input": 8}
+    types = ["sliding_attention", "full_attention"] * 2
+    stock, patched, report = twins(family="gemma4_text", use_cache=use_cache, layer_types=types, **sizes)
+    tiny.assert_same_step(stock, patched, dense(), tolerance=1e-4)
+    assert report.memory.layers_recomputed == 4 - actions.count(K)
+
+
+def test_a_router_s_loss_keeps_its_gradient(monkeypatch):
+    force(monkeypatch, O, R, K, tiling=1)
+    options = {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 1.0}
+    stock, patched, report = twins(family="mixtral", **options)
+    tiny.assert_same_step(stock, patched, dense())
+    assert report.memory.layers_recomputed == 2
+
+
+def test_scores_are_planned(monkeypatch):
+    force(monkeypatch, O, R, K)
+    stock, patched, report = twins()
+    scores = logitless.token_scores(patched, **dense())
+    (-scores.log_probs.sum() / scores.mask.sum()).backward()
+    assert tiny.largest_error(gradients(patched), tiny.step(stock, dense())[1])[0] < 2e-5
+    assert report.memory.layers_offloaded == 1
+
+
+def test_a_copy_and_a_pickle_have_the_budget_and_name_no_private_module(monkeypatch):
+    force(monkeypatch, O, R, K)
+    stock, patched, _ = twins(memory="1GiB")
+    tiny.step(patched, dense())
+    stored = pickle.dumps(patched)
+    assert b"backbone" not in stored
+    for other in (copy.deepcopy(patched), pickle.loads(stored)):
+        tiny.assert_same_step(stock, other, dense())
+        assert (state_of(other).report.memory.budget, state_of(other).report.memory.planned_calls) == (2**30, 1)
