@@ -99,6 +99,9 @@ class Report:
         self._key = next(_KEYS)
         _REPORTS[self._key] = self
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"memory": None}  # A pickle names no private class, and the patch makes a new one.
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Report(state["model"])), **state)  # An earlier release's has fewer fields.
         self.__post_init__()  # A copy counts its own calls.

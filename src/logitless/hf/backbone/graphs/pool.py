@@ -29,6 +29,8 @@ class Pool:
         self.stream = self.current_stream()
         self.bytes = 0
         """What the graphs and the buffers have reserved."""
+        self.allowance: int | None = None
+        """The most that a memory plan lets them reserve. Its eager calls make do with the rest, whatever their peak."""
         self.owner: Callable[[], Any] = lambda: None
         """A weak reference to the forward whose activations are in the pool, until its backward."""
         self._buffers: dict[Any, Tensor] = {}
@@ -123,4 +125,5 @@ class Pool:
         """Return the most that `bytes` may be: half of what neither the peak so far nor `to_come` bytes need."""
         peak = torch.cuda.max_memory_allocated(self.device) - self.allocated()
         total = torch.cuda.get_device_properties(self.device).total_memory
-        return min(LARGEST_SHARE * total, (self.spare() + self.bytes - peak - to_come) / 2)
+        room = (self.spare() + self.bytes - peak - to_come) / 2 if self.allowance is None else self.allowance
+        return min(LARGEST_SHARE * total, room)

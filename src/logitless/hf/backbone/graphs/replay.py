@@ -19,6 +19,7 @@ from logitless.hf.backbone.graphs.buckets import Bucket, TooLarge
 from logitless.hf.backbone.graphs.pool import Pool
 from logitless.hf.backbone.graphs.recording import Recording
 from logitless.hf.backbone.graphs.rehearsal import Unrecordable
+from logitless.hf.backbone.memory.recorded import planned_recording
 from logitless.hf.backbone.probe import Recipe
 from logitless.hf.backbone.unpad import find_recipe, require_same_keys, send_to_backbone, unpad
 from logitless.hf.backbone.watching import Layout
@@ -220,9 +221,10 @@ class Graphs:
             recording = Recording(pool, mode.weights, self.report)
             filled = torch.cat([embeds, embeds[:1].expand(job.bucket.tokens - len(embeds), -1)])
             decoder = functools.partial(_decode, job, dict(keywords), outputs)
-            recording.record(decoder, job.table, filled, keywords not in mode.rehearsed)
-            if not mode.snapshot.holds():
-                raise Unrecordable("its forward changes the model's own attributes")
+            with planned_recording(decoder, pool) as planned:
+                recording.record(planned, job.table, filled, keywords not in mode.rehearsed)
+                if not mode.snapshot.holds():
+                    raise Unrecordable("its forward changes the model's own attributes")
         except (TooLarge, torch.OutOfMemoryError) as error:
             why = error if isinstance(error, TooLarge) else "recording ran out of memory"
             mode.ceiling, mode.too_large = job.bucket.tokens, f"from {job.bucket.tokens} tokens on, {why}"
