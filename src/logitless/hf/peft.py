@@ -130,6 +130,60 @@ def probe_lora(layer: Any, snapshot: Snapshot, **options: Any) -> None:
     probing.probed(probe, snapshot, [layer], ignored=(*_LORA_PARTS, *SWITCHES), **options)
 
 
+def parameter_wrappers(module: Any) -> tuple[list[Any], Any]:
+    """Return the nested layers of `target_parameters` from `module` inwards, if any, and the module that they wrap."""
+    wrappers = []
+    while "parameter_name" in module.__dict__ and is_lora(module):
+        wrappers.append(module)
+        module = children(module)["base_layer"]
+    return wrappers, module
+
+
+class _StubStack(nn.Module):
+    """A module that returns its one weight, as PEFT presents that during a call."""
+
+    def __init__(self, name: str, weight: Tensor) -> None:
+        super().__init__()
+        self.name = name
+        self.register_parameter(name, nn.Parameter(weight, requires_grad=False))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return getattr(self, self.name) * x
+
+
+def probe_parameter_lora(layer: Any, snapshot: Snapshot) -> bool:
+    """Refuse unless the layer adds `scale * B[e] @ A[e]` to each expert's weight, or its transpose. Say if the first.
+
+    Which of the two it is depends on the model and on PEFT's version, and a square weight's shape does not tell.
+    """
+    count, rank, size, scaling = 3, 2, 4, {"one": 2.0, "two": 0.25}
+    parts = (*_LORA_PARTS, *SWITCHES, "num_experts")
+
+    def fit(names: list[str]) -> bool:
+        x, weight = (probing.synthetic((count, size, size), seed).detach() for seed in (0, 1))
+        a = {name: _StubLinear(size, count * rank, 2 + seed) for seed, name in enumerate(names)}
+        b = {name: _StubLinear(rank * count, size, 4 + seed) for seed, name in enumerate(names)}
+        base = _StubStack(layer.parameter_name, weight.clone())
+        values: tuple[Any, ...] = base, a, b, {}, scaling, {}, names, False, [], count
+        got = call_stub(stub(layer, **dict(zip(parts, values, strict=True))), x)
+        factors = [
+            (b[n].weight.view(size, rank, count), a[n].weight.view(count, rank, size), scaling[n]) for n in names
+        ]
+        update: Any = sum(torch.einsum("ore,eri->eoi", left, right) * each for left, right, each in factors)
+        leaves = [each.weight for each in (*a.values(), *b.values())]
+        for b_first in (True, False):
+            if probing.is_same_function(got, (weight + (update if b_first else update.mT)) * x, leaves):
+                return b_first
+        raise Unsupported("its LoRA does more than add a scaled low-rank product to each expert")
+
+    def probe() -> bool:
+        if (b_first := fit(["one"])) != fit(["one", "two"]):
+            raise Unsupported("its LoRA treats one adapter and two differently")
+        return b_first
+
+    return probing.probed(probe, snapshot, [layer], ignored=parts)
+
+
 def weight_with_tokens(layer: Any, names: Sequence[str]) -> Tensor:
     """Build the weight of a trainable-tokens layer with its trained rows in place."""
     layer._check_overlapping_tokens(list(names))

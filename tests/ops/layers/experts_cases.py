@@ -9,6 +9,7 @@ from logitless.ops.layers.experts.stacks import Stack
 from tests.ops.layers.cases import normal
 from tests.ops.setups import DEVICE
 
+SWIGLU = Gate()
 GPT_OSS = Gate("silu", interleaved=True, limit=1.5, alpha=1.702, offset=1.0)
 ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
 
@@ -45,7 +46,7 @@ def choices(tokens, experts, top_k, seed=0):
 
 
 def experts_case(
-    setup, gate=Gate(), *, ranks=(0, 0), bias=False, transposed=False, sizes=(37, 24, 40, 5, 2), chosen=None
+    setup, gate=SWIGLU, *, ranks=(0, 0), bias=False, transposed=False, sizes=(37, 24, 40, 5, 2), chosen=None
 ):
     """Our function, eager's and their tensors. `sizes` are tokens, hidden, inner, experts and top_k."""
     tokens, hidden, inner, count, top_k = sizes
@@ -63,7 +64,8 @@ def experts_case(
     present = [each for stack in stacks for each in stack if each]
     tensors = [setup.leaf(normal(tokens, hidden)), setup.leaf(normal(tokens, top_k, seed=1).sigmoid())]
     tensors += [
-        setup.leaf(torch.randn(count, *shape, generator=random, device=DEVICE) * terms**-0.5) for shape, terms in present
+        setup.leaf(torch.randn(count, *shape, generator=random, device=DEVICE) * terms**-0.5)
+        for shape, terms in present
     ]
 
     def on_tensors(function):

@@ -80,7 +80,9 @@ def test_checkpointing_recomputes_one_matmul_and_changes_no_bit(kernels, monkeyp
 def test_a_retained_graph_gives_the_same_again(kernels):
     ours, _, tensors = experts_case(kernels, sizes=(9, 16, 24, 3, 2))
     loss = ours(*tensors).sum()
-    assert all(map(torch.equal, torch.autograd.grad(loss, tensors, retain_graph=True), torch.autograd.grad(loss, tensors)))
+    assert all(
+        map(torch.equal, torch.autograd.grad(loss, tensors, retain_graph=True), torch.autograd.grad(loss, tensors))
+    )
 
 
 def test_second_derivative_through_the_router(kernels):

@@ -16,7 +16,8 @@ class Job:
     """Each batch's row lengths. A pass takes one step on each batch."""
     checkpointing: bool = False
     lora: bool = False
-    """Rank 16 on every linear layer of the decoder, and on any experts: fp32 adapters, under autocast."""
+    """On every linear layer of the decoder, and on any experts: fp32 adapters, under autocast."""
+    rank: int = 16
     dropout: float = 0.0
     nf4: bool = False
     prompt: int = 0
@@ -97,6 +98,8 @@ JOBS = {
     "qwen7b-qlora-ragged": _lora("Qwen2.5-7B, QLoRA, changing lengths", _QWEN_7B, _ragged(), nf4=True),
     "moe-full": Job("8 layers of Qwen3-30B-A3B, full", _moe(8), _dense(4)),
     "moe-lora": _lora("24 layers of Qwen3-30B-A3B, LoRA", _moe(24), _dense(4)),
+    # At rank 16 the fp32 adapters with their gradients and AdamW's states would take 9.6 GiB.
+    "moe-qlora": _lora("Qwen3-30B-A3B, QLoRA of rank 8", _moe(48), _dense(1), nf4=True, rank=8),
     "llama8b-lora-32k": _lora("Llama-3.1-8B, LoRA, 32K", _LLAMA_8B, _dense(1, 32768), slow=True),
     "llama8b-qlora-32k": _lora("Llama-3.1-8B, QLoRA, 32K", _LLAMA_8B, _dense(1, 32768), nf4=True, slow=True),
     "llama8b-qlora-128k": _lora("Llama-3.1-8B, QLoRA, 128K", _LLAMA_8B, _dense(1, 131072), nf4=True, slow=True),

@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import nn
 
+import logitless
 from logitless.bench.failures import Unavailable
 from logitless.bench.step.attention import register_varlen_attention
 from logitless.bench.step.contenders import Contender
@@ -70,7 +71,7 @@ def _lora_config(job: Job) -> Any:
     if "num_experts" in job.config:
         targets["target_modules"] = ["q_proj", "k_proj", "v_proj", "o_proj"]
         targets["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
-    return peft.LoraConfig(r=16, lora_alpha=32, lora_dropout=job.dropout, **targets)
+    return peft.LoraConfig(r=job.rank, lora_alpha=2 * job.rank, lora_dropout=job.dropout, **targets)
 
 
 def _quantize(model: Any, device: torch.device) -> None:
@@ -83,6 +84,8 @@ def _quantize(model: Any, device: torch.device) -> None:
         weight: Any = Params4bit(old.weight.data, False, quant_type="nf4", compress_statistics=True, module=new)
         new.weight, new.bias = weight.to(device), old.bias  # Moving it quantises it, also to where it is.
         model.model.set_submodule(name, new)
+    if hasattr(model.config, "num_experts"):
+        logitless.quantize_experts(model)
     model.is_loaded_in_4bit = True  # PEFT chooses its kind of layer by this.
 
 

@@ -1,11 +1,12 @@
-"""Load a frozen base in 4 bits, through bitsandbytes."""
+"""Load a frozen base in 4 bits, experts included, through bitsandbytes."""
 
 from typing import Any
 
 import torch
-from transformers import AutoConfig, BitsAndBytesConfig
+from transformers import AutoConfig
 
 from logitless.finetune.model.pretrained import Pretrained
+from logitless.hf.layers.experts.loading import nf4_config
 
 
 def stored_quantization(architecture: Any) -> str | None:
@@ -21,9 +22,7 @@ def quantization_options(source: Pretrained, quantize: str | None, compute: torc
     """Return `from_pretrained`'s options for `quantize`, with matmuls in `compute` or else in the stored dtype."""
     if quantize is None or stored_quantization(architecture := source.load(AutoConfig)):
         return {}
-    settings = {"quant_type": quantize, "use_double_quant": True, "compute_dtype": compute or architecture.dtype}
-    options = {f"bnb_4bit_{name}": value for name, value in settings.items()}
-    return {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **options)}
+    return {"quantization_config": nf4_config(compute or architecture.dtype, bnb_4bit_quant_type=quantize)}
 
 
 def keep_trainable(model: Any) -> None:

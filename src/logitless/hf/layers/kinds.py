@@ -11,7 +11,7 @@ from logitless.compat.modules import children, has_weights, without_fsdp
 from logitless.hf import binding, peft
 from logitless.hf.errors import Unsupported
 from logitless.hf.hooks import Trust, require_own_forward
-from logitless.hf.layers import lora, mlp, rms_norm, rope, swap
+from logitless.hf.layers import experts, lora, mlp, rms_norm, rope, swap
 from logitless.hf.layers.swap import SWAP, Swap
 from logitless.hf.report import Report
 from logitless.hf.snapshot import Snapshot
@@ -33,7 +33,7 @@ class Family(Protocol):
         """See `swap.Run`."""
 
 
-FAMILIES: list[Family] = [rms_norm, rope, mlp, lora]
+FAMILIES: list[Family] = [rms_norm, rope, mlp, experts, lora]
 KINDS = tuple(kind for family in FAMILIES for kind in family.KINDS)
 
 
@@ -50,11 +50,19 @@ def swap_layers(model: Any, kinds: frozenset[str], report: Report) -> None:
         assert family is not None
         vars(module)[SWAP] = Swap(module, kind, family.run, report)
         binding.bind(module, swap.forward)
-        fused[kind] += 1
-    report.fused_layers, report.stock_layer_names = dict(fused), dict(stock)
+        fused[kind] += not peft.parameter_wrappers(module)[0]  # The experts inside are counted.
+    report.fused_layers, report.stock_layer_names = dict(+fused), dict(stock)
     report.stock_layers = {reason: len(names) for reason, names in stock.items()}
-    counts = ", ".join(f"{fused[kind]} {kind}" for kind in KINDS if fused[kind])
-    report.layers = f"fused: {counts}" if fused else f"stock: {'none was recognised' if kinds else 'layers=False'}"
+    counts = ", ".join(f"{fused[kind]} {kind}{_remark(model, kind)}" for kind in KINDS if fused[kind])
+    report.layers = f"fused: {counts}" if counts else f"stock: {'none was recognised' if kinds else 'layers=False'}"
+
+
+def _remark(model: nn.Module, kind: str) -> str:
+    """Say how many experts an adapter reaches, since `target_modules` can miss them all without a word."""
+    if kind != "experts" or not peft.adapters_of(model):
+        return ""
+    wrapped = {base for wrappers, base in map(peft.parameter_wrappers, model.modules()) if wrappers}
+    return f" ({sum(SWAP in vars(each) for each in wrapped) or 'none'} with LoRA)"
 
 
 def restore_layers(model: nn.Module) -> None:
@@ -87,6 +95,7 @@ def _candidates(model: Any) -> Iterator[tuple[str, nn.Module, Family | None]]:
         if module in skipped or isinstance(module, torch.jit.ScriptModule) or without_fsdp(module) is not module:
             continue
         if peft.is_lora(module):
+            skipped.update(peft.parameter_wrappers(module)[0] if experts.is_candidate(module) else ())
             skipped.update(set(module.modules()) - set(children(module)["base_layer"].modules()))
         family = next((family for family in FAMILIES if family.is_candidate(module)), None)
         if family is not None or _is_experts(module):
@@ -99,7 +108,7 @@ def _is_experts(module: nn.Module) -> bool:
 
 def _recognise(module: nn.Module, family: Family | None, kinds: frozenset[str]) -> str:
     if family is None:
-        raise Unsupported("there is no kernel for experts that are one tensor")
+        raise Unsupported("its weights are not stacked as gate_up_proj and down_proj")
     kind, snapshot = family.KINDS[0], Snapshot()
     if not kinds.isdisjoint(family.KINDS):
         require_own_forward(module, "the layer", Trust.ENGINES, snapshot, outer=True)

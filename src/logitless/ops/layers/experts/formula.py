@@ -1,5 +1,7 @@
 """The experts in plain torch, which autograd differentiates any number of times. It loops over them on the host."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,7 +26,7 @@ def gated(z: Tensor, gate: Gate) -> Tensor:
 def formula(x: Tensor, routing: Routing, weights: Tensor, gate_up: Stack, down: Stack, gate: Gate) -> Tensor:
     """Map x `[tokens, hidden]` to the sum of its experts' outputs, times `weights` `[tokens, top_k]`."""
     (tokens, top_k), starts = routing.rows.shape, routing.starts.tolist()
-    counts = [end - start for start, end in zip(starts, starts[1:], strict=False)]
+    counts = [end - start for start, end in itertools.pairwise(starts)]
     slots = routing.slots[starts[0] : starts[-1]]
     # Each slot is read once, so the backward pass has no sum whose order could vary.
     rows = x.repeat_interleave(top_k, 0).index_select(0, slots)
