@@ -3,10 +3,13 @@
 import torch
 
 import logitless
+from logitless.kernels.layers.experts_types import Gate
 from logitless.kernels.layers.types import Blocks
 from logitless.kernels.tiles import HIGHEST_DROPOUT_RANK, WIDEST_NORM
 from logitless.ops.backend import force_route
 from logitless.ops.layers.dropout import draw
+from logitless.ops.layers.experts.mixture import mix
+from logitless.ops.layers.experts.stacks import Stack
 from logitless.ops.layers.four_bit import FourBit
 from logitless.ops.layers.linear import linear
 from logitless.ops.layers.lora import add_lora
@@ -45,4 +48,17 @@ def call_layers(half):
         codes, scales = torch.zeros(32, dtype=torch.uint8), torch.zeros(256)
         for blocks in (Blocks(codes, scales, scales, 64), Blocks(codes, scales, codes, 64, (*[scales] * 3, 256))):
             FourBit(blocks, torch.Size((8, 8)), None, half).decode(half)
+        for dtype, gate, rank in (
+            (half, Gate(), 16),
+            (half, Gate("silu", True, 7.0, 1.702, 1.0), 0),
+            (torch.float32, Gate(), 0),
+        ):
+            x, weights = leaves((2, 256), (2, 8), dtype=dtype)
+            stacks = [
+                Stack(
+                    *leaves((2, out, 256), *([(2, out), (2, rank, 256), (2, out, rank)] if rank else []), dtype=dtype)
+                )
+                for out in (512, 256)
+            ]
+            results.append(mix(x, torch.zeros(2, 8, dtype=torch.long), weights, *stacks, gate, dtype))
         sum(each.sum() for each in results).backward()

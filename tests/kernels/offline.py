@@ -55,6 +55,7 @@ def record_launches(name):
     JITFunction.run = compile_instead
     triton.runtime.driver.set_active(AbsentDevice(TARGETS[name]))
     hardware.is_amd = lambda: name.startswith("gfx")
+    hardware.is_hopper = lambda device: name == "sm_90"
     hardware.has_tensor_core_dot = lambda device: name != "sm_75"
     return kernels
 

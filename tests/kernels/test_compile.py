@@ -13,6 +13,7 @@ from tests.kernels.launched import launched_kernels
 pytest.importorskip("triton")
 
 SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
+EXPERTS = "_grouped_matmul", "_grouped_gradient", "_gate", "_gate_backward", "_combine"
 
 
 @pytest.mark.parametrize("target", SHARED_KIB)
@@ -22,12 +23,12 @@ def test_within_limits(target):
     done = subprocess.run(program, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = json.loads(done.stdout)
-    unused = {"_dropout_matmul", "_dropout_matmul_backward", "_add_up"} if target == "sm_75" else set()
+    unused = {"_dropout_matmul", "_dropout_matmul_backward", "_add_up", *EXPERTS} if target == "sm_75" else set()
     assert {kernel["name"] for kernel in kernels} == launched_kernels(hopper=target == "sm_90") - unused
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_KIB[target] * 1024, kernel
         assert kernel["registers"] * kernel["threads"] <= (131072 if target == "gfx942" else 65536), kernel
         # Well under the limit, ptxas may itself park a value or two on the stack to fit one more block on a core.
         assert kernel["spilled"] <= (8 if kernel["registers"] < 128 and target != "gfx942" else 0), kernel
-        if not kernel["name"].startswith("_dropout_matmul"):  # They are bound by memory, with either instruction.
+        if not kernel["name"].startswith(("_dropout_matmul", "_grouped")):  # Thin ones are bound by memory either way.
             assert kernel["wgmma"] == (target == "sm_90" and kernel["name"] == "_exp_matmul"), kernel

@@ -147,9 +147,10 @@ def gradient(out: Tensor, left: Tensor, right: Tensor, routing: Routing, gather:
     """Fill `out[e]` with `left.T @ right` over expert e's rows, which is zero if it has none. All are contiguous."""
     experts, height, width = out.shape
     tile = experts_types.gradient_tile(height, width, out.device, out.dtype)
+    stages = tile.stages + (tile.stages - 1) * any(gather)  # Half of them go to the indices of what is gathered.
     left_slots, right_slots = (routing.slots if each else None for each in gather)
     launch(
         _grouped_gradient, experts * -(-height // tile.rows) * -(-width // tile.columns), out, left, left_slots, right,
-        right_slots, routing.starts, height, width, routing.rows.shape[1], _precision(out), *tile[:3], tile.stages,
+        right_slots, routing.starts, height, width, routing.rows.shape[1], _precision(out), *tile[:3], stages,
         warps=tile.warps,
     )  # fmt: skip

@@ -15,7 +15,7 @@ from logitless.hf.snapshot import Memo
 from logitless.ops.layers.experts.stacks import Stack
 
 _NAMES = ("gate_up_proj", "down_proj"), ("up_proj", "down_proj")
-STATE = tuple({name + end for pair in _NAMES for name in pair for end in ("", "_bias")})
+STATE = tuple({each for pair in _NAMES for name in pair for each in (name, f"{name}_bias")})
 """Every name under which an experts module may keep weights."""
 
 
