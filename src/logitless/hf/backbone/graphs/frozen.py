@@ -172,8 +172,10 @@ def _note(value: Any, snapshot: Snapshot, found: dict[int, Any], depth: int) -> 
     elif isinstance(value, tuple | set):
         snapshot.size(value)
         inner = list(value)
-    elif type(value) in (Tensor, nn.Parameter) or type(value).__module__.startswith(("logitless.", "logging")):
+    elif type(value) in (Tensor, nn.Parameter):
         return
+    elif type(value).__module__.startswith(("logitless.", "logging")) and not isinstance(value, Tensor):
+        return  # Not 4-bit experts, whose codes a graph reads.
     else:
         inner = snapshot.contents(vars(value)) if type(getattr(value, "__dict__", None)) is dict else []
     for each in inner if depth else ():
