@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import logitless
 from logitless.hf.backbone.memory import card, memory, step
@@ -14,6 +15,7 @@ from logitless.hf.backbone.memory.budget import GIB
 from logitless.hf.backbone.memory.planner import Action, Plan
 from tests.hf import tiny
 from tests.hf.backbone.graphs.steps import lora
+from tests.hf.backbone.memory.steps import AttentionCalls
 
 pytestmark = pytest.mark.gpu
 SIZES = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "head_dim": 128, "vocab_size": 32000}
@@ -80,6 +82,28 @@ def test_tiles_give_the_gradients_of_the_whole_mlp_with_its_dropout_masks(monkey
         found.append({name: each.grad for name, each in model.named_parameters() if each.requires_grad})
     assert report.memory.tiled_calls == 1 and not report.unjoined_calls
     assert tiny.largest_error(*found)[0] < 0.05
+
+
+@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "unpadded"])
+def test_each_attention_kernel_s_output_can_be_kept(monkeypatch, backend):
+    found, ids = [], torch.randint(3, 32000, (2, 512), device="cuda")
+    mask = (
+        {"attention_mask": (torch.arange(512) < torch.tensor([[512], [300]])).cuda()} if backend == "unpadded" else {}
+    )
+    for action in (Action.KEEP, Action.KEEP_ATTENTION):
+        force(monkeypatch, action, 2)
+        model = model_of(2, num_key_value_heads=8)
+        logitless.patch(model, memory="auto")
+        inputs = {"input_ids": ids, "labels": ids.where(torch.arange(512).cuda() < 300, -100), **mask}
+        with (
+            sdpa_kernel(getattr(SDPBackend, backend, SDPBackend.FLASH_ATTENTION)),
+            torch.autocast("cuda", torch.bfloat16),
+        ):
+            tiny.step(model, inputs)
+            with AttentionCalls() as calls:
+                found.append(tiny.step(model, inputs)[1])
+        assert len(calls.outputs) == 2
+    assert tiny.largest_error(*found)[0] < 0.02
 
 
 @contextlib.contextmanager

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 
-class MlpTiles:
-    """What a recomputed layer asks of its joined MLP, and what that answers."""
+class Recomputed:
+    """What a layer that a memory plan recomputes asks of its attention and its joined MLP, and what that answers."""
 
-    def __init__(self, tokens: int | None) -> None:
-        self.tokens = tokens
+    def __init__(self, tile: int | None = None, attention: Any = None) -> None:
+        self.tile, self.attention = tile, attention
+        """The most tokens that the MLP takes at a time, and any context that attention runs in."""
         self.whole_bytes, self.was_tiled = 0, False
         """The size of gate and up for all the tokens."""
 
@@ -25,7 +26,7 @@ class _Local(threading.local):
         """The `Swap` of the attention layer that is running."""
         self.memory: Any = None
         """The planned call that is `Running`."""
-        self.tiles: MlpTiles | None = None
+        self.recomputed: Recomputed | None = None
 
 
 local = _Local()

@@ -65,13 +65,13 @@ def run(swap: Swap, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def _run_joined(joined: projections.Joined, activation: str) -> Tensor:
-    x, tiles = joined.x, local.tiles
-    if tiles is not None:
+    x, layer = joined.x, local.recomputed
+    if layer is not None:
         tokens = x.shape[:-1].numel()
-        tiles.whole_bytes = tokens * sum(each.weight.outputs for each in joined.projections[:-1]) * x.element_size()
-        tiles.was_tiled = tiles.tokens is not None and tokens > tiles.tokens
-        if tiles.tokens is not None and tiles.was_tiled:
-            return mlp_in_tiles(x, joined.projections, activation, joined.guard, tiles.tokens)
+        layer.whole_bytes = tokens * sum(each.weight.outputs for each in joined.projections[:-1]) * x.element_size()
+        layer.was_tiled = layer.tile is not None and tokens > layer.tile
+        if layer.tile is not None and layer.was_tiled:
+            return mlp_in_tiles(x, joined.projections, activation, joined.guard, layer.tile)
     return mlp(x, joined.projections, activation, joined.guard)
 
 

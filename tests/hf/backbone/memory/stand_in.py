@@ -8,7 +8,7 @@ from logitless.hf.backbone.memory import examine, memory, offload, step
 from logitless.hf.backbone.memory.card import Card
 from logitless.hf.backbone.memory.planner import Action, Plan, Tiling
 
-K, R, O = Action  # noqa: E741
+K, A, R, O = Action  # noqa: E741
 
 
 class CpuCard(Card):

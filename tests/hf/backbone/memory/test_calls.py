@@ -14,7 +14,7 @@ from tests.hf import tiny
 from tests.hf.backbone.graphs.stand_in import CpuPool
 from tests.hf.backbone.graphs.steps import DEVICE, checkpointed, lora, rows
 from tests.hf.backbone.memory.stand_in import R, force
-from tests.hf.backbone.memory.test_plans import count_passes, dense, twins
+from tests.hf.backbone.memory.steps import count_passes, dense, twins
 
 WIDE = {"intermediate_size": 512, "num_hidden_layers": 8}
 

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from logitless.hf.backbone.memory.planner import LayerBytes, Plan, Sizes, choose, peak
-from tests.hf.backbone.memory.stand_in import K, O, R
+from tests.hf.backbone.memory.stand_in import A, K, O, R
 
 LAYER = LayerBytes(input=10, kept=100, work=(130, 80, 70), gradients=0)
 SIZES = Sizes((LAYER,) * 4, head=(50, 50, 20), after_head=0, embedding=10)
@@ -26,6 +26,18 @@ FREE = (K,) * 4
 def test_each_remedy_is_used_only_as_far_as_it_is_needed(room, plan, expected):
     assert choose(SIZES, room, 1000, FREE) == plan
     assert peak(SIZES, plan) == expected
+
+
+def test_long_rows_keep_attention_s_output_for_as_long_as_tiles_make_room():
+    sizes = SIZES._replace(layers=(LAYER._replace(attention=10),) * 4)
+    plans = [choose(sizes, room, 1000, FREE) for room in (400, 190, 189, 130, 100)]
+    assert plans == [
+        Plan((A, K, K, K)),
+        Plan((A,) * 4),
+        Plan((A,) * 4, 1),
+        Plan((R, A, A, A), 1),
+        Plan((O, R, R, R), 1),
+    ]
 
 
 def test_offloading_stops_at_the_host_s_limit():

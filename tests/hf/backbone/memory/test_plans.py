@@ -13,29 +13,11 @@ from logitless.hf.backbone.memory import offload
 from logitless.hf.state import state_of
 from tests.hf import tiny
 from tests.hf.backbone.graphs.steps import DEVICE, checkpointed, gradients, lora, rows
-from tests.hf.backbone.memory.stand_in import K, O, R, force
+from tests.hf.backbone.memory.stand_in import A, K, O, R, force
+from tests.hf.backbone.memory.steps import AttentionCalls, count_passes, dense, twins
 from tests.ops import setups
 
-PLANS = {"keep": ((K, K, K), 0), "mixed": ((O, R, K), 0), "tiled": ((R, R, R), 1), "lean": ((O, O, O), 2)}
-
-
-def twins(change=lambda model: model, family="llama", memory="auto", **changes):
-    models = (tiny.model(family, **{"num_hidden_layers": 3, **changes}) for _ in range(2))
-    stock, patched = (tiny.fill(change(each)).to(DEVICE).train() for each in models)
-    return stock, patched, logitless.patch(patched, memory=memory)
-
-
-def dense():
-    return tiny.batch(device=DEVICE)
-
-
-def count_passes(model):
-    """Return a live list of how often each decoder layer has computed its attention."""
-    layers = [each for each in model.modules() if type(each).__name__.endswith("DecoderLayer")]
-    passes = [0] * len(layers)
-    for index, layer in enumerate(layers):
-        layer.input_layernorm.register_forward_pre_hook(lambda *_, at=index: passes.__setitem__(at, passes[at] + 1))
-    return passes
+PLANS = {"keep": ((K, K, K), 0), "mixed": ((O, R, K), 0), "tiled": ((R, A, A), 1), "lean": ((O, O, O), 2)}
 
 
 @pytest.mark.parametrize("plan", PLANS)
@@ -67,7 +49,23 @@ def test_the_plan_overrides_the_model_s_checkpointing_and_unpatch_leaves_that_as
     assert passes == [6, 5, 5]
 
 
-@pytest.mark.parametrize("plan", ["mixed", "lean"])
+@pytest.mark.parametrize("inputs", [dense, lambda: rows(12, 9)], ids=["dense", "unpadded"])
+def test_kept_attention_is_computed_once_and_is_gone_after_the_backward_pass(monkeypatch, inputs):
+    counts = []
+    for action in (K, A, R):
+        force(monkeypatch, action, action, action)
+        stock, patched, _ = twins()
+        tiny.assert_same_step(stock, patched, inputs())
+        with AttentionCalls() as calls:
+            loss = patched(**inputs()).loss
+            loss.backward(retain_graph=True)
+            loss.backward()
+        counts.append(len(calls.outputs))
+        assert action is R or all(each() is None for each in calls.outputs)
+    assert counts == [3, 3, 9]
+
+
+@pytest.mark.parametrize("plan", ["mixed", "tiled", "lean"])
 def test_stock_dropout_draws_the_same_masks(monkeypatch, plan):
     force(monkeypatch, *PLANS[plan][0], tiling=PLANS[plan][1])
     stock, patched, _ = twins(attention_dropout=0.3, attn_implementation="eager")

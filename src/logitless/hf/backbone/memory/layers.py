@@ -17,7 +17,7 @@ from logitless.compat.autograd import version
 from logitless.compat.modules import CHECKPOINT_FUNCTION
 from logitless.hf.backbone.memory.measure import Tally
 from logitless.hf.backbone.memory.offload import Offloaded, saving_as
-from logitless.hf.context import MlpTiles, local
+from logitless.hf.context import Recomputed, local
 
 SWITCH = "gradient_checkpointing"
 RunLayer = Callable[[int, Callable[..., Any], Tensor, tuple[Any, ...]], Any]
@@ -70,18 +70,20 @@ def _by_name(forward: Callable[..., Any], args: tuple[Any, ...], hidden: Tensor,
 
 
 def recomputed(
-    forward: Any, args: tuple[Any, ...], tiles: MlpTiles, tally: Tally | None = None, draws: bool = True
+    forward: Any, args: tuple[Any, ...], how: Recomputed, tally: Tally | None = None, draws: bool = True
 ) -> Any:
     """Checkpoint a layer's call. `tally` counts what its first pass saves."""
     first_pass = [] if tally is None else [tally.counting]
 
     def run(*args: Any) -> Any:
-        outer, local.tiles = local.tiles, tiles
+        outer, local.recomputed = local.recomputed, how
+        if how.attention is not None:
+            how.attention.rewind()
         try:
             with first_pass.pop()() if first_pass else contextlib.nullcontext():
                 return forward(*args)
         finally:
-            local.tiles = outer
+            local.recomputed = outer
 
     return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=draws)
 

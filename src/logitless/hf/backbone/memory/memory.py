@@ -1,5 +1,6 @@
 """What the planning of one model's calls carries from one call to the next."""
 
+import contextlib
 import functools
 import threading
 import weakref
@@ -8,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from logitless.hf.backbone import attention
 from logitless.hf.backbone.memory import sizes
 from logitless.hf.backbone.memory.card import Card
 from logitless.hf.backbone.memory.examine import Examined
@@ -16,6 +18,7 @@ from logitless.hf.backbone.memory.planner import Action, Plan, peak
 from logitless.hf.backbone.memory.report import MemoryReport
 from logitless.hf.backbone.memory.room import Room
 from logitless.hf.backbone.memory.sizes import CallShape, LayerShape, Sample
+from logitless.hf.errors import Unsupported
 from logitless.hf.report import Report
 from logitless.ops.backend import autocast_dtype
 
@@ -36,6 +39,10 @@ class Memory:
         self._waiting: weakref.WeakSet[Callable[..., None]] = weakref.WeakSet()
         """A hook in the graph of each forward that has not had its backward pass."""
         self._most_waiting = 0
+        self._reaches_attention = False
+        with contextlib.suppress(Unsupported):
+            attention.install()
+            self._reaches_attention = True
         self._kept_peaks = functools.lru_cache(maxsize=256)(self._compute_kept_peaks)
 
     def follow(self, stack: Examined) -> None:
@@ -43,13 +50,23 @@ class Memory:
             self.stack = stack
             self._kept_peaks.cache_clear()
 
-    def shape_of(self, hidden: Tensor, head: str, positions: tuple[int, ...] | None) -> CallShape:
+    def shape_of(
+        self, hidden: Tensor, head: str, positions: tuple[int, ...] | None, longest: int | None = None
+    ) -> CallShape:
         tokens, autocast, trained = hidden.shape[:-1].numel(), autocast_dtype(hidden.device), self.stack.trained
         count, width = positions or (tokens, hidden.shape[-2])
         item = (autocast or hidden.dtype).itemsize
         has_gradients = bool(trained) and trained[0].grad is not None and trained[-1].grad is not None
         return CallShape(
-            tokens, max(count, tokens), width, hidden.element_size(), item, bool(autocast), head, has_gradients
+            tokens,
+            max(count, tokens),
+            longest or width,
+            hidden.element_size(),
+            item,
+            bool(autocast),
+            head,
+            has_gradients,
+            self._reaches_attention,
         )
 
     def room(self, counted: int = 0) -> Room:

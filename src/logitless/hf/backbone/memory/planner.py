@@ -2,7 +2,8 @@
 
 Each remedy is used only as far as it is needed, and only once the cheaper ones are used up:
 1. Recompute layers, the first ones first. The kept ones are then gone by the time that a recomputation needs room.
-2. Tile the MLP, which in a recomputed layer adds no matmul.
+   In long rows, attention's output is worth keeping, and at first is kept.
+2. Tile the MLP, which in a recomputed layer adds no matmul, and then give up attention's outputs.
 3. Offload the layers' inputs, again the first ones first.
 4. Take small tiles and a small scratch for the head.
 """
@@ -10,6 +11,7 @@ Each remedy is used only as far as it is needed, and only once the cheaper ones 
 import bisect
 import enum
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from logitless.hf.backbone.memory.budget import MIB
@@ -17,8 +19,10 @@ from logitless.hf.backbone.memory.budget import MIB
 
 class Action(enum.IntEnum):
     KEEP = 0
-    RECOMPUTE = 1
-    OFFLOAD = 2
+    KEEP_ATTENTION = 1
+    """Recompute all but attention."""
+    RECOMPUTE = 2
+    OFFLOAD = 3
     """Recompute, from an input that waits in host memory."""
 
 
@@ -38,6 +42,8 @@ class LayerBytes(NamedTuple):
     """For each of `TILINGS`, the peak of its backward pass, with what it has saved or recomputed."""
     gradients: int
     """Those of its weights that do not exist yet."""
+    attention: int = 0
+    """Attention's output, if that is worth keeping by itself."""
 
 
 class Sizes(NamedTuple):
@@ -63,14 +69,19 @@ class Plan(NamedTuple):
 
 def peak(sizes: Sizes, plan: Plan) -> int:
     """Return the most that a forward and its backward pass hold beyond what was there before."""
-    held = [(each.kept, each.input, 0)[action] for each, action in zip(sizes.layers, plan.actions, strict=True)]
+    held = list(map(_held, sizes.layers, plan.actions))
     below = total = sum(held)
     most, gradients = total + sizes.head[plan.tiling], sizes.after_head
     for layer, action, own in zip(reversed(sizes.layers), reversed(plan.actions), reversed(held), strict=True):
         below, gradients = below - own, gradients + layer.gradients
         prefetched = layer.input if action is Action.OFFLOAD else 0
-        most = max(most, below + layer.work[0 if action is Action.KEEP else plan.tiling] + prefetched + gradients)
+        work = layer.work[0 if action is Action.KEEP else plan.tiling]
+        most = max(most, below + work + prefetched + gradients)
     return max(most, gradients + sizes.embedding) + (sizes.forwards - 1) * total
+
+
+def _held(layer: LayerBytes, action: Action) -> int:
+    return (layer.kept, layer.input + layer.attention, layer.input, 0)[action]
 
 
 @functools.lru_cache(maxsize=256)
@@ -80,21 +91,34 @@ def choose(sizes: Sizes, room: int, host_room: int, least: tuple[Action, ...], d
     No layer does less than its entry of `least`, and the first `done` layers, which have run, do just that.
     """
     count, movable = len(least), _offloadable(sizes, host_room, least, done)
+    first = Action.KEEP_ATTENTION if any(each.attention for each in sizes.layers) else Action.RECOMPUTE
+    some, every = (_raised(least, done, count, action) for action in (first, Action.RECOMPUTE))
+    ladders = [
+        _Ladder(least, first, 0, done, count),
+        _Ladder(some, Action.RECOMPUTE, 1, done, count),
+        *(_Ladder(every, Action.OFFLOAD, tiling, done, movable) for tiling in (1, 2)),
+    ]
+    for ladder in ladders:
+        if peak(sizes, ladder.up_to(ladder.stop)) <= room:
+            return ladder.lowest(lambda plan: peak(sizes, plan) <= room)
+    return min((each.up_to(stop) for each in ladders for stop in (done, each.stop)), key=functools.partial(peak, sizes))
 
-    def recomputing(stop: int) -> Plan:
-        return Plan(_raised(least, done, stop, Action.RECOMPUTE))
 
-    everything = recomputing(count).actions
+class _Ladder(NamedTuple):
+    """The plans in which the layers from `start` up to some index, at most `stop`, go from `actions` to `action`."""
 
-    def offloading(tiling: int, stop: int) -> Plan:
-        return Plan(_raised(everything, done, stop, Action.OFFLOAD), tiling)
+    actions: tuple[Action, ...]
+    action: Action
+    tiling: int
+    start: int
+    stop: int
 
-    ladders = [(recomputing, count), *((functools.partial(offloading, tiling), movable) for tiling in (1, 2))]
-    for make, last in ladders:
-        if peak(sizes, make(last)) <= room:
-            stops = range(done, last + 1)
-            return make(stops[bisect.bisect_left(stops, True, key=lambda stop: peak(sizes, make(stop)) <= room)])
-    return min((make(stop) for make, last in ladders for stop in (done, last)), key=functools.partial(peak, sizes))
+    def up_to(self, stop: int) -> Plan:
+        return Plan(_raised(self.actions, self.start, stop, self.action), self.tiling)
+
+    def lowest(self, fits: Callable[[Plan], bool]) -> Plan:
+        stops = range(self.start, self.stop)
+        return self.up_to(self.start + bisect.bisect_left(stops, True, key=lambda stop: fits(self.up_to(stop))))
 
 
 def _raised(actions: tuple[Action, ...], start: int, stop: int, least: Action) -> tuple[Action, ...]:

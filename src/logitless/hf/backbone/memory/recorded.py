@@ -13,7 +13,7 @@ from logitless.hf.backbone.graphs.buckets import TooLarge
 from logitless.hf.backbone.memory import layers
 from logitless.hf.backbone.memory.memory import Memory
 from logitless.hf.backbone.memory.planner import TILINGS, Action, Plan, choose, peak
-from logitless.hf.context import MlpTiles, local
+from logitless.hf.context import Recomputed, local
 
 FILLED_SHARE = 3 / 4
 """Of the pool's allowance. The rest goes to gaps, and to the buffers of the graphs' results."""
@@ -45,11 +45,11 @@ class Recorded:
         self._plan = self._plan or self._choose(hidden)
         if self._plan.actions[index] is Action.KEEP:
             return forward(hidden, *others)
-        return layers.recomputed(forward, (hidden, *others), MlpTiles(None), draws=self._draws is not False)
+        return layers.recomputed(forward, (hidden, *others), Recomputed(), draws=self._draws is not False)
 
     def _choose(self, hidden: Tensor) -> Plan:
         memory, room = self._memory, int(self.allowance * FILLED_SHARE)
-        call = memory.shape_of(hidden, "fused", None)._replace(has_gradients=False)
+        call = memory.shape_of(hidden, "fused", None)._replace(has_gradients=False, may_keep_attention=False)
         found = memory.stack.sizes(call, memory.at_most(call))
         found = found._replace(head=(0,) * len(TILINGS), after_head=0, embedding=0)  # Those stay outside the graphs.
         plan = choose(found, room, 0, (Action.KEEP,) * len(found.layers))

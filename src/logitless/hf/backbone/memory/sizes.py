@@ -72,6 +72,7 @@ class CallShape(NamedTuple):
     """Or "fp8", or "logits"."""
     has_gradients: bool = False
     """Whether an earlier call has left them."""
+    may_keep_attention: bool = True
 
 
 class Sample(NamedTuple):
@@ -138,7 +139,10 @@ def layer_bytes(layer: LayerShape, call: CallShape, saved: Sample) -> LayerBytes
         return max(others + max(tiled, routed + hidden, unknown), attention)
 
     gradients = 0 if call.has_gradients else layer.gradients
-    return LayerBytes(stream, saved.kept, tuple(work(each.mlp_tokens) for each in TILINGS), gradients)
+    # For each byte, attention's output saves the work of twice a row's length, and a projection's of twice its input's.
+    is_worth_keeping = call.may_keep_attention and call.width >= layer.hidden and not layer.is_eager
+    output = call.tokens * (layer.queries * call.item + layer.heads * _FP32) * is_worth_keeping
+    return LayerBytes(stream, saved.kept, tuple(work(each.mlp_tokens) for each in TILINGS), gradients, output)
 
 
 def least_scratch(call: CallShape) -> int:

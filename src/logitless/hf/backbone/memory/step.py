@@ -9,16 +9,18 @@ from typing import Any
 
 from torch import Tensor
 
+from logitless.hf.backbone.attention import ATTEND
 from logitless.hf.backbone.memory import layers, sizes
+from logitless.hf.backbone.memory.attention import KeptAttention
 from logitless.hf.backbone.memory.budget import AUTO, in_units
 from logitless.hf.backbone.memory.card import host_room
 from logitless.hf.backbone.memory.measure import Tally
 from logitless.hf.backbone.memory.memory import Memory
 from logitless.hf.backbone.memory.offload import Offloaded
-from logitless.hf.backbone.memory.planner import TILINGS, Action, Plan, choose, peak
+from logitless.hf.backbone.memory.planner import TILINGS, Action, Plan, Sizes, choose, peak
 from logitless.hf.backbone.memory.room import MemoryBudgetError, describe_shortage
 from logitless.hf.backbone.memory.sizes import LayerShape, Sample
-from logitless.hf.context import MlpTiles
+from logitless.hf.context import Recomputed
 
 SURELY_NEEDED = 1 / 2
 """Of an estimate. Under "auto" a call is tried unless even this share of it is too much."""
@@ -33,21 +35,23 @@ class Step:
         self._unmeasured: set[LayerShape] = set()
         self._saved: dict[LayerShape, Sample] = {}
         self._offloaded: Offloaded | None = None
+        self._host_room: int | None = None
         self._tiled = False
 
     def run_layer(self, index: int, forward: Any, hidden: Tensor, others: tuple[Any, ...]) -> Any:
-        plan = self.plan or self._begin(hidden)
+        plan = self.plan or self._begin(hidden, layers.keywords_of(forward).get(ATTEND))
         if (action := plan.actions[index]) is Action.KEEP:
             return forward(hidden, *others)
-        kind, tiles, tally = self.stack.shapes[index], MlpTiles(TILINGS[plan.tiling].mlp_tokens), None
+        kind, tally = self.stack.shapes[index], None
+        how = Recomputed(TILINGS[plan.tiling].mlp_tokens, KeptAttention() if action is Action.KEEP_ATTENTION else None)
         # Without a gradient to pass down, a layer may save far less than the next one of its kind.
         if kind in self._unmeasured and hidden.requires_grad:
             tally = Tally(self.stack.layers[index], [hidden, others, layers.keywords_of(forward)])
         with self._offloading(hidden) if action is Action.OFFLOAD else contextlib.nullcontext():
-            output = layers.recomputed(forward, (hidden, *others), tiles, tally)
-        self._tiled |= tiles.was_tiled
+            output = layers.recomputed(forward, (hidden, *others), how, tally)
+        self._tiled |= how.was_tiled
         if tally is not None:
-            self._learn(kind, tally.sample(hidden, tiles.whole_bytes, tiles.was_tiled))
+            self._learn(kind, tally.sample(hidden, how.whole_bytes, how.was_tiled))
         if tally is not None or kind in self._unmeasured:
             self._choose(plan.actions[: index + 1])
         return output
@@ -57,9 +61,10 @@ class Step:
         scratch = None if self.plan is None else TILINGS[self.plan.tiling].head_scratch
         return scratch and max(scratch, sizes.least_scratch(self._call))
 
-    def _begin(self, hidden: Tensor) -> Plan:
+    def _begin(self, hidden: Tensor, attend: Any) -> Plan:
         memory, count = self.memory, len(self.stack.layers)
-        self._call = call = memory.shape_of(hidden, self._head, self._positions)
+        longest = getattr(getattr(attend, "sequences", None), "longest_key", None)  # In an unpadded call.
+        self._call = call = memory.shape_of(hidden, self._head, self._positions, longest)
         # The plan counts the first input too, but autograd holds on to one that is a leaf.
         self._room = memory.room(0 if hidden.is_leaf and hidden.requires_grad else hidden.nbytes)
         self._forwards, self._is_guess = memory.forwards_to_come()
@@ -72,22 +77,24 @@ class Step:
         return self.plan
 
     def _choose(self, done: tuple[Action, ...]) -> None:
-        shapes, room = self.stack.shapes, self._room.plannable
-        ahead = range(len(done), len(shapes))
-        measured = {next((index for index in ahead if shapes[index] == kind), -1) for kind in self._unmeasured}
-        least = (*done, *(Action(self.stack.is_sharded or index in measured) for index in ahead))
-        found = self.stack.sizes(self._call, self._saved)._replace(forwards=self._forwards)
-        self.plan = choose(found, room, 0, least, len(done))
-        if self.plan.tiling or peak(found, self.plan) > room:
-            if self._is_guess:  # Forwards that may never come are worth recomputing for, and no more.
-                found = found._replace(forwards=1)
-            least = (*done, *(Action.RECOMPUTE for _ in ahead))
-            self.plan = choose(found, room, self._host_room(), least, len(done))
+        found, room = self.stack.sizes(self._call, self._saved), self._room.plannable
+        least, shared = (*done, *self._least_ahead(found, len(done))), found._replace(forwards=self._forwards)
+        self.plan = choose(shared, room, 0, least, len(done))
+        if self.plan.tiling < len(TILINGS) - 1 and peak(shared, self.plan) <= room:
+            return
+        # Forwards that may never come are worth recomputing for, and no more.
+        least = (*done, *[Action.RECOMPUTE] * (len(least) - len(done)))
+        if self._host_room is None:
+            self._host_room = host_room(self.memory.host.bytes) - self.memory.host.in_use
+        self.plan = choose(found if self._is_guess else shared, room, self._host_room, least, len(done))
 
-    def _host_room(self) -> int:
-        if not hasattr(self, "_host_bytes"):
-            self._host_bytes = host_room(self.memory.host.bytes) - self.memory.host.in_use
-        return self._host_bytes
+    def _least_ahead(self, found: Sizes, start: int) -> list[Action]:
+        """Return the least that each layer from `start` on must do: the next of each unmeasured kind is recomputed."""
+        shapes = self.stack.shapes[start:]
+        least = [Action.RECOMPUTE if self.stack.is_sharded else Action.KEEP] * len(shapes)
+        for index in [shapes.index(kind) for kind in self._unmeasured if kind in shapes and not self.stack.is_sharded]:
+            least[index] = Action.KEEP_ATTENTION if found.layers[start + index].attention else Action.RECOMPUTE
+        return least
 
     def _require_room(self) -> None:
         assert self.plan is not None
@@ -114,7 +121,7 @@ class Step:
         if self.plan is None:
             return
         report, total = self.memory.report, len(self.plan.actions)
-        recomputed, offloaded = (self.plan.layers_with(each) for each in (Action.RECOMPUTE, Action.OFFLOAD))
+        recomputed, offloaded = (self.plan.layers_with(each) for each in (Action.KEEP_ATTENTION, Action.OFFLOAD))
         needed = (
             peak(self.stack.sizes(self._call, self._saved), self.plan)
             if recomputed
@@ -128,6 +135,8 @@ class Step:
         report.limit_bytes, report.host_bytes = self._room.limit, self.memory.host.bytes
         report.peak_bytes = max(report.peak_bytes, self._room.held + needed)
         parts = [f"{self._call.tokens:,} tokens, {recomputed} of {total} layers recomputed"]
+        if with_attention := self.plan.actions.count(Action.KEEP_ATTENTION):
+            parts.append(f"{with_attention} of them but for attention")
         parts += [f"{offloaded} offloaded"] * bool(offloaded)
         parts += [f"MLP in tiles of {TILINGS[self.plan.tiling].mlp_tokens}"] * self._tiled
         parts += [f"head in {in_units(scratch)}"] if (scratch := self.head_scratch) else []
