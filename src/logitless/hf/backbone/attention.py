@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -37,7 +38,11 @@ def _heeding_keyword(get_interface: Callable[..., Any]) -> Callable[..., Any]:
 
 def _dispatch(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     attend = kwargs.pop(ATTEND, None)
-    return stock(*args, **kwargs) if attend is None else attend(stock, *args, **kwargs)
+    function = stock if attend is None else functools.partial(attend, stock)
+    if torch.compiler.is_compiling() or local.recomputed is None or local.recomputed.attention is None:
+        return function(*args, **kwargs)
+    with local.recomputed.attention:  # A memory plan keeps the output for the layer's recomputation.
+        return function(*args, **kwargs)
 
 
 class Formula(NamedTuple):
