@@ -45,6 +45,7 @@ def train(loop, case, variant):
         result |= {"layers": set(report.fused_layers), "layer_calls": report.layer_calls}
         result |= {"tokens_computed": report.tokens_computed, "padded_calls": report.padded_calls}
         result |= {"layer_route": report.layer_route, "layer_fallbacks": report.layer_fallbacks}
+        result |= {"memory": report.memory and vars(report.memory)}
     return result
 
 

@@ -38,12 +38,13 @@ def test_the_search_needs_a_sound_limit(capsys, options, words):
 
 
 @pytest.mark.parametrize(
-    ("message", "fits"), [("CUDA out of memory", 3), ("CUBLAS_STATUS_ALLOC_FAILED", 3), ("illegal address", None)]
+    ("message", "fits"),
+    [("CUDA out of memory", 3), ("CUBLAS_STATUS_ALLOC_FAILED", 3), ("refused", 3), ("illegal address", None)],
 )
 def test_only_a_failed_allocation_means_too_long(monkeypatch, message, fits):
     def step(trainee, rows, length):
         if rows * length > 3 * 64:
-            raise RuntimeError(message)
+            raise (torch.OutOfMemoryError if message == "refused" else RuntimeError)(message)
         return lambda: None
 
     monkeypatch.setattr(longest, "_step", step)

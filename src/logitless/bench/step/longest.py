@@ -1,4 +1,4 @@
-"""The longest sequence that a job's model can train on, with checkpointing.
+"""The longest sequence that a job's model can train on, with checkpointing or under a contender's `memory`.
 
 Attention's time grows with the square of the length, but its memory does not. So the search uses batches of short rows,
 and only its answer is run as one long row.
@@ -67,6 +67,7 @@ def _peak_mib(trainee: training.Trainee, rows: int, length: int) -> float | None
         return trainee.peak_bytes(_step(trainee, rows, length)) / MIB
     except RuntimeError as error:
         # On a full card the libraries' own allocations fail too, each with its own error.
-        if any(words in str(error) for words in ("out of memory", "ALLOC_FAILED")):
+        is_full = any(words in str(error) for words in ("out of memory", "ALLOC_FAILED"))
+        if is_full or isinstance(error, torch.OutOfMemoryError):  # A memory plan's refusal is one too.
             return None
         raise

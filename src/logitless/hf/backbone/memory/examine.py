@@ -23,7 +23,8 @@ class Examined(Stack):
     """A model that can be planned for, and what has been measured on it."""
 
     def __init__(self, model: Any, snapshot: Snapshot) -> None:
-        first = next(model.parameters())
+        if (first := next(model.parameters(), None)) is None:
+            raise Unsupported("FSDP holds all its weights as one unit")
         snapshot.field(first, "is_cuda")
         snapshot.field(first, "dtype")
         Card.require_device(first.device)

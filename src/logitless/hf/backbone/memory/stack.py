@@ -18,13 +18,20 @@ class Stack:
     """`is_quantized` describes a model without weights as it would be with 4-bit ones."""
 
     def __init__(self, model: Any, is_quantized: bool = False) -> None:
-        self.layers, self.is_quantized = list(_layers_in(model.get_decoder())), is_quantized
+        self.is_quantized = is_quantized
+        try:
+            self._read(model)
+        except (AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
+            raise Unsupported(f"its sizes cannot be read: {type(error).__name__}: {error}") from error
+
+    def _read(self, model: Any) -> None:
+        self.layers = list(_layers_in(model.get_decoder()))
         if not self.layers or not model.supports_gradient_checkpointing:
             raise Unsupported("transformers cannot checkpoint this model's layers")
         self.config = config = model.config.get_text_config()
         variants = dict(enumerate(getattr(config, "layer_types", None) or ()))
         self.shapes = [
-            _layer_shape(layer, config, str(variants.get(index)), is_quantized)
+            _layer_shape(layer, config, str(variants.get(index)), self.is_quantized)
             for index, layer in enumerate(self.layers)
         ]
         self.kinds = list(dict.fromkeys(self.shapes))
