@@ -43,7 +43,7 @@ def test_the_train_extra_lists_what_fine_tuning_imports():
     imported = set(re.findall(r"(?m)^ *(?:from|import) (\w+)(?:[\w.]* import |[\w.]*(?: as \w+)?$)", source))
     needed = {name.removeprefix("py") for name in imported - sys.stdlib_module_names}
     # The package and its `hf` extra bring the first two, and a run that needs the third says so.
-    assert needed - listed == {"torch", "transformers", "deepspeed"}
+    assert needed - listed == {"torch", "transformers", "deepspeed", "trl"}
 
 
 def test_the_flag_offers_the_configs_engines():

@@ -148,8 +148,7 @@ def config_of(args: argparse.Namespace) -> "Config":
     """Read before the heavy imports, so that a mistake is reported without the seconds that they take."""
     from logitless.finetune.overrides import read_overridden
 
-    config = read_overridden(args.config, args.set)
-    return dataclasses.replace(config, engine=args.engine or config.engine)
+    return read_overridden(args.config, args.set, args.engine)
 
 
 def run_train(args: argparse.Namespace) -> int:

@@ -24,6 +24,7 @@ from logitless.finetune.errors import InputError
 from logitless.finetune.parallel import ulysses
 from tests.engines import test_train_ranks
 from tests.engines.launch import HANG_SECONDS, ROOT, environment, is_before, skip_deepspeed_with_lora_where_broken
+from tests.finetune.after.commands import random_adapter
 from tests.finetune.tiny import LIBRARY, curve, save_random_model, tiny_llama, train_tokenizer, write_config, write_rows
 
 # By default ZeRO-3 keeps weights this small gathered.
@@ -175,6 +176,30 @@ def test_an_engine_trains_as_one_process_and_resumes_after_a_kill(tmp_path, sett
     _, printed = on_two_ranks(tmp_path / "killed", settings, engine, "--resume", **size)
     assert re.search(r"Resuming from .*checkpoint-4", printed)
     torch.testing.assert_close(*(weights(tmp_path / name / "out") for name in ("killed", "whole")), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("engine", "lora"), [("ddp", True), ("fsdp", False), ("zero2", False), ("zero3", True)])
+def test_dpo_trains_as_one_process_and_resumes_against_the_same_reference(tmp_path, settings, engine, lora):
+    """The first run is short, so the second has rows to score before it loads the checkpoint."""
+    pytest.importorskip("trl")
+    rows = [{"prompt": f"import j{n} as", "chosen": " json", "rejected": " no" * (n % 5 + 1)} for n in range(29)]
+    data = {
+        "data": write_rows(tmp_path / "a.jsonl", rows[:24]),
+        "eval_data": write_rows(tmp_path / "b.jsonl", rows[24:]),
+    }
+    settings = settings | data | {"task": "dpo"}
+    if lora:
+        random_adapter(AutoModelForCausalLM.from_pretrained(settings["model"]), tmp_path / "earlier")
+        skip_deepspeed_with_lora_where_broken(engine)
+        settings["model"] = tmp_path / "earlier"
+    training = {"per_device_train_batch_size": 2, "lr_scheduler_type": "constant"}
+    want = alone(tmp_path / "alone", settings, gradient_accumulation_steps=2, **training)
+    on_two_ranks(tmp_path / "two", settings, engine, max_steps=4, **training)
+    _, printed = on_two_ranks(tmp_path / "two", settings, engine, "--resume", **training)
+    got = tmp_path / "two" / "out"
+    assert_same_run(got, want, printed, AutoPeftModelForCausalLM if lora else AutoModelForCausalLM)
+    assert curve(got, "eval_rewards/margins") == pytest.approx(curve(want, "eval_rewards/margins"), abs=1e-3)
+    assert curve(got)[0] == pytest.approx(math.log(2), abs=1e-5)
 
 
 def test_the_settings_of_the_example_for_qwen(tmp_path, settings):

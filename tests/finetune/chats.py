@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from logitless.finetune.checks.report import Preview
 from logitless.finetune.config import config_from
 from logitless.finetune.data.documents import Document
-from logitless.finetune.data.formats.encoder import Encoder
+from logitless.finetune.data.formats.pairs import PairEncoder
 from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.findings import Findings, Place
 
@@ -78,7 +78,9 @@ class Encoding:
         self.tokenizer, found = vocabulary.tokenizer, Findings()
         config = config_from({"model": "unused", "data": "unused", "max_length": 10**6} | settings, Path("config.yaml"))
         document = Document(Place("rows", 1), {"messages": row} if isinstance(row, list) else row)
-        self.encoded = Encoder(document, config, vocabulary, found).encode()
+        self.encoded = PairEncoder(document, config, vocabulary, found).encode()
+        if self.encoded.error:
+            found.add(self.encoded.error)
         self.samples, self.findings, self.notes = self.encoded.samples, found.listed(), found.notes()
         self.codes = [finding.code for finding in self.findings]
         self.stops = set(self.tokenizer.convert_ids_to_tokens(list(self.encoded.stops)))

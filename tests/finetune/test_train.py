@@ -90,7 +90,7 @@ def test_dtype_sets_the_weights(configure, tmp_path, capsys, monkeypatch):
 
 def test_a_run_that_is_not_fused_says_so(configure, capsys, monkeypatch):
     monkeypatch.setattr(logitless, "patch", functools.partial(logitless.patch, head=False))
-    assert "the fused head never ran" in succeed(configure({"max_steps": 1}), capsys)
+    assert "the fused head never ran" in succeed(configure({"max_steps": 1}, memory=False), capsys)
 
 
 def test_a_diverged_run_fails(configure, capsys):

@@ -7,9 +7,9 @@ from typing import Any
 from transformers.utils import cached_file
 
 
-def optional_file(location: str, name: str) -> str | None:
+def optional_file(location: str, name: str, revision: str | None = None) -> str | None:
     """Return a file of a folder or a hub repository, or None if it has no such file."""
-    return cached_file(location, name, _raise_exceptions_for_missing_entries=False)
+    return cached_file(location, name, revision=revision, _raise_exceptions_for_missing_entries=False)
 
 
 def weights_filled_by(names: Iterable[str], model: Any) -> dict[str, list[str]]:

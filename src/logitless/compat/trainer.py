@@ -3,11 +3,14 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import RandomSampler
 from transformers import Trainer
+
+from logitless.compat.wrapping import rebound
 
 
 class CheckpointingTrainer(Trainer):
@@ -26,6 +29,24 @@ class CheckpointingTrainer(Trainer):
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
         with self.checkpointing():
             super()._save_checkpoint(*arguments, **options)
+
+
+@contextlib.contextmanager
+def before_restoring(trainer: Trainer, before: Callable[[], None]) -> Iterator[None]:
+    """Have `trainer` call `before` ahead of loading a checkpoint's weights, by when a sharding engine has started."""
+
+    def preceded(load: Callable[..., Any]) -> Callable[..., Any]:
+        def load_after(*arguments: Any, **options: Any) -> Any:
+            before()
+            return load(*arguments, **options)
+
+        return load_after
+
+    loaders = (trainer, "_load_from_checkpoint"), (sys.modules[Trainer.__module__], "deepspeed_load_checkpoint")
+    with contextlib.ExitStack() as stack:
+        for holder, name in (each for each in loaders if hasattr(*each)):
+            stack.enter_context(rebound(holder, name, preceded(getattr(holder, name))))
+        yield
 
 
 def save_without_push(trainer: Trainer, folder: str) -> None:

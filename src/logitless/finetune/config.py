@@ -10,11 +10,13 @@ from typing import Any, Literal
 
 import yaml
 
-from logitless.finetune.data.documents import KNOWN_FIELDS
+from logitless.finetune.data.documents import KNOWN_FIELDS, TASK_FORMATS, Schema
 from logitless.finetune.data.formats.markers import FAMILIES
 from logitless.finetune.errors import InputError, brief, repeated, suggestion
 from logitless.finetune.fields import checked_fields, checked_value
 from logitless.finetune.guard.history import Limits
+from logitless.finetune.model.earlier_adapter import continued_adapter
+from logitless.finetune.tasks.dpo_options import Dpo
 from logitless.finetune.text_files import COMPRESSIONS, read_text
 
 REQUIRED = {"model": "a hub name or a folder", "data": "a file of rows, a folder of source files or a hub name"}
@@ -67,6 +69,11 @@ class Settings:
 
     model: str
     data: str | list[Any]
+    task: Literal["sft", "dpo"] = "sft"
+    dpo: Dpo = dataclasses.field(default_factory=Dpo)
+    base: str | None = None
+    revision: str | None = None
+    attn_implementation: str | None = None
     tokenizer: str | None = None
     eval_data: str | None = None
     eval_fraction: float | None = None
@@ -79,6 +86,7 @@ class Settings:
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
     special_tokens: Literal["auto", "text", "tokens"] = "auto"
+    skip_bad_rows: float = 0.0
     packing: bool = False
     repair_tokens: bool = False
     cache_dir: str | None = None
@@ -88,6 +96,7 @@ class Settings:
     patch: bool = True
     unpad: bool = True
     graphs: Literal["auto"] | bool = "auto"
+    memory: str | int | bool = "auto"
     guard: Limits | bool = True
     engine: Literal["auto", "fsdp", "zero2", "zero3", "ulysses"] = "auto"
     sequence_parallel: int | None = None
@@ -97,12 +106,18 @@ class Settings:
     precision: Literal["exact", "fp8"] = "exact"
 
 
-SECTIONS = {"fim": Fim, "hub": Hub, "folder": Folder, "guard": Limits}
+SECTIONS = {"fim": Fim, "hub": Hub, "folder": Folder, "guard": Limits, "dpo": Dpo}
 
 
 @dataclasses.dataclass(frozen=True)
 class Config(Settings):
     file: Path = dataclasses.field(kw_only=True)
+    sources: list[DataSource] = dataclasses.field(kw_only=True)
+    # An earlier run's, which the config names as its model. `model` is then its base, and `lora` is empty.
+    adapter: Path | None = dataclasses.field(default=None, kw_only=True)
+    # Whether rows may be of the other task's formats too, as where a model is only evaluated.
+    takes_any_format: bool = dataclasses.field(default=False, kw_only=True)
+    globbed: dict[str, list[Path]] = dataclasses.field(default_factory=dict, kw_only=True, compare=False)
     # Unless the config names one, a folder's splits are at hand to choose from, and `validation` comes first.
     names_eval_split: bool = dataclasses.field(default=False, kw_only=True)
 
@@ -124,25 +139,40 @@ class Config(Settings):
         key = "seed" if self.training.get("data_seed") is None else "data_seed"
         return checked_value(self.training.get(key, TRAINERS_SEED), int, f"{self.file}: training: {key}")
 
-    @functools.cached_property
-    def sources(self) -> list[DataSource]:
-        entries = [self.data] if isinstance(self.data, str) else self.data
-        return [data_source(entry, f"{self.file}: data: entry {at}") for at, entry in enumerate(entries, 1)]
-
     @property
     def is_weighted(self) -> bool:
         return any(source.weight != 1 for source in self.sources)
+
+    @property
+    def has_random_order(self) -> bool:
+        strategy = str(self.training.get("train_sampling_strategy", "random")).lower()
+        return strategy == "random" and not self.training.get("group_by_length")
+
+    @property
+    def sets_checkpointing(self) -> bool:
+        return not self.training.keys().isdisjoint(("gradient_checkpointing", "activation_checkpointing"))
+
+    @property
+    def memory_budget(self) -> int | str | None:
+        """What `patch` gets as `memory`. `auto` leaves checkpointing to a config that sets it."""
+        if self.memory is False or not self.patch or self.sets_checkpointing:
+            return None
+        return "auto" if self.memory is True else self.memory
 
     def matches(self, pattern: str) -> list[Path]:
         """List the files that a glob names. A name that exists is no glob."""
         if not glob.has_magic(pattern) or os.path.exists(self.locate(pattern)):
             return []
-        names = glob.glob(os.path.expanduser(pattern), root_dir=self.file.parent, recursive=True)
-        return sorted(filter(Path.is_file, map(self.locate, names)))
+        if pattern not in self.globbed:
+            names = glob.glob(os.path.expanduser(pattern), root_dir=self.file.parent, recursive=True)
+            self.globbed[pattern] = sorted(filter(Path.is_file, map(self.locate, names)))
+        return self.globbed[pattern]
 
     @functools.cached_property
-    def renames(self) -> dict[str, str]:
-        return {theirs.strip().lower(): ours.lower() for theirs, ours in self.columns.items()}
+    def schema(self) -> Schema:
+        others = [name for task, names in TASK_FORMATS.items() if task != self.task for name in names]
+        renames = {theirs.strip().lower(): ours.lower() for theirs, ours in self.columns.items()}
+        return Schema((*TASK_FORMATS[self.task], *others * self.takes_any_format), renames)
 
 
 class ConfigLoader(yaml.SafeLoader):
@@ -192,10 +222,16 @@ def config_from(written: dict[str, Any], file: Path) -> Config:
             values[key] = built_section(section, values[key], f"{file}: {key}")
     if "training" in values:
         values["training"] = lower_keys(values["training"], f"{file}: training")
-    config = Config(file=file, names_eval_split=names_eval_split, **values)
+    if "dpo" in values and values.get("task") != "dpo":
+        raise InputError(f"{file}: the section dpo would be ignored. Add `task: dpo`, or remove it.")
+    entries = [values["data"]] if isinstance(values["data"], str) else values["data"]
+    sources = [data_source(entry, f"{file}: data: entry {at}") for at, entry in enumerate(entries, 1)]
+    values |= continued_adapter(values, file)
+    config = Config(file=file, sources=sources, names_eval_split=names_eval_split, **values)
     check_ranges(config)
     check_choices(config)
     check_combinations(config)
+    check_task(config)
     return config
 
 
@@ -252,6 +288,10 @@ def check_ranges(config: Config) -> None:
             raise InputError(f"{config.file}: {key} must be at least {least}, not {value}.")
     if config.eval_fraction is not None and not 0 <= config.eval_fraction < 1:
         raise InputError(f"{config.file}: eval_fraction must be at least 0 and below 1, not {config.eval_fraction}.")
+    if not 0 <= config.skip_bad_rows < 1:
+        raise InputError(
+            f"{config.file}: skip_bad_rows is a share, at least 0 and below 1, not {config.skip_bad_rows}."
+        )
     for key in ("rate", "spm_rate", "line_rate"):
         if not 0 <= (value := getattr(config.fim, key)) <= 1:
             raise InputError(f"{config.file}: fim: {key} must be from 0 to 1, not {value}.")
@@ -266,9 +306,16 @@ def check_combinations(config: Config) -> None:
         raise InputError(f"{config.file}: precision 'fp8' cannot be combined with label_smoothing_factor {smoothing}.")
     if config.graphs is True and not (config.patch and config.unpad):
         raise InputError(f"{config.file}: `graphs: true` needs both patch and unpad. Write `graphs: auto`, or false.")
-    order = config.training.get("train_sampling_strategy", "random"), config.training.get("group_by_length", False)
-    if config.is_weighted and order != ("random", False):
+    if config.is_weighted and not config.has_random_order:
         raise InputError(f"{config.file}: the weights in data need Trainer's random order of rows. Remove one of them.")
+    has_size = not isinstance(config.memory, bool) and str(config.memory).lower() != "auto"
+    if has_size and config.memory_budget is None:
+        other = "gradient_checkpointing, which it replaces" if config.patch else "`patch: false`"
+        raise InputError(f"{config.file}: memory {brief(config.memory)} cannot be combined with {other}.")
+    if config.revision and config.locate(config.model).is_dir():
+        raise InputError(f"{config.file}: revision is for a model on the hub, and {brief(config.model)} is a folder.")
+    if config.engine == "ulysses" and config.attn_implementation not in (None, "sdpa"):
+        raise InputError(f"{config.file}: Ulysses runs with sdpa, not {config.attn_implementation!r}. Remove one.")
     if config.quantize and config.lora is None:
         raise InputError(f"{config.file}: quantize {config.quantize!r} freezes the weights, so it needs `lora`.")
     if config.dtype == "float16" and config.lora is None:
@@ -278,9 +325,23 @@ def check_combinations(config: Config) -> None:
         )
 
 
+def check_task(config: Config) -> None:
+    if misplaced := [key for key in config.training if key in Dpo.__annotations__]:
+        raise InputError(f"{config.file}: training: unknown key {misplaced[0]!r}. It belongs under dpo.")
+    unfit = {
+        "`packing`, since a pair is scored as two rows": config.packing,
+        "`engine: ulysses`, which would split an answer's score among processes": config.engine == "ulysses",
+        f"`loss_on: {config.loss_on}`, since it scores whole answers": config.loss_on != "targets",
+        "label_smoothing_factor. Its own is `label_smoothing` under dpo": config.training.get("label_smoothing_factor"),
+    }
+    for what, is_given in unfit.items():
+        if config.task == "dpo" and is_given:
+            raise InputError(f"{config.file}: task 'dpo' cannot be combined with {what}.")
+
+
 def check_choices(config: Config) -> None:
     choices = [("fim: family", config.fim.family, ("auto", *FAMILIES))]
-    choices += [("columns: a new name", name, KNOWN_FIELDS) for name in config.renames.values()]
+    choices += [("columns: a new name", name, KNOWN_FIELDS) for name in config.schema.renames.values()]
     for key, value, known in choices:
         if value not in known:
             raise InputError(

@@ -77,7 +77,7 @@ def fits(value: Any, hint: Any) -> bool:
         return type(value) in (int, float) and not math.isnan(value)
     if kind is dict and parameters == (str, str):
         return isinstance(value, dict) and all(type(item) is str for pair in value.items() for item in pair)
-    if kind is list and parameters in ((str,), (int,)):
+    if kind is list and parameters in ((str,), (int,), (float,)):
         return isinstance(value, list) and all(fits(item, parameters[0]) for item in value)
     if kind is tuple:
         return isinstance(value, list)

@@ -12,8 +12,8 @@ from logitless.finetune.errors import InputError, brief
 NOT_TEXT = ("bool", "int", "float", "null")
 
 
-def read_overridden(file: Path, assignments: Sequence[str]) -> Config:
-    written = overridden(parse_yaml(file), assignments)
+def read_overridden(file: Path, assignments: Sequence[str], engine: str | None = None) -> Config:
+    written = overridden(parse_yaml(file), [*assignments, *([f"engine={engine}"] if engine else [])])
     try:
         config = config_from(written, file)
         check_data_paths(config)

@@ -1,6 +1,7 @@
 """One fine-tuning run. Everything that can be refused is refused before anything in the output folder is changed."""
 
 import contextlib
+import importlib
 import math
 import os
 from pathlib import Path
@@ -12,6 +13,7 @@ import transformers
 import logitless
 from logitless.compat.trainer import save_without_push, use_one_gpu
 from logitless.finetune.after.record import record_run
+from logitless.finetune.checks.packages import missing_for_task
 from logitless.finetune.checks.run import Checked, check_config
 from logitless.finetune.config import Config
 from logitless.finetune.errors import InputError, counted
@@ -34,11 +36,11 @@ from logitless.finetune.run.progress import (
 )
 from logitless.finetune.run.resume import HISTORIES, Resumption, settings_of
 from logitless.finetune.run.trainer import RunTrainer
-from logitless.finetune.tasks.sft import build_trainer
 
 # With these, training would crash or leave rows out, so --skip-check does not pass them.
 UNSKIPPABLE = (
     "broken-row",
+    "bad-rows",
     "no-data",
     "id-out-of-range",
     "label-out-of-range",
@@ -46,13 +48,14 @@ UNSKIPPABLE = (
     "position-out-of-range",
     "deepspeed-too-old",
 )
-SMALLER = "Lower per_device_train_batch_size or max_length, or set `gradient_checkpointing: true` under training."
 
 
 def train(config: Config, *, overwrite: bool = False, skip_check: bool = False) -> None:
     is_main_process = os.environ.get("RANK", "0") == "0"
     output, display = Output(config, overwrite), Display(is_main_process)
     try:
+        if message := missing_for_task(config):
+            raise InputError(f"{config.file}: {message} In your clone of logitless, run: pip install '.[trl]'")
         if is_main_process:
             output.check()
         # The check comes before the processes join: one may tokenise for longer than the others would wait.
@@ -66,7 +69,10 @@ def train(config: Config, *, overwrite: bool = False, skip_check: bool = False) 
     except OSError as error:
         raise InputError(f"a file could not be read or written: {error}") from error
     except torch.OutOfMemoryError as error:
-        raise InputError(f"the device ran out of memory. {SMALLER} {error}") from error
+        advice = "" if config.memory_budget else ", or set `gradient_checkpointing: true` under training"
+        raise InputError(
+            f"the device ran out of memory. Lower per_device_train_batch_size or max_length{advice}. {error}"
+        ) from error
     leave_process_group()
     check_finite(trainer)
 
@@ -78,20 +84,23 @@ def wants_graphs(config: Config, args: Any) -> bool:
     return config.unpad and args.device.type == "cuda" and not (args.deepspeed or args.fsdp or args.torch_compile)
 
 
+def patched(model: Any, config: Config, args: Any) -> Any:
+    """Patch `model` as the config asks, and return the report."""
+    options = {"unpad": None if config.unpad else False, "graphs": wants_graphs(config, args)}
+    return logitless.patch(model, precision=config.precision, memory=config.memory_budget, **options)
+
+
 def run(config: Config, checked: Checked, args: Any, output: Output, display: Display) -> RunTrainer:
     keep_to_one_gpu(args, display)
     transformers.set_seed(args.seed)  # LoRA's initial weights are random.
     model, new_stops = load_model(config, args, checked.tokenizer, checked.new_rows, checked.data.stop_tokens)
     display.say(describe_model(config, model, args))
-    graphs = wants_graphs(config, args)
-    report = (
-        logitless.patch(model, precision=config.precision, unpad=None if config.unpad else False, graphs=graphs)
-        if config.patch
-        else None
-    )
-    trainer = build_trainer(config, model, checked.tokenizer, checked.data, args)
+    report = patched(model, config, args) if config.patch else None
+    task = importlib.import_module(f"logitless.finetune.tasks.{config.task}")  # Each needs its own packages.
+    trainer = task.build_trainer(config, model, checked.tokenizer, checked.data, args)
     check_engine(config, trainer)
     trainer.output, trainer.settings = output, settings_of(config, model, checked.data, args)
+    trainer.display, display.speed, display.report = display, trainer.speed, report
     record_run(config, checked.tokenizer, checked.data, trainer.settings["model"])
     for callback in (display, *guards(config)):
         trainer.add_callback(callback)
@@ -223,7 +232,8 @@ def save(trainer: RunTrainer, checked: Checked, display: Display) -> None:
 
 def show_results(trainer: RunTrainer, checked: Checked, display: Display) -> None:
     split, output = "eval" if trainer.eval_dataset is not None else "train", trainer.output
-    for sample in checked.data.first_samples(split, trainer.config.completions):
+    step = 2 if checked.data.has_pairs else 1  # Only a pair's chosen answer is expected.
+    for sample in checked.data.first_samples(split, step * trainer.config.completions)[::step]:
         display.say(*complete(trainer, sample, stops_of(trainer.pretrained)).lines())
     if trainer.args.should_save:
         with writing(plot := output.folder.resolve() / "curves.png"):

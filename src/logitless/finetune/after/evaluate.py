@@ -1,6 +1,7 @@
 """Measure a model's loss and token accuracy on data that is read and encoded as for training, without logits."""
 
 import dataclasses
+import glob
 import json
 import math
 import os
@@ -35,6 +36,8 @@ class Evaluation:
     tokens: int
     targets: int
     findings: Findings
+    pairs: int = 0
+    chosen_wins: float | None = None  # The share of the pairs whose chosen answer has the lower mean loss.
 
     @property
     def perplexity(self) -> float:
@@ -42,12 +45,14 @@ class Evaluation:
 
     def lines(self) -> list[str]:
         sizes = f"{counted(self.samples, 'sample')}, {counted(self.tokens, 'token')}, {self.targets:,} of them targets"
+        pairs = counted(self.pairs, "pair")
         return [
             *map(str, self.findings.listed()),
             f"Model: {self.model}",
             f"Data: {self.data}, {sizes}",
             *(f"  {note}" for note in self.findings.notes()),
             f"Loss {self.loss:.4f}  perplexity {self.perplexity:.2f}  token accuracy {self.accuracy:.2%}",
+            *([f"The chosen answer has the lower loss in {self.chosen_wins:.2%} of {pairs}"] if self.pairs else []),
         ]
 
     def as_json(self) -> str:
@@ -59,39 +64,47 @@ def evaluate(loading: Loading, data: str, batch_tokens: int, assignments: Sequen
     if batch_tokens < 1:
         raise InputError(f"--batch-tokens must be at least 1, not {batch_tokens}.")
     is_hub_name = may_be_on_hub(data) and not data.lower().endswith(DATA_SUFFIXES)
-    if not (is_hub_name or os.path.exists(os.path.expanduser(data))):
+    if not (is_hub_name or os.path.exists(path := os.path.expanduser(data)) or glob.glob(path, recursive=True)):
         raise InputError(f"the data {os.path.abspath(data)} does not exist.")
     saved, findings = Saved(loading, assignments, data), Findings()
-    name, samples = read_samples(saved, findings)
+    name, samples, pairs = read_samples(saved, findings)
     refuse_errors(findings)
     model = saved.load()
-    check_fit(model, samples, Place(name), findings)
+    check_fit(model, [*samples, *pairs.values()], Place(name), findings)
     refuse_errors(findings)
     logitless.patch(model, layers=False)
-    loss, correct = totals(model, list(batches(samples, batch_tokens)), saved.tokenizer.pad_token_id or 0)
-    if not math.isfinite(loss):
-        raise InputError(f"the loss is {loss}: the model has diverged, or overflows. Try --dtype float32.")
+    scores = score(model, list(batches([*samples, *pairs.values()], batch_tokens)), saved.tokenizer.pad_token_id or 0)
+    loss, correct = (sum(scores[sample][at] for sample in samples) for at in range(2))
+    if not math.isfinite(total := sum(each[0] for each in scores.values())):
+        raise InputError(f"the loss is {total}: the model has diverged, or overflows. Try --dtype float32.")
     tokens, targets = sum(map(len, samples)), sum(sample.targets for sample in samples)
+    wins = sum(scores[one][0] / one.targets < scores[other][0] / other.targets for one, other in pairs.items())
+    means, sizes = (loss / targets, correct / targets), (len(samples), tokens, targets)
     return Evaluation(
-        saved.describe(), name, loss / targets, correct / targets, len(samples), tokens, targets, findings
+        saved.describe(), name, *means, *sizes, findings, len(pairs), wins / len(pairs) if pairs else None
     )
 
 
-def read_samples(saved: Saved, findings: Findings) -> tuple[str, list[Sample]]:
-    """Return the data's name and all of its samples. Of data with splits, they are those for evaluation."""
+def read_samples(saved: Saved, findings: Findings) -> tuple[str, list[Sample], dict[Sample, Sample]]:
+    """Return the data's name, its samples to learn from, and for each that is a pair's chosen one the rejected one.
+
+    Of data with splits, they are those for evaluation.
+    """
     config, vocabulary = saved.config, saved.vocabulary
     (source,) = open_source(config, config.sources[0].path, findings, is_eval=True)
-    samples = []
+    samples, pairs = [], {}
     for encoded in encode_all(source.documents(findings), config, vocabulary, findings):
         if encoded.has_markers and vocabulary.missing:
             raise InputError(
                 f"{source.name} gives fill-in-the-middle samples, and the model has no marker such as "
                 f"{vocabulary.missing[0]}. To evaluate source files as plain text, pass --set fim.rate=0."
             )
-        samples += encoded.samples
+        if encoded.is_pair and encoded.samples:
+            pairs[encoded.samples[0]] = encoded.samples[1]
+        samples += encoded.samples[:1] if encoded.is_pair else encoded.samples
     if not any(sample.targets for sample in samples):
         findings.error("no-data", Place(source.name), "there are no target tokens here.", "Give rows with an answer.")
-    return source.name, samples
+    return source.name, samples, pairs
 
 
 def check_fit(model: Any, samples: list[Sample], place: Place, findings: Findings) -> None:
@@ -122,14 +135,15 @@ def batches(samples: list[Sample], tokens: int) -> Iterator[list[Sample]]:
 
 
 @torch.no_grad()
-def totals(model: Any, groups: list[list[Sample]], pad_id: int) -> tuple[float, int]:
-    """Return the sum of the targets' losses, and the number of targets that the model ranks first."""
-    console, loss, correct = Console(stderr=True), 0.0, 0
+def score(model: Any, groups: list[list[Sample]], pad_id: int) -> dict[Sample, tuple[float, int]]:
+    """Return for each sample the sum of its targets' losses, and the number of them that the model ranks first."""
+    console, results = Console(stderr=True), dict[Sample, tuple[float, int]]()
     for group in track(groups, "Evaluating", console=console, transient=True, disable=not console.is_terminal):
         rows = [{"input_ids": sample.input_ids.tolist(), "labels": sample.labels.tolist()} for sample in group]
         batch = {name: tensor.to(model.device) for name, tensor in Collator(pad_id)(rows).items()}
         scores = logitless.token_scores(model, **batch, outputs=("is_top1",), use_cache=False)
         assert scores.log_probs is not None and scores.is_top1 is not None
-        loss -= float(scores.log_probs[scores.mask].cpu().double().sum())
-        correct += int(scores.is_top1[scores.mask].sum())
-    return loss, correct
+        losses = -scores.log_probs.where(scores.mask, 0.0).cpu().double().sum(1)
+        correct = scores.is_top1.logical_and(scores.mask).sum(1)
+        results.update(zip(group, zip(losses.tolist(), correct.tolist(), strict=True), strict=True))
+    return results

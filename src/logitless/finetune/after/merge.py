@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
-from transformers import GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
 from logitless.compat.loading import weights_filled_by
 from logitless.finetune.after.saved import Loading, Saved
@@ -22,7 +22,8 @@ from logitless.finetune.model.carry_over import (
     share_lost,
 )
 from logitless.finetune.model.load import stops_of, write_generation_config
-from logitless.finetune.model.weights import read_architecture, tensor_files
+from logitless.finetune.model.quantize import stored_quantization
+from logitless.finetune.model.weights import tensor_files
 from logitless.finetune.run.checkpoints import checkpoints_in
 from logitless.finetune.run.file_names import is_model_file
 from logitless.finetune.run.output import Output, writing
@@ -71,7 +72,7 @@ def load_dense(saved: Saved, display: Display) -> tuple[Any, list[str]]:
                 f"transformers cannot dequantise {saved.base.location}. Name the unquantised model with --base."
             ) from error
         display.say("The base is quantised, so the adapter is added to its dequantised weights.")
-    if "quantization_config" not in read_architecture(saved.base):
+    if not stored_quantization(saved.base.load(AutoConfig)):
         return model, [name for name, keys in weights_filled_by(tensor_files(saved.base), model).items() if not keys]
     if left_out:
         display.say(f"Warning: only its language model is saved, without such tensors as {left_out[0]}.")

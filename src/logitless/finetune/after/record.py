@@ -11,9 +11,9 @@ from typing import Any
 from logitless.finetune.config import Config
 from logitless.finetune.data.build import Data
 from logitless.finetune.data.formats.chat.messages import as_json
+from logitless.finetune.model.earlier_adapter import RECORD_KEY
 
-KEY = "logitless"
-RECORDED = ("max_length", "fim", "columns", "loss_on", "chat_template_kwargs", "special_tokens")
+RECORDED = ("task", "max_length", "fim", "columns", "loss_on", "chat_template_kwargs", "special_tokens")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,11 +27,11 @@ class Record:
 
     @classmethod
     def of(cls, tokenizer: Any) -> "Record":
-        stored = tokenizer.init_kwargs.get(KEY) or {}
+        stored = tokenizer.init_kwargs.get(RECORD_KEY) or {}
         return cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls) if field.name in stored})
 
     def attach(self, tokenizer: Any) -> None:
-        tokenizer.init_kwargs[KEY] = json.loads(as_json(dataclasses.asdict(self)))
+        tokenizer.init_kwargs[RECORD_KEY] = json.loads(as_json(dataclasses.asdict(self)))
 
 
 def record_run(config: Config, tokenizer: Any, data: Data, fingerprint: str) -> None:

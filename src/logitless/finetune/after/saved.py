@@ -8,27 +8,25 @@ from typing import Any
 
 import torch
 from peft import PeftConfig
-from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from logitless.compat.loading import optional_file
-from logitless.finetune.after.adapter import attached
 from logitless.finetune.after.record import RECORDED, Record
 from logitless.finetune.config import HUB_NAME, Config, config_from
 from logitless.finetune.data.formats.chat.template import end_tokens, inner_tokens, set_chat_template
 from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.errors import InputError, brief, suggestion
-from logitless.finetune.model.load import add_stops, describe_missing
+from logitless.finetune.model.adapter import ADAPTER_ERRORS, attached, one_line
+from logitless.finetune.model.load import add_stops, describe_missing, generation_config_of
 from logitless.finetune.model.pretrained import Pretrained
 from logitless.finetune.model.quantize import keep_trainable, quantization_options
 from logitless.finetune.model.weights import fingerprint
 from logitless.finetune.overrides import overridden
 from logitless.finetune.run.checkpoints import latest_checkpoint
 
-SETTABLE = (*RECORDED, "chat_template", "folder", "hub")
+SETTABLE = (*RECORDED, "chat_template", "folder", "hub", "skip_bad_rows")
 # It stands for a config's file: messages open with it, and paths are relative to the working directory.
 COMMAND_LINE = Path("the command line")
-ADAPTER_ERRORS = (OSError, ValueError, TypeError, LookupError, RuntimeError, ImportError, SafetensorError)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +48,7 @@ class Named(Pretrained):
 
     def has(self, name: str) -> bool:
         try:
-            return optional_file(self.location, name) is not None
+            return optional_file(self.location, name, self.revision) is not None
         except (OSError, ValueError) as error:
             raise self.refusal(error) from error
 
@@ -110,12 +108,11 @@ class Saved:
         advice = "Name the model that the adapter was trained on with --base."
         if not name:
             raise InputError(f"the adapter names no base. {advice}")
-        if self.adapter.revision and not self.loading.base:
-            raise InputError(f"the adapter is for revision {self.adapter.revision} of {name}. Download that. {advice}")
         try:
-            return located(name, "the base", self.loading, "/" not in name or bool(HUB_NAME.fullmatch(name)))
+            base = located(name, "the base", self.loading, "/" not in name or bool(HUB_NAME.fullmatch(name)))
         except InputError as error:
             raise InputError(f"{error} {advice}") from error
+        return base if self.loading.base else dataclasses.replace(base, revision=self.adapter.revision)
 
     def configured(self, assignments: Sequence[str], data: str) -> Config:
         """Return the run's settings for making samples, as far as it recorded them, after `assignments`."""
@@ -126,7 +123,8 @@ class Saved:
         written = overridden(self.record.settings, assignments)
         training = written.get("training", {}) | {"output_dir": self.source.location}
         own = {"model": self.base.location, "data": data, "trust_remote_code": self.loading.trust_remote_code}
-        return config_from(written | own | {"training": training}, COMMAND_LINE)
+        config = config_from(written | own | {"training": training}, COMMAND_LINE)
+        return dataclasses.replace(config, takes_any_format=True)
 
     def describe(self) -> str:
         base = f"{self.base.location} in {self.quantize}" if self.quantize else self.base.location
@@ -150,8 +148,7 @@ class Saved:
         if missing := set(loading["missing_keys"]) & dict(model.named_parameters()).keys():
             raise self.base.refusal(describe_missing(missing, loading["unexpected_keys"]).replace("train from", "be"))
         if self.adapter and self.source.has("generation_config.json"):
-            model.generation_config = self.source.load(GenerationConfig)
-            vars(model.generation_config).pop("trust_remote_code", None)  # Some versions keep it as a setting.
+            model.generation_config = generation_config_of(self.source)
         add_stops(model, self.unsaved_stops())
         return model.eval(), sorted(loading["unexpected_keys"])
 
@@ -165,5 +162,4 @@ class Saved:
         try:
             return attached(base, self.adapter, self.source.location, len(self.tokenizer))
         except ADAPTER_ERRORS as error:
-            reason = " ".join(" ".join(str(error).splitlines()[:2]).split())
-            raise InputError(f"cannot load {self.describe()}: {reason}") from error
+            raise InputError(f"cannot load {self.describe()}: {one_line(error)}") from error

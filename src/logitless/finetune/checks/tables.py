@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.utils import cached_file
 
 from logitless.finetune.errors import InputError
 from logitless.finetune.model.pretrained import Pretrained
@@ -112,7 +111,7 @@ def locate(names: list[str], source: Pretrained) -> tuple[str, str]:
         ending = ".".join(["", *name.split(".")[-2:]])
         if matches := [key for key in files if f".{key}".endswith(ending)]:
             key = name if name in matches else min(matches, key=len)
-            return cached_file(source.location, files[key]), key
+            return source.file(files[key]), key
     raise UnreadableTableError(f"the checkpoint has no tensor named like {names[0]}")
 
 

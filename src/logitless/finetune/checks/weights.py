@@ -11,8 +11,10 @@ from logitless.finetune.errors import InputError, counted
 from logitless.finetune.findings import Findings, Place
 from logitless.finetune.model.load import describe_missing
 from logitless.finetune.model.pretrained import Pretrained
+from logitless.finetune.model.quantize import stored_quantization
 from logitless.finetune.model.weights import stored_tensors, tensor_files
 from logitless.finetune.parallel.engines import deepspeed_settings
+from logitless.finetune.run.arguments import TASK_DEFAULTS
 
 # bf16 has 8 significant bits, and an update below half of a weight's spacing is lost.
 BF16_STEPS = 2**9
@@ -25,7 +27,7 @@ def check_weights(model: Any, source: Pretrained, place: Place, findings: Findin
     `model` has no weights and no adapter.
     """
     names = tensor_files(source)
-    if not names or getattr(model.config, "quantization_config", None):
+    if not names or stored_quantization(model.config):
         return []  # A quantiser changes the modules, and with them the names.
     filled, weights = weights_filled_by(names, model), model.state_dict(keep_vars=True)
     unused = [name for name, keys in filled.items() if not keys]
@@ -46,7 +48,7 @@ def check_weights(model: Any, source: Pretrained, place: Place, findings: Findin
 def check_rounding(config: Config, training: dict[str, Any], findings: Findings) -> None:
     """DeepSpeed keeps fp32 copies to update, and peft keeps an adapter in fp32."""
     if config.dtype == "bfloat16" and config.lora is None and not deepspeed_settings(config):
-        rate = training.get("learning_rate", TRAINERS_RATE)
+        rate = (TASK_DEFAULTS.get(config.task, {}) | training).get("learning_rate", TRAINERS_RATE)
         findings.warn(
             "updates-rounded-away",
             Place(str(config.file)),

@@ -16,6 +16,7 @@ import transformers
 from logitless.finetune.config import Config, Settings
 from logitless.finetune.data.cache import cached, make_private
 from logitless.finetune.data.encoding import encode_all
+from logitless.finetune.data.formats.encoder import Encoded
 from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.data.held_out import Index, Split, hold_out_of_each
 from logitless.finetune.data.mixing import Portion, describe_mix
@@ -31,7 +32,7 @@ SPLITS = ("train", "eval")
 NOT_IN_KEY = (
     *("model", "tokenizer", "data", "eval_data", "hub", "folder", "chat_template", "cache_dir", "trust_remote_code"),
     *("dtype", "patch", "guard", "engine", "sequence_parallel", "completions", "lora", "training", "precision"),
-    *("repair_tokens", "unpad", "graphs", "quantize"),
+    *("repair_tokens", "unpad", "graphs", "memory", "quantize", "dpo", "base", "revision", "attn_implementation"),
 )
 
 
@@ -47,6 +48,7 @@ class Data:
     examples: dict[str, Stored]  # The first sample of each kind.
     stop_tokens: list[int]  # Those with which the samples end a turn or a text.
     portions: list[Portion]  # Of the training rows, in their order.
+    has_pairs: bool  # Then each row is a chosen and a rejected sample.
 
     def dataset(self, split: str) -> Any:
         """Memory-mapped, or None if the split is empty."""
@@ -61,14 +63,15 @@ class Data:
         return list(itertools.islice(self.samples(split), count))
 
     def lines(self) -> list[str]:
-        train, held_out = (summarise(self.totals[split]) for split in SPLITS)
+        train, held_out = (summarise(self.totals[split], self.has_pairs) for split in SPLITS)
         return [f"Training data: {train}", *describe_mix(self.portions), f"Evaluation data: {held_out}"]
 
 
-def summarise(totals: Totals) -> str:
+def summarise(totals: Totals, has_pairs: bool) -> str:
     packed = f" packed into {counted(totals.rows, 'row')}" if totals.rows < totals.samples else ""
     tokens = f"{counted(totals.tokens, 'token')}, {totals.targets:,} of them targets"
-    return f"{counted(totals.samples, 'sample')}{packed}, {tokens}" if totals.samples else "none"
+    size = counted(totals.rows, "pair") if has_pairs else f"{counted(totals.samples, 'sample')}{packed}"
+    return f"{size}, {tokens}" if totals.samples else "none"
 
 
 def build_data(config: Config, vocabulary: Vocabulary) -> Data:
@@ -92,6 +95,7 @@ def build_data(config: Config, vocabulary: Vocabulary) -> Data:
         dict(zip(saved["kinds"], read_samples(folder / "examples.arrow"), strict=True)),
         saved["stop_tokens"],
         [Portion(entry.path, entry.weight, *size) for entry, size in zip(config.sources, saved["sizes"], strict=True)],
+        config.task == "dpo",
     )
 
 
@@ -115,16 +119,14 @@ class Builder:
         self.examples: dict[str, Stored] = {}
         self.stop_tokens: set[int] = set()
         self.document_count = 0
+        self.unit = "prompt" if config.task == "dpo" else "sample"  # What is compared between the splits.
         self.sizes: list[tuple[int, int]] = []  # The rows and the targets of each source that are trained on.
 
     def build(self, folder: Path) -> None:
         trained, evaluated, needs_holding_out = self.sources
         files, whole = [folder / f"whole-{at}.arrow" for at in range(len(trained))], folder / "whole.arrow"
         indices = [self.encode(source, file) for source, file in zip(trained, files, strict=True)]
-        splits = hold_out_of_each(indices, needs_holding_out, self.config.eval_fraction, self.config.data_seed)
-        digests = np.concatenate(
-            [np.asarray(index.digests)[split.train] for index, split in zip(indices, splits, strict=True)]
-        )
+        splits, digests = hold_out_of_each(indices, needs_holding_out, self.config.eval_fraction, self.config.data_seed)
         with writing(folder / "train.arrow") as train, writing(folder / "eval.arrow") as held:
             for file, split in zip(files, splits, strict=True):
                 self.split(file, split, train, held)
@@ -142,19 +144,29 @@ class Builder:
         index = Index()
         with writing(file) as writer:
             for encoded in encode_all(source.documents(self.findings), self.config, self.vocabulary, self.findings):
-                for sample, place, kind in zip(encoded.samples, encoded.places, encoded.kinds, strict=True):
-                    stored = Stored(sample, printable(str(place)), self.document_count + index.document_count)
-                    self.usage.add(sample, place)
-                    self.examples.setdefault(kind, stored)
-                    writer.add([stored])
-                index.add(encoded.samples, is_chat=any("chat" in kind for kind in encoded.kinds))
-                self.has_markers |= encoded.has_markers
-                self.stop_tokens |= encoded.stops
+                self.store(encoded, index, writer)
         self.document_count += index.document_count
         if not index.document_count:
             message = "there are no target tokens here, so there is nothing to learn from."
             self.findings.error("no-data", Place(source.name), message, "See the other findings and the notes.")
         return index
+
+    def store(self, encoded: Encoded, index: Index, writer: Writer) -> None:
+        """Write a document's samples, each as a row of its own, but the two of a pair as one."""
+        stored = []
+        for sample, place, kind in zip(encoded.samples, encoded.places, encoded.kinds, strict=True):
+            stored.append(Stored(sample, printable(str(place)), self.document_count + index.document_count))
+            self.usage.add(sample, place)
+            self.examples.setdefault(kind, stored[-1])
+        if encoded.is_pair and stored:
+            writer.add(stored)
+            index.add_pair(encoded.samples)
+        else:
+            for each in stored:
+                writer.add([each])
+            index.add(encoded.samples, is_chat=any("chat" in kind for kind in encoded.kinds))
+        self.has_markers |= encoded.has_markers
+        self.stop_tokens |= encoded.stops
 
     def split(self, file: Path, split: Split, train: Writer, held: Writer) -> None:
         start, before = 0, dataclasses.replace(train.totals)
@@ -167,13 +179,14 @@ class Builder:
         self.sizes.append((train.totals.rows - before.rows, train.totals.targets - before.targets))
         if len(copies := np.flatnonzero(~(split.train | split.eval))):
             what = "left out of the held-out share, as the training data has a copy"
-            self.findings.note(what, "sample", source_at(file, copies[0]), len(copies))
+            self.findings.note(what, self.unit, source_at(file, copies[0]), len(copies))
 
     def check_overlap(self, trained: np.ndarray, source: Source, held: Index, file: Path) -> None:
         if len(copies := np.flatnonzero(np.isin(held.digests, trained))):
             message = (
-                f"{len(copies):,} of the {counted(len(held.digests), 'evaluation sample')} are in the training data "
-                f"too (first: {source_at(file, copies[0])}), so the evaluation loss rewards learning them by heart."
+                f"{len(copies):,} of the {counted(len(held.digests), f'evaluation {self.unit}')} are in the training "
+                f"data too (first: {source_at(file, copies[0])}), so the evaluation loss rewards learning them by "
+                "heart."
             )
             fix = "Remove them from one of the two, or set eval_fraction in place of eval_data."
             self.findings.warn("eval-overlap", Place(source.name), message, fix)
@@ -208,4 +221,6 @@ class Builder:
 
 
 def source_at(file: Path, number: int) -> str:
-    return next(itertools.islice(read_samples(file), int(number), None)).source
+    """Return the source of the first sample in the row of this number."""
+    rows = (block.slice(at, 1) for block in read_blocks(file) for at in range(len(block)))
+    return next(stored_in(next(itertools.islice(rows, int(number), None)))).source

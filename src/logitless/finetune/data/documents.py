@@ -19,7 +19,22 @@ FORMATS = {
     "alpaca": (("instruction", "output"), ("input", "system", "history", "tools", "chat_template_kwargs", *_VERDICTS)),
     "completion": (("prompt", "completion"), _VERDICTS),
     "text": (("text",), ()),
+    "pair": (
+        ("chosen", "rejected"),
+        (
+            "prompt",
+            "messages",
+            "instruction",
+            "input",
+            "history",
+            "system",
+            "tools",
+            "functions",
+            "chat_template_kwargs",
+        ),
+    ),
 }
+TASK_FORMATS = {"sft": tuple(name for name in FORMATS if name != "pair"), "dpo": ("pair",)}
 FLAGS = {"true": True, "1": True, "1.0": True, "": True, "false": False, "0": False, "0.0": False}
 KNOWN_FIELDS = tuple(dict.fromkeys(key for needed, optional in FORMATS.values() for key in (*needed, *optional)))
 OTHER_SPELLINGS = {"conversations": "messages", "conversation": "messages"}
@@ -37,6 +52,7 @@ class Document:
     place: Place
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     problem: str | None = None  # Why the row could not be read.
+    may_hide_rows: bool = False  # Whether the problem may have cost other rows too, so that skipping it is unsafe.
     file: SourceFile | None = None
     is_code: bool = False
     earlier_files: tuple[SourceFile, ...] = ()
@@ -61,29 +77,36 @@ def normalised(pairs: Iterable[tuple[Any, Any]], renames: Mapping[str, str] | No
     return fields
 
 
-def formats_with(keys: Iterable[str]) -> list[str]:
-    present = set(keys)
-    return [name for name, (needed, _) in FORMATS.items() if present.issuperset(needed)]
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """The formats that a run takes, in their order of precedence, and its new names for a file's fields."""
 
+    formats: tuple[str, ...]
+    renames: Mapping[str, str]
 
-def format_of(fields: Mapping[str, Any]) -> str:
-    if names := formats_with(fields):
-        # In a CSV file, the columns that a row does not use are empty.
-        return next((name for name in names if fields[FORMATS[name][0][-1]] != ""), names[0])
-    raise RowError(unknown_fields(fields))
+    def formats_with(self, keys: Iterable[str]) -> list[str]:
+        present = set(keys)
+        return [name for name in self.formats if present.issuperset(FORMATS[name][0])]
 
+    def format_of(self, fields: Mapping[str, Any]) -> str:
+        if names := self.formats_with(fields):
+            # In a CSV file, the columns that a row does not use are empty.
+            return next((name for name in names if fields[FORMATS[name][0][-1]] != ""), names[0])
+        raise RowError(self.unknown_fields(fields))
 
-def unknown_fields(keys: Iterable[str]) -> str:
-    found = list(keys)
-    wanted = "; ".join(", ".join(needed) for needed, _ in FORMATS.values())
-    hint = next(filter(None, (suggestion(key, KNOWN_FIELDS) for key in found if key not in KNOWN_FIELDS)), "")
-    begun = (needed for needed, _ in FORMATS.values() if not set(needed).isdisjoint(found))
-    missing = [key for key in next(begun, ()) if key not in found]
-    lack = f" It lacks {' and '.join(map(repr, missing))}." if missing else ""
-    return (
-        f"the fields with a value are {brief(found)}, but a row needs one of these sets: {wanted}.{lack}{hint} "
-        "`columns: {yours: ours}` in the config renames a field."
-    )
+    def unknown_fields(self, keys: Iterable[str]) -> str:
+        found, sets = list(keys), [FORMATS[name][0] for name in self.formats]
+        hint = next(filter(None, (suggestion(key, KNOWN_FIELDS) for key in found if key not in KNOWN_FIELDS)), "")
+        begun = (needed for needed in sets if not set(needed).isdisjoint(found))
+        missing = [key for key in next(begun, ()) if key not in found]
+        lack = f" It lacks {' and '.join(map(repr, missing))}." if missing else ""
+        for task, formats in TASK_FORMATS.items():
+            if Schema(formats, {}).formats_with(found):
+                lack = f" Such a row is for `task: {task}`."
+        return (
+            f"the fields with a value are {brief(found)}, but a row needs one of these sets: "
+            f"{'; '.join(map(', '.join, sets))}.{lack}{hint} `columns: {{yours: ours}}` in the config renames a field."
+        )
 
 
 def as_text(value: object) -> str | None:

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from logitless.finetune.config import Config
+from logitless.finetune.data.bad_rows import BadRows
 from logitless.finetune.data.documents import Document
-from logitless.finetune.data.formats.encoder import Encoded, Encoder
+from logitless.finetune.data.formats.encoder import Encoded
+from logitless.finetune.data.formats.pairs import PairEncoder
 from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.findings import Findings
 
@@ -20,9 +22,20 @@ MOST_THREADS = 8
 def encode_all(
     documents: Iterable[Document], config: Config, vocabulary: Vocabulary, findings: Findings
 ) -> Iterator[Encoded]:
+    """Encode the documents of one source. Its bad rows are reported once all have been read."""
+    bad_rows = BadRows()
+    for encoded in in_threads(documents, config, vocabulary, findings):
+        bad_rows.add(encoded.error)
+        yield encoded
+    bad_rows.report(config.skip_bad_rows, findings)
+
+
+def in_threads(
+    documents: Iterable[Document], config: Config, vocabulary: Vocabulary, findings: Findings
+) -> Iterator[Encoded]:
     def encode(group: list[Document]) -> tuple[list[Encoded], Findings]:
         found = Findings()
-        return [Encoder(document, config, vocabulary, found).encode() for document in group], found
+        return [PairEncoder(document, config, vocabulary, found).encode() for document in group], found
 
     def finish(task: Future[tuple[list[Encoded], Findings]]) -> list[Encoded]:
         encoded, found = task.result()

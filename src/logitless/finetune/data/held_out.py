@@ -6,7 +6,7 @@ from array import array
 
 import numpy as np
 
-from logitless.finetune.data.samples import Sample
+from logitless.finetune.data.samples import IGNORE, Sample
 from logitless.finetune.errors import InputError
 
 DEFAULT_EVAL_FRACTION = 0.05
@@ -38,21 +38,31 @@ class Index:
         self.parts.extend([first] * len(samples) if is_chat else range(first, first + len(samples)))
         self.document_count += bool(samples)
 
+    def add_pair(self, samples: list[Sample]) -> None:
+        """Add a preference pair as one entry. It stands for its prompt, of which none may be on both sides."""
+        self.add([sample.take(slice(int(np.argmax(sample.labels != IGNORE)))) for sample in samples[:1]], is_chat=True)
+
 
 def digest_of(sample: Sample) -> int:
     ids = np.ascontiguousarray(sample.input_ids, np.int32)
     return int.from_bytes(hashlib.blake2b(ids.data, digest_size=8).digest(), "little")
 
 
-def hold_out_of_each(indices: list[Index], wanted: list[bool], fraction: float | None, seed: int) -> list[Split]:
-    """Hold out a share of each source for which that is `wanted`, so that the small ones are evaluated too."""
+def hold_out_of_each(
+    indices: list[Index], wanted: list[bool], fraction: float | None, seed: int
+) -> tuple[list[Split], np.ndarray]:
+    """Hold out a share of each source for which that is `wanted`, so that the small ones are evaluated too.
+
+    Also return the digests of all that is trained on.
+    """
     splits = []
     for index, is_wanted in zip(indices, wanted, strict=True):
         is_too_small = len(indices) > 1 and count_of(np.asarray(index.parts)) < 2
         splits.append(hold_out(index, fraction if is_wanted and not is_too_small else 0, seed))
     digests = [np.asarray(index.digests) for index in indices]
     trained = np.concatenate([its[split.train] for its, split in zip(digests, splits, strict=True)])
-    return [Split(split.train, split.eval & ~np.isin(its, trained)) for its, split in zip(digests, splits, strict=True)]
+    pairs = zip(digests, splits, strict=True)
+    return [Split(split.train, split.eval & ~np.isin(its, trained)) for its, split in pairs], trained
 
 
 def hold_out(index: Index, fraction: float | None, seed: int) -> Split:

@@ -50,7 +50,10 @@ class HistorySampler:
         return self.rows
 
     def __iter__(self) -> Iterator[int]:
-        epoch, size = self.epoch(), self.batch_size
+        yield from self.order(self.epoch())
+
+    def order(self, epoch: int) -> Iterator[int]:
+        size = self.batch_size
         rng = np.random.default_rng([self.seed, epoch])
         pieces = [run[at : at + size] for run in self.runs_in(epoch) for at in range(0, len(run), size)]
         by_room: dict[int, list[list[int]]] = defaultdict(list)

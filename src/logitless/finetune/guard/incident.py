@@ -16,6 +16,7 @@ from logitless.finetune.guard.gradients import Gradients
 
 MOST_NAMED = 5
 KEY_LENGTH = 2
+PAIR_NUMBER = "pair_number"  # The column by which a data set of preference pairs is known.
 SEARCH_SECONDS = 60
 
 
@@ -92,16 +93,27 @@ def find(suspects: list[Suspect], dataset: Any) -> list[str | None]:
     starts = {tuple(each.ids[:KEY_LENGTH]) for each in suspects}
     deadline = time.monotonic() + SEARCH_SECONDS
     for index, row in enumerate(itertools.takewhile(lambda _: time.monotonic() < deadline, rows_of(dataset))):
-        ids = row["input_ids"]
-        if tuple(int(token) for token in ids[:KEY_LENGTH]) not in starts:
+        if tuple(int(token) for token in row["input_ids"][:KEY_LENGTH]) not in starts:
             continue
-        ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)
-        for number, each in enumerate(suspects):
+        for part, (number, each) in itertools.product(batch_rows(row), enumerate(suspects)):
             # The batch's row may be padded, or be the first shard of a longer sample.
+            ids = part["input_ids"]
             shared = min(len(ids), len(each.ids))
             if shared > best[number][0] and ids[:shared] == each.ids[:shared]:
-                best[number] = shared, source_of(row, each.position) or f"sample {index} of the training set"
+                best[number] = shared, source_of(part, each.position) or f"sample {index} of the training set"
     return [name for _, name in best]
+
+
+def batch_rows(row: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return what a stored row becomes in a batch: itself, or the two sides of a pair that `logitless train` stored."""
+    ids = row["input_ids"].tolist() if hasattr(row["input_ids"], "tolist") else list(row["input_ids"])
+    if PAIR_NUMBER not in row:
+        return [{**row, "input_ids": ids}]
+    end, source = row["lengths"][0], row["source"][: len(row["source"]) // 2 - 1]  # It is there twice.
+    return [
+        {"input_ids": part, "source": f"{source} ({role})"}
+        for role, part in (("chosen", ids[:end]), ("rejected", ids[end:]))
+    ]
 
 
 def source_of(row: Mapping[str, Any], position: int | None) -> str | None:
@@ -121,7 +133,7 @@ def rows_of(dataset: Any) -> Iterator[Mapping[str, Any]]:
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
         return iter(())  # A stream cannot be read again.
     if "input_ids" in getattr(dataset, "column_names", ()):
-        wanted = [name for name in ("input_ids", "source", "lengths") if name in dataset.column_names]
+        wanted = [name for name in ("input_ids", "source", "lengths", PAIR_NUMBER) if name in dataset.column_names]
         return iter(dataset.select_columns(wanted).with_format("numpy"))
     rows = (dataset[index] for index in range(len(dataset)))
     return itertools.takewhile(lambda row: isinstance(row, Mapping) and "input_ids" in row, rows)

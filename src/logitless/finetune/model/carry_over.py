@@ -15,9 +15,11 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from logitless.finetune.errors import counted
 from logitless.finetune.model.pretrained import Pretrained
+from logitless.finetune.model.quantize import stored_quantization
 from logitless.finetune.model.weights import read_architecture, stored_tensors
 
 Tensors = dict[str, torch.Tensor]
@@ -36,8 +38,8 @@ def copy_other_files(source: Pretrained, folder: Path) -> list[str]:
     patterns = [*OTHER_FILES, *(["*.py"] if source.trust_remote_code else [])]
     try:
         # With the config, which is there already, the client does not warn that nothing matched.
-        wanted = ["config.json", *patterns]
-        origin = Path(source.location if source.is_local else snapshot_download(source.location, allow_patterns=wanted))
+        wanted = {"allow_patterns": ["config.json", *patterns], "revision": source.revision}
+        origin = Path(source.location if source.is_local else snapshot_download(source.location, **wanted))
     except Exception as error:  # The hub's client has many kinds, and none is worth a trained model.
         return [f"Warning: the licence and the processor of {source.location} could not be fetched: {error}"]
     for file in (file for pattern in patterns for file in origin.glob(pattern)):
@@ -50,9 +52,10 @@ def complete_weights(source: Pretrained, folder: Path, unused: Collection[str], 
     """Add the source's `unused` tensors to the model in `folder`. Return lines that say what came of it."""
     try:
         architecture, original = read_architecture(source), stored_tensors(source)
+        is_quantized = stored_quantization(source.load(AutoConfig))
     except (OSError, ValueError) as error:  # It may be a checkpoint that another run has deleted since.
         return [f"Warning: only what was trained is saved, since {source.location} can no longer be read: {error}"]
-    if "quantization_config" in architecture or not original:
+    if is_quantized or not original:
         return []
     shards = {file: load_file(file) for file in sorted(folder.glob("model*.safetensors"))}
     saved = {name: tensor for shard in shards.values() for name, tensor in shard.items()}

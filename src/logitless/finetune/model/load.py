@@ -13,10 +13,18 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from logitless.finetune.config import Config
-from logitless.finetune.errors import InputError, counted
+from logitless.finetune.errors import InputError, brief, counted
 from logitless.finetune.fields import checked_fields
-from logitless.finetune.model.new_tokens import NewRows, are_all_new_rows, tables_of, training_rows, write_rows
-from logitless.finetune.model.pretrained import pretrained
+from logitless.finetune.model.adapter import ADAPTER_ERRORS, adapter_tensors, attached, one_line, saved_tables
+from logitless.finetune.model.new_tokens import (
+    NewRows,
+    are_all_new_rows,
+    is_named,
+    tables_of,
+    training_rows,
+    write_rows,
+)
+from logitless.finetune.model.pretrained import Pretrained, pretrained
 from logitless.finetune.model.quantize import keep_trainable, quantization_options
 
 
@@ -27,6 +35,8 @@ def load_model(config: Config, args: Any, tokenizer: Any, rows: NewRows, stops: 
     options = quantization_options(source, config.quantize, compute)
     if config.quantize:
         options["device_map"] = {"": args.device}
+    if config.attn_implementation:
+        options["attn_implementation"] = config.attn_implementation
     model, loading = source.load(AutoModelForCausalLM, dtype=dtype, **options, output_loading_info=True)
     keep_trainable(model)
     # Under a sharding engine only the first process may have read the weights.
@@ -34,6 +44,8 @@ def load_model(config: Config, args: Any, tokenizer: Any, rows: NewRows, stops: 
         raise source.refusal(describe_missing(missing, loading["unexpected_keys"]))
     size = model.config.get_text_config().vocab_size
     write_rows(model, tokenizer, rows)
+    if config.adapter and (config.adapter / "generation_config.json").is_file():
+        model.generation_config = generation_config_of(Pretrained(str(config.adapter), f"cannot load {config.adapter}"))
     new_stops = add_stops(model, stops)
     lora = lora_config(config)
     if lora is None:
@@ -41,12 +53,32 @@ def load_model(config: Config, args: Any, tokenizer: Any, rows: NewRows, stops: 
     if args.gradient_checkpointing:
         # Reentrant checkpointing passes no gradient back through a block whose input needs none.
         model.enable_input_require_grads()
-    is_in_adapter = are_all_new_rows(model, rows, size)
-    model = with_lora(model, training_rows(lora, model, rows), config)
+    if config.adapter:
+        model, is_in_adapter = with_earlier_adapter(model, lora, config, len(tokenizer))
+    else:
+        is_in_adapter = are_all_new_rows(model, rows, size)
+        model = with_lora(model, training_rows(lora, model, rows), config)
+    model.peft_config["default"].revision = config.revision or lora.revision
     if is_in_adapter:
         # After a resize peft would save both tables whole, beside the few rows that it has trained.
         model.save_pretrained = functools.partial(model.save_pretrained, save_embedding_layers=False)
     return model, new_stops
+
+
+def with_earlier_adapter(base: Any, lora: LoraConfig, config: Config, tokens: int) -> tuple[Any, bool]:
+    """Return `base` under the config's adapter, ready to train, and whether that has no frozen tables to save."""
+    try:
+        tables = saved_tables(base, adapter_tensors(str(config.adapter)))
+        has_tables = not all(is_named(key.removesuffix(".weight"), lora.modules_to_save or ()) for key in tables)
+        return attached(base, lora, str(config.adapter), tokens, is_trained=True).train(), not has_tables
+    except ADAPTER_ERRORS as error:
+        raise InputError(f"{config.file}: cannot load the adapter {config.adapter}: {one_line(error)}") from error
+
+
+def generation_config_of(source: Pretrained) -> GenerationConfig:
+    generation = source.load(GenerationConfig)
+    vars(generation).pop("trust_remote_code", None)  # Some versions keep it as a setting.
+    return generation
 
 
 def stops_of(model: Any) -> list[int]:
@@ -88,6 +120,11 @@ def with_lora(model: Any, lora: LoraConfig, config: Config) -> Any:
 
 def check_new_rows(config: Config, model: Any, rows: NewRows) -> None:
     """peft cannot both put LoRA on a table and train single rows of it."""
+    if config.adapter:
+        raise InputError(
+            f"{config.file}: the data needs new rows for the token ids {brief(sorted({*rows.input, *rows.output}))}, "
+            f"which the adapter {config.adapter} cannot take on. Run `logitless merge`, and name its result as model."
+        )
     if (lora := lora_config(config)) is None or not lora.target_modules:
         return
     weights = [module.weight for module, _ in tables_of(model, rows)]
@@ -123,6 +160,9 @@ def lora_config(config: Config) -> LoraConfig | None:
     where = f"{config.file}: lora"
     given = checked_fields(config.lora, LoraConfig, where)
     try:
+        if config.adapter:
+            stored = LoraConfig.from_pretrained(str(config.adapter))
+            return dataclasses.replace(stored, inference_mode=False, base_model_name_or_path=None, revision=None)
         return LoraConfig(**{"task_type": "CAUSAL_LM", **given})
     except (ValueError, TypeError, ImportError) as error:
         raise InputError(f"{where}: {error}") from error

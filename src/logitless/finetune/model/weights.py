@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
-from transformers.utils import cached_file
 
 from logitless.compat.loading import optional_file
 from logitless.finetune.model.pretrained import Pretrained
@@ -23,7 +22,7 @@ def tensor_files(source: Pretrained) -> dict[str, str]:
     """Map each tensor's name to its file's. From the hub, a sharded model's index is all that is downloaded."""
     try:
         for name in CHECKPOINTS:
-            if file := optional_file(source.location, name):
+            if file := optional_file(source.location, name, source.revision):
                 return read_index(file) if name.endswith(".json") else dict.fromkeys(keys_of(file), name)
     except READ_ERRORS as error:
         raise source.refusal(error) from error
@@ -34,7 +33,7 @@ def stored_tensors(source: Pretrained) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
     try:
         for name in sorted(set(tensor_files(source).values())):
-            file = cached_file(source.location, name)
+            file = source.file(name)
             tensors |= load_pickled(file) if file.endswith(".bin") else load_file(file)
     except READ_ERRORS as error:
         raise source.refusal(error) from error
@@ -45,15 +44,18 @@ def fingerprint(source: Pretrained) -> str:
     """Tell models apart by their config and some values of every tensor, wherever their folders have been moved."""
     architecture = read_architecture(source)
     architecture.pop("transformers_version", None)
-    checksum = zlib.crc32(json.dumps(architecture, sort_keys=True).encode())
-    for name, tensor in sorted(stored_tensors(source).items()):
+    return checksum_of(stored_tensors(source), zlib.crc32(json.dumps(architecture, sort_keys=True).encode()))
+
+
+def checksum_of(tensors: dict[str, torch.Tensor], checksum: int = 0) -> str:
+    for name, tensor in sorted(tensors.items()):
         values = tensor.flatten()[:: max(1, tensor.numel() // VALUES_IN_A_FINGERPRINT)].contiguous()
         checksum = zlib.crc32(name.encode() + bytes(values.view(torch.uint8).tolist()), checksum)
     return f"{checksum:08x}"
 
 
 def read_architecture(source: Pretrained) -> dict[str, Any]:
-    return json.loads(Path(cached_file(source.location, "config.json")).read_bytes())
+    return json.loads(Path(source.file("config.json")).read_bytes())
 
 
 def read_index(file: str) -> dict[str, str]:

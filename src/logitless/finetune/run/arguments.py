@@ -21,6 +21,7 @@ from logitless.finetune.parallel.engines import (
     with_deepspeeds_values,
 )
 from logitless.finetune.parallel.ulysses import parallelism
+from logitless.hf.backbone.memory.budget import parse_budget
 
 DEFAULTS = {
     "logging_steps": 10,
@@ -30,6 +31,7 @@ DEFAULTS = {
     "remove_unused_columns": False,
     "report_to": "none",
 }
+TASK_DEFAULTS = {"dpo": {"learning_rate": 1e-6}}  # As in TRL.
 NEEDS_HARDWARE = ("bf16", "fp16", "tf32", "deepspeed", "fsdp", "ddp_", "torch_compile", "parallelism_config")
 INPUT_PATHS = ("fsdp_config", "accelerator_config", "resume_from_checkpoint")
 POSITIVE = (
@@ -88,10 +90,16 @@ def checked_training(config: Config) -> dict[str, Any]:
     given = checked_fields(with_deepspeeds_values(config, given), TrainingArguments, where)
     check_ranges(given, where)
     check_engine_choice(config)
+    try:
+        parse_budget(config.memory_budget, f"{config.file}: memory")
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{error}.") from error
     if config.patch and given.get("use_liger_kernel"):
         raise InputError(f"{where}: use_liger_kernel would replace the fused head. Remove it, or set `patch: false`.")
     if given.get("bf16") and given.get("fp16"):
         raise InputError(f"{where}: both bf16 and fp16 are on. Choose one.")
+    if config.task == "dpo" and given.get("prediction_loss_only") is False:
+        raise InputError(f"{where}: `prediction_loss_only: false` would build logits that nothing reads. Remove it.")
     if config.engine == "ulysses" and given.get("label_smoothing_factor"):
         raise InputError(f"{where}: under Ulysses, Trainer would ignore label_smoothing_factor. Remove it.")
     if given.get("remove_unused_columns"):
@@ -100,7 +108,7 @@ def checked_training(config: Config) -> dict[str, Any]:
 
 
 def built(config: Config, given: dict[str, Any]) -> TrainingArguments:
-    values = DEFAULTS | given
+    values = DEFAULTS | TASK_DEFAULTS.get(config.task, {}) | given
     values.setdefault("per_device_eval_batch_size", values.get("per_device_train_batch_size", 8))
     try:
         return TrainingArguments(**values)

@@ -10,10 +10,12 @@ COMPANIONS = (
     *("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json", "chat_template.jinja"),
     *("vocab.json", "merges.txt", "tokenizer.model", "additional_chat_templates"),
 )
+REFERENCE_SCORES = "reference_scores.safetensors"
 # What a checkpoint has beside its model: from Trainer, FSDP and DeepSpeed, and from a write that was cut short.
 TRAINING_STATE = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|training_args|pytorch_model_fsdp)(_\d+)?(\.(pt|pth|bin))?"
     r"|global_step\d+|latest|zero_to_fp32\.py|README\.md|complete\.json(\.partial)?|\.tmp\w+"
+    rf"|{re.escape(REFERENCE_SCORES)}"
 )
 
 

@@ -114,7 +114,8 @@ class Output:
 
     def check_inputs(self, replaced: list[Path]) -> None:
         config, folder = self.config, self.folder.resolve()
-        names = [(key, getattr(config, key)) for key in ("model", "tokenizer", "eval_data", "chat_template")]
+        names = [("model", str(config.adapter or ""))]
+        names += [(key, getattr(config, key)) for key in ("model", "tokenizer", "eval_data", "chat_template")]
         names += [("data", source.path) for source in config.sources]
         for key, path in ((key, config.locate(name).resolve()) for key, name in names if name):
             is_source = key in ("model", "tokenizer") and path == folder

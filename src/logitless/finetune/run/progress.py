@@ -1,8 +1,9 @@
 """What a run shows: plain lines, a bar that follows Trainer, the lines that open and close it, and a plot."""
 
 import importlib.util
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import transformers
 from rich.console import Console
@@ -13,10 +14,20 @@ from transformers import TrainerCallback
 from logitless.finetune.config import Config
 from logitless.finetune.errors import printable
 from logitless.finetune.parallel import ulysses
+from logitless.finetune.run.speed import Speed, clock
 
 History = list[dict[str, Any]]
+Item = TypeVar("Item")
 
-LOGGED = {"loss": "loss {:.4f}", "grad_norm": "gradient norm {:.3g}", "learning_rate": "learning rate {:.2e}"}
+LOGGED = {
+    "loss": "loss {:.4f}",
+    "rewards/accuracies": "chosen wins {:.0%}",
+    "rewards/margins": "margin {:.3f}",
+    "grad_norm": "gradient norm {:.3g}",
+    "learning_rate": "learning rate {:.2e}",
+    "tokens_per_second": "{:,.0f} tokens/s",
+    "peak_memory_gib": "peak {:.1f} GiB",
+}
 
 
 class Display(TrainerCallback):
@@ -35,10 +46,21 @@ class Display(TrainerCallback):
         )
         self.training: TaskID | None = None
         self.evaluating: TaskID | None = None
+        self.speed: Speed | None = None
+        self.report: Any = None  # The patch's.
+        self.lines_logged = 0
 
     def say(self, *lines: object) -> None:
         for line in lines:
             self.console.print(line if isinstance(line, Text) else printable(str(line)))
+
+    def track(self, items: Sequence[Item], description: str) -> Iterator[Item]:
+        """Show a bar for as long as `items` are being gone through."""
+        task = self.bars.add_task(description, total=len(items))
+        for item in items:
+            yield item
+            self.bars.advance(task)
+        self.bars.remove_task(task)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.training = self.bars.add_task("Training", total=state.max_steps, completed=state.global_step)
@@ -62,9 +84,29 @@ class Display(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
         step = f"step {state.global_step:>{len(str(state.max_steps))}}/{state.max_steps}"
         if "eval_loss" in logs:
-            self.say(f"{step}  evaluation loss {logs['eval_loss']:.4f}")
+            parts = (form.format(logs[f"eval_{key}"]) for key, form in LOGGED.items() if f"eval_{key}" in logs)
+            self.say(f"{step}  evaluation {'  '.join(parts)}")
         elif "loss" in logs:
-            self.say("  ".join([step, *(form.format(logs[key]) for key, form in LOGGED.items() if key in logs)]))
+            left = self.speed and self.speed.seconds_left(state)
+            parts = (form.format(logs[key]) for key, form in LOGGED.items() if key in logs)
+            self.say("  ".join([step, *parts, *([f"{clock(left)} left"] if left else [])]))
+            self.lines_logged += 1  # The savings settle, so they follow the 1st, 2nd, 4th line and so on.
+            is_due = self.lines_logged.bit_count() == 1 and state.global_step < state.max_steps
+            if is_due and (savings := describe_savings(self.report)):
+                self.say(f"  So far {savings}")
+
+
+def describe_savings(report: Any) -> str:
+    if report is None or not report.tokens_given:
+        return ""
+    calls = report.replayed_calls + sum(report.eager_calls.values())
+    memory = report.memory
+    skipped = 1 - report.tokens_computed / report.tokens_given
+    parts = [f"unpadding skipped {skipped:.0%} of the batches' tokens"] if report.unpad else []
+    parts += [f"graphs replayed {report.replayed_calls / calls:.0%} of the calls"] if calls else []
+    if memory and memory.layers_run:
+        parts.append(f"the memory plan recomputed {memory.layers_recomputed / memory.layers_run:.0%} of the layers")
+    return ", ".join(parts)
 
 
 def describe_model(config: Config, model: Any, args: Any) -> str:
@@ -74,8 +116,9 @@ def describe_model(config: Config, model: Any, args: Any) -> str:
     processes = f", {args.world_size} processes" if args.world_size > 1 else ""
     engine, dtype = describe_engine(config, args), str(model.dtype).removeprefix("torch.")
     weights = f"4-bit and {dtype}" if getattr(model, "is_loaded_in_4bit", False) else dtype
+    name = f"the adapter {config.adapter} on {config.model}" if config.adapter else config.model
     return (
-        f"Model: {config.model}, training {trained:,} of {total:,} parameters, "
+        f"Model: {name}, training {trained:,} of {total:,} parameters, "
         f"{weights} weights{mixed}, on {args.device.type}{processes}{engine}"
     )
 
@@ -98,7 +141,7 @@ def describe_patch(report: Any) -> list[str]:
         return ["Not patched (patch: false): the model built its logits."]
     if not report.fused_calls:
         return [str(report), "Warning: the fused head never ran, so this run built its logits."]
-    return [str(report)]
+    return [str(report), *([f"In all, {savings}"] if (savings := describe_savings(report)) else [])]
 
 
 def describe_stops(config: Config, tokenizer: Any, new_stops: list[int]) -> list[str]:
@@ -110,7 +153,7 @@ def describe_stops(config: Config, tokenizer: Any, new_stops: list[int]) -> list
 
 
 def describe_result(trainer: Any) -> list[str]:
-    lines = []
+    lines = trainer.speed.lines()
     if losses := logged(trainer.state.log_history, "eval_loss"):
         (first_step, first), (_, last) = losses[0], losses[-1]
         lines.append(f"Evaluation loss: {f'{first:.4f} before, ' if first_step == 0 else ''}{last:.4f} after")

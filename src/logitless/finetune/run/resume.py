@@ -3,6 +3,7 @@
 Trainer restores the optimizer and the schedule whole, so a new value for one of their settings would be ignored.
 """
 
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from transformers import TrainerCallback
 from logitless.finetune.config import Config
 from logitless.finetune.data.build import Data
 from logitless.finetune.errors import InputError
+from logitless.finetune.model.adapter import adapter_tensors
 from logitless.finetune.model.pretrained import pretrained
-from logitless.finetune.model.weights import fingerprint
+from logitless.finetune.model.weights import checksum_of, fingerprint
 from logitless.finetune.parallel import ulysses
 from logitless.finetune.parallel.engines import deepspeed_settings
 from logitless.finetune.run import first_format
@@ -44,6 +46,8 @@ WEIGHTS = "number of rows that an epoch takes from each source"
 ORDER = (SAMPLES, "number of rows", WEIGHTS, "batch size", "seed", "sequence_parallel", *SAMPLING)
 HISTORIES = "histories in one batch"
 NOT_OF_THE_ADAPTER = ("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping")
+BEFORE_TASKS = {"task": "sft", "adapter": None}  # What held for every run whose seal does not say.
+OPAQUE = {"model": "model (its weights or its config differ)", "adapter": "adapter to start from"}
 START_ANEW = "start a new run with --overwrite or another output_dir"
 
 
@@ -52,6 +56,9 @@ def settings_of(config: Config, model: Any, data: Data, args: Any) -> dict[str, 
     lora = model.peft_config["default"].to_dict() if config.lora is not None else {}
     settings = {
         "model": fingerprint(pretrained(config, "model")),
+        "adapter": config.adapter and checksum_of(adapter_tensors(str(config.adapter))),
+        "task": config.task,
+        **{f"dpo: {key}": value for key, value in dpo_settings(config).items()},
         "vocabulary size": model.config.get_text_config().vocab_size,
         "lora": config.lora is not None,
         **{f"lora: {key}": value for key, value in lora.items() if key not in NOT_OF_THE_ADAPTER},
@@ -72,6 +79,14 @@ def settings_of(config: Config, model: Any, data: Data, args: Any) -> dict[str, 
     return json.loads(
         json.dumps(settings, default=lambda value: sorted(value) if isinstance(value, set) else str(value))
     )
+
+
+def dpo_settings(config: Config) -> dict[str, Any]:
+    if config.task != "dpo":
+        return {}
+    # As text, since the order of a list does not count here.
+    losses = str(list(zip(config.dpo.losses, map(float, config.dpo.loss_weights or itertools.repeat(1)), strict=False)))
+    return vars(config.dpo) | {"loss_type": losses, "loss_weights": None}
 
 
 def engine_settings(config: Config, args: Any) -> dict[str, Any]:
@@ -97,10 +112,10 @@ class Resumption(TrainerCallback):
         self.checkpoint, seal = checkpoint, read_seal(checkpoint)
         self.is_current = seal.get("format") == FORMAT
         earlier = {} if self.is_current else first_format.recorded_settings(checkpoint) | {WEIGHTS: None}
-        saved = earlier | seal.get("settings", {})
+        saved = (BEFORE_TASKS if seal else {}) | earlier | seal.get("settings", {})
         self.saved = saved
         self.changes = {
-            key: f"{key} ({saved[key]}, now {value})" if key != "model" else "model (its weights or its config differ)"
+            key: OPAQUE.get(key, f"{key} ({saved[key]}, now {value})")
             for key, value in settings.items()
             if key in saved and comparable(key, saved[key]) != comparable(key, value)
         }

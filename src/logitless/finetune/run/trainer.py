@@ -16,6 +16,8 @@ from logitless.finetune.model.load import write_generation_config
 from logitless.finetune.run.checkpoints import rotate, seal, unseal
 from logitless.finetune.run.file_names import is_model_file
 from logitless.finetune.run.output import Output, writing
+from logitless.finetune.run.progress import Display
+from logitless.finetune.run.speed import Speed
 
 OPTIMIZER_KEYS = ("optim", "adam_", "learning_rate", "weight_decay")
 SCHEDULE_KEYS = ("lr_scheduler_", "warmup_")
@@ -32,6 +34,7 @@ def without_adapter(model: Any) -> Any:
 
 class RunTrainer(CheckpointingTrainer):
     output: Output
+    display: Display
     settings: dict[str, Any]  # What its checkpoints record of the run.
 
     def __init__(self, config: Config, model: Any, **arguments: Any) -> None:
@@ -45,6 +48,8 @@ class RunTrainer(CheckpointingTrainer):
             raise InputError(f"Trainer cannot start with these training settings: {error}") from error
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
+        self.speed = Speed(self.accelerator)
+        self.add_callback(self.speed)
 
     @contextlib.contextmanager
     def building(self, what: str, keys: tuple[str, ...]) -> Iterator[None]:
@@ -77,6 +82,14 @@ class RunTrainer(CheckpointingTrainer):
             )
         if args.gradient_checkpointing and not getattr(self.model, "supports_gradient_checkpointing", True):
             raise InputError(f"{where}: this model does not support gradient_checkpointing. Remove it.")
+        steps, _ = self.count_steps()
+        if args.should_save:
+            self.try_saving()
+        return steps
+
+    def count_steps(self) -> tuple[int, int]:
+        """Return the number of steps in the run, and in an epoch."""
+        args, where = self.args, f"{self.config.file}: training"
         with self.building("data loader", LOADER_KEYS):
             batches = len(self.get_train_dataloader())
         if not batches:
@@ -85,10 +98,8 @@ class RunTrainer(CheckpointingTrainer):
                 f"a batch takes {args.per_device_train_batch_size * args.world_size}. "
                 "Remove it, or lower per_device_train_batch_size."
             )
-        if args.should_save:
-            self.try_saving()
         in_an_epoch = math.ceil(batches * self.turns_of_a_batch() / args.gradient_accumulation_steps)
-        return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * in_an_epoch)
+        return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * in_an_epoch), in_an_epoch
 
     def try_saving(self) -> None:
         """Save all but the weights, so that a run is not lost at its end to what was wrong at its start."""
@@ -107,12 +118,22 @@ class RunTrainer(CheckpointingTrainer):
         if self.state.global_step >= self.state.max_steps:
             self.control.should_training_stop = True
             return [], None
-        return super().get_batch_samples(*arguments, **options)
+        self.speed.start_step()
+        batches, count = super().get_batch_samples(*arguments, **options)
+        self.speed.count(batches)
+        return batches, count
+
+    def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
+        logs |= self.speed.measure() if "loss" in logs or "train_loss" in logs else {}
+        super().log(logs, *arguments, **options)
+
+    def next_checkpoint(self) -> Path:
+        return Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
 
     @contextlib.contextmanager
     def checkpointing(self) -> Iterator[None]:
         args, others = self.args, set()
-        folder = Path(args.output_dir, f"checkpoint-{self.state.global_step}")
+        folder = self.next_checkpoint()
         limit, args.save_total_limit = args.save_total_limit, None
         with writing(folder):
             if args.should_save:

@@ -1,1 +1,1 @@
-"""One file for each objective: its batches and its trainer."""
+"""One file for each objective, with its batches and its trainer. It is named as the config's `task`."""

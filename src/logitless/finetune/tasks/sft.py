@@ -14,6 +14,7 @@ from logitless.finetune.data.mixing import MixSampler
 from logitless.finetune.data.samples import IGNORE
 from logitless.finetune.errors import InputError
 from logitless.finetune.parallel import ulysses
+from logitless.finetune.run.trainer import RunTrainer
 from logitless.finetune.tasks.target_mean import TargetMeanTrainer
 
 PROBE_LENGTH = 8
@@ -49,7 +50,7 @@ def run_sizes(trainer: TargetMeanTrainer, data: Data) -> list[int]:
     return sizes if len(sizes) < len(rows) else []
 
 
-def sampler_for(trainer: TargetMeanTrainer, data: Data, sizes: list[int]) -> HistorySampler | None:
+def sampler_for(trainer: RunTrainer, data: Data, sizes: list[int]) -> HistorySampler | None:
     """Return None where Trainer's own shuffle will do."""
     args = trainer.args
     seed = args.seed if args.data_seed is None else args.data_seed

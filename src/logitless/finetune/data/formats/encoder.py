@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from logitless.finetune.config import Config
-from logitless.finetune.data.documents import FLAGS, FORMATS, Document, format_of, normalised, plain_key, text_field
+from logitless.finetune.data.documents import FLAGS, FORMATS, Document, normalised, plain_key, text_field
 from logitless.finetune.data.formats import special_tokens as spelling
 from logitless.finetune.data.formats.chat.disguise import disguised, texts_in
 from logitless.finetune.data.formats.chat.messages import (
@@ -19,7 +19,7 @@ from logitless.finetune.data.formats.chat.messages import (
     read_alpaca,
     read_chat,
 )
-from logitless.finetune.data.formats.chat.template import end_tokens, inner_tokens, template_for
+from logitless.finetune.data.formats.chat.template import Template, end_tokens, inner_tokens, template_for
 from logitless.finetune.data.formats.chat.turns import DroppedTargetError
 from logitless.finetune.data.formats.chat.windows import OTHER_TEMPLATE, Windows
 from logitless.finetune.data.formats.fim import Parts, Repository, choose_middle, chunks, infill_sample
@@ -35,7 +35,7 @@ from logitless.finetune.data.samples import (
     split_into_windows,
 )
 from logitless.finetune.errors import RowError, brief, counted
-from logitless.finetune.findings import Findings, Place
+from logitless.finetune.findings import Finding, Findings, Place
 
 Fields = Mapping[str, Any]
 KEEPS_REASONING = "TRL's chat_templates/*_training.jinja keep reasoning that is written in <think> tags."
@@ -48,6 +48,8 @@ class Encoded:
     has_markers: bool  # That were put in here, so that the tokenizer must have them.
     kinds: list[str]  # One for each sample. `check` shows the first of each kind.
     stops: frozenset[int]  # The tokens at which the samples teach the model to stop.
+    is_pair: bool = False  # Then the samples are the chosen and the rejected one.
+    error: Finding | None = None  # Why the row is bad, if it can be skipped without losing others.
 
 
 class Encoder:
@@ -63,27 +65,34 @@ class Encoder:
 
     def encode(self) -> Encoded:
         try:
-            if self.document.problem:
-                raise RowError(self.document.problem)
-            fields = normalised(self.document.fields.items(), None if self.document.file else self.config.renames)
-            name = format_of(fields)
-            self.note_unused(fields, name)
-            samples = [] if self.is_rejected(fields, name) else getattr(self, name)(fields)
+            name, samples = self.read()
         except DroppedTargetError as error:
             message = f"{error}, which the model is to learn. The row is left out."
             fix = f"{OTHER_TEMPLATE} {KEEPS_REASONING}" if error.what == "reasoning" else OTHER_TEMPLATE
-            self.findings.error("dropped-target", self.place, message, fix, token=error.what)
-            name, samples = "", []
+            return self.failed(Finding("error", "dropped-target", self.place, message, fix, token=error.what))
         except RowError as error:
-            self.findings.error("broken-row", self.place, str(error), "Correct the row, or remove it.")
-            name, samples = "", []
+            return self.failed(Finding("error", "broken-row", self.place, str(error), "Correct the row, or remove it."))
         if not self.kinds:
             self.kinds = [self.kind_of(sample, name) for sample in samples]
             self.stops = {stop for sample in samples for stop in self.stop_of(sample)}
             if self.config.loss_on == "all":
                 samples = [Sample.trained_from(sample.input_ids, 1) for sample in samples]
         places = self.places or [self.place] * len(samples)
-        return Encoded(samples, places, self.has_markers, self.kinds, frozenset(self.stops))
+        return Encoded(samples, places, self.has_markers, self.kinds, frozenset(self.stops), name == "pair")
+
+    def read(self) -> tuple[str, list[Sample]]:
+        """Return the document's format and its samples."""
+        if self.document.problem:
+            raise RowError(self.document.problem)
+        fields = normalised(self.document.fields.items(), None if self.document.file else self.config.schema.renames)
+        name = self.config.schema.format_of(fields)
+        self.note_unused(fields, name)
+        return name, [] if self.is_rejected(fields, name) else getattr(self, name)(fields)
+
+    def failed(self, error: Finding) -> Encoded:
+        if self.document.may_hide_rows:
+            self.findings.add(error)
+        return Encoded([], [], False, [], frozenset(), error=None if self.document.may_hide_rows else error)
 
     def kind_of(self, sample: Sample, name: str) -> str:
         return "infill" if name == "text" and self.vocabulary.triple[2] in sample.input_ids else name
@@ -146,28 +155,31 @@ class Encoder:
         chat = read_alpaca(fields)
         if self.vocabulary.tokenizer.chat_template:
             return self.conversation(chat, fields)
-        if chat.tools:
-            raise RowError(
-                "the row has 'tools', which only a chat template can write. Set `chat_template` in the config."
-            )
         return self.completion({"prompt": alpaca_prompt(chat), "completion": chat.messages[-1].content})
 
     def conversation(self, chat: Chat, fields: Fields) -> list[Sample]:
-        own_options = as_object(fields.get("chat_template_kwargs") or {}, "'chat_template_kwargs'")
-        template = template_for(self.vocabulary, chat.tools, self.config.chat_template_kwargs | own_options)
+        template = self.template(chat, fields)
         if self.config.loss_on == "last" and chat.targets:
             last = chat.targets[-1]
             chat = Chat([*map(as_context, chat.messages[:last]), chat.messages[last]], chat.tools)
         answers = [chat.messages[index] for index in chat.targets]
         if not any(answer.content or answer.calls or answer.reasoning for answer in answers):
             return self.fitted(None)
-        texts = texts_in(chat)
-        with_controls = self.reads_controls(texts, may_be_formatted=False)
-        chat, originals = (chat, {}) if with_controls else disguised(chat, texts, self.vocabulary)
+        chat, originals = self.disguised(chat)
         windows = Windows(chat, template, originals, self.config, self.vocabulary, self.place, self.findings)
         made = windows.samples()
         self.kinds, self.stops = [each.kind for each in made], windows.stops
         return [each.sample for each in made]
+
+    def template(self, chat: Chat, fields: Fields) -> Template:
+        own_options = as_object(fields.get("chat_template_kwargs") or {}, "'chat_template_kwargs'")
+        return template_for(self.vocabulary, chat.tools, self.config.chat_template_kwargs | own_options)
+
+    def disguised(self, chat: Chat) -> tuple[Chat, dict[int, str]]:
+        """Hide the control tokens that a chat's content spells, unless they are to be tokens."""
+        texts = texts_in(chat)
+        with_controls = self.reads_controls(texts, may_be_formatted=False)
+        return (chat, {}) if with_controls else disguised(chat, texts, self.vocabulary)
 
     def completion(self, fields: Fields) -> list[Sample]:
         if isinstance(fields["prompt"], list) and isinstance(fields["completion"], list):
@@ -176,13 +188,16 @@ class Encoder:
         if not completion:
             return self.fitted(None)
         with_controls = self.reads_controls([prompt, self.without_end(completion)])
+        return self.fitted(self.completed(prompt, completion, with_controls))
+
+    def completed(self, prompt: str, completion: str, with_controls: bool) -> Sample:
         whole = prompt + (completion if with_controls else self.without_end(completion))
         # Tokenised alone, a completion would gain a leading space from some tokenizers. A token that straddles the
         # boundary is a target, since the model has to produce a part of it.
         prompt_ids, ids = (
             self.vocabulary.started(self.vocabulary.text(each, with_controls)) for each in (prompt, whole)
         )
-        return self.fitted(Sample.trained_from(self.ended(ids), shared_length(prompt_ids, ids)))
+        return Sample.trained_from(self.ended(ids), shared_length(prompt_ids, ids))
 
     def text(self, fields: Fields) -> list[Sample]:
         text, file, fim = text_field(fields, "text"), self.document.file, self.config.fim

@@ -2,11 +2,11 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from logitless.finetune.config import Config
-from logitless.finetune.data.documents import formats_with, normalised
+from logitless.finetune.data.documents import Schema, normalised
 from logitless.finetune.data.readers.listing import DESCRIPTION, Listed, Lister
 from logitless.finetune.data.readers.rows import CONVERT, ROW_SUFFIXES, SHARD_SUFFIXES, UNREAD_SUFFIXES, read_rows
 from logitless.finetune.data.readers.splits import NAMED_TRAIN, is_split_text
@@ -38,7 +38,7 @@ def folder_contents(folder: Path, config: Config, own: frozenset[Path], findings
         return Contents(source_files(listed, [], findings), has_rows=False)
     data = [each for each in listed if not DESCRIPTION.fullmatch(each.path.name)]
     only_rows = read_as == "rows" or all(each.objection or suffix_of(each.path) in ROW_SUFFIXES for each in data)
-    tables = tables_in(data, config.renames, only_rows)
+    tables = tables_in(data, config.schema, only_rows)
     paths = {table.path for table in tables}
     others = [each.path for each in data if each.path not in paths and not each.objection]
     for path in others:
@@ -57,8 +57,8 @@ def folder_contents(folder: Path, config: Config, own: frozenset[Path], findings
     return Contents(source_files(listed, tables, findings), has_rows=False)
 
 
-def tables_in(data: list[Listed], renames: Mapping[str, str], only_rows: bool) -> list[Table]:
-    found = ((each, as_table(each.path, renames)) for each in data)
+def tables_in(data: list[Listed], schema: Schema, only_rows: bool) -> list[Table]:
+    found = ((each, as_table(each.path, schema)) for each in data)
     tables = [table for each, table in found if table and (table.has_known_fields or not each.objection)]
     if tables or not only_rows:
         return tables
@@ -74,13 +74,13 @@ def is_text_file(path: Path) -> bool:
         return False
 
 
-def as_table(path: Path, renames: Mapping[str, str]) -> Table | None:
+def as_table(path: Path, schema: Schema) -> Table | None:
     suffix = suffix_of(path)
     if suffix not in ROW_SUFFIXES:
         return None
     try:
-        rows = list(itertools.islice(read_rows(path, renames, Findings()), ROWS_TO_TRY))
-        has_known_fields = any(formats_with(normalised(row.fields.items(), renames)) for row in rows)
+        rows = list(itertools.islice(read_rows(path, schema, Findings()), ROWS_TO_TRY))
+        has_known_fields = any(schema.formats_with(normalised(row.fields.items(), schema.renames)) for row in rows)
     except InputError:  # It is raised again if the file is read.
         return Table(path, has_known_fields=False, is_certain=suffix in SHARD_SUFFIXES)
     may_be_settings = suffix == ".json" and len(rows) < 2 and not NAMED_TRAIN.search(path.name)

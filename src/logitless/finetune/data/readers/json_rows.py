@@ -143,14 +143,16 @@ class Stream:
             try:
                 row, text = self.value()
             except RowError as error:
-                yield Document(Place(self.name, self.line), problem=f"{error} The rest of the file was not read.")
+                problem = f"{error} The rest of the file was not read."
+                yield Document(Place(self.name, self.line), problem=problem, may_hide_rows=True)
                 return
             try:
                 yield Document(place, checked_row(row, text))
             except RowError as error:
                 yield Document(place, problem=str(error))
         if in_array:
-            yield Document(Place(self.name, self.line), problem="the array is not closed, so the file is cut short.")
+            problem = "the array is not closed, so the file is cut short."
+            yield Document(Place(self.name, self.line), problem=problem, may_hide_rows=True)
 
     def next_character(self) -> str:
         while True:

@@ -1,9 +1,9 @@
 """Read a file of rows with the reader that its name calls for."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
-from logitless.finetune.data.documents import Document
+from logitless.finetune.data.documents import Document, Schema
 from logitless.finetune.data.readers.arrow import read_arrow, read_parquet
 from logitless.finetune.data.readers.json_rows import read_json
 from logitless.finetune.data.readers.tables import read_csv
@@ -21,12 +21,12 @@ UNREAD_SUFFIXES = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".7z", ".rar
 CONVERT = "Unpack it, or save its rows as JSON Lines, CSV or Parquet."
 
 
-def read_rows(path: Path, renames: Mapping[str, str], findings: Findings) -> Iterator[Document]:
+def read_rows(path: Path, schema: Schema, findings: Findings) -> Iterator[Document]:
     suffix = suffix_of(path)
     if suffix in UNREAD_SUFFIXES:
         raise InputError(f"{path}: a {suffix} file cannot be read. {CONVERT}")
     if suffix in CSV_SUFFIXES:
-        return read_csv(path, renames, findings)
+        return read_csv(path, schema, findings)
     if suffix in ARROW_SUFFIXES:
         return read_arrow(path)
     return read_parquet(path) if suffix in PARQUET_SUFFIXES else read_json(path)

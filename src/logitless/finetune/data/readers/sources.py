@@ -3,13 +3,13 @@
 import dataclasses
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from logitless.compat.datasets import fingerprint as datasets_fingerprint
 from logitless.finetune.config import Config
-from logitless.finetune.data.documents import Document
+from logitless.finetune.data.documents import Document, Schema
 from logitless.finetune.data.readers.arrow import ROWS_PER_READ, read_batches
 from logitless.finetune.data.readers.folders import folder_contents
 from logitless.finetune.data.readers.rows import read_rows
@@ -74,7 +74,7 @@ def open_source(
         return [HubSet(config, name, (config.hub.eval_split or "test") if is_eval else config.hub.split)]
     if path.is_file():
         path = path.parent.resolve() / path.name  # A link's own name gives the format.
-        return [RowFiles(str(path), [path], config.renames)]
+        return [RowFiles(str(path), [path], config.schema)]
     if not path.is_dir():
         raise InputError(f"{path} is a pipe or a device, and the data is read twice. Save it to a file.")
     folder = path.resolve()
@@ -101,7 +101,7 @@ def open_glob(config: Config, pattern: str, matches: list[Path], findings: Findi
                 f"{config.file}: {brief(pattern)} matches both a train split and {held[0]}. "
                 "Narrow it, or name their folder."
             )
-    return RowFiles(os.path.abspath(config.locate(pattern)), files, config.renames)
+    return RowFiles(os.path.abspath(config.locate(pattern)), files, config.schema)
 
 
 def open_splits(
@@ -120,12 +120,12 @@ def open_splits(
             findings.note("read for evaluation", "file", file)
         elif file not in read:
             findings.note("skipped as outside the chosen splits", "file", file)
-    return [RowFiles(str(folder), split, config.renames) for split in chosen]
+    return [RowFiles(str(folder), split, config.schema) for split in chosen]
 
 
 def own_paths(config: Config) -> frozenset[Path]:
     names = [config.model, config.tokenizer, config.chat_template, config.eval_data, config.training.get("deepspeed")]
-    paths = [config.file, config.output_dir, config.cache_folder]
+    paths = [config.file, config.output_dir, config.cache_folder, *filter(None, [config.adapter])]
     paths += [config.locate(name) for name in names if isinstance(name, str)]
     paths += config.matches(config.eval_data) if config.eval_data else []
     return frozenset(Path(os.path.realpath(path)) for path in paths)
@@ -151,7 +151,7 @@ class RowFiles:
 
     name: str
     files: list[Path]
-    renames: Mapping[str, str]
+    schema: Schema
 
     def fingerprint(self) -> str:
         return f"rows {self.name} {fingerprint_of(self.files)}"
@@ -161,7 +161,7 @@ class RowFiles:
             if suffix_of(path) in TEXT_SUFFIXES:
                 yield read_file(path, path.parent)
             else:
-                yield from read_rows(path, self.renames, findings)
+                yield from read_rows(path, self.schema, findings)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from logitless.finetune import text_files
-from logitless.finetune.data.documents import Document, formats_with, normalised, plain_key, unknown_fields
+from logitless.finetune.data.documents import Document, Schema, normalised, plain_key
 from logitless.finetune.data.readers.json_rows import list_field
 from logitless.finetune.errors import InputError, RowError, brief, repeated
 from logitless.finetune.findings import Findings, Place
@@ -20,6 +20,8 @@ DELIMITERS = ",;\t|"
 LINES_BEFORE_HEADER = 20
 FENCE = "```"
 LIST_COLUMNS = ("messages", "tools", "history", "input_ids", "labels")
+# These are usually text, which stays text even if it quotes a chat, unless all columns of one set do.
+CHAT_COLUMNS = (("prompt", "completion"), ("chosen", "rejected"), ("prompt", "chosen", "rejected"))
 MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")
 # How Python or numpy prints a list, and JSON does not.
 PRINTED_LIST = re.compile(r"\s*\[[\[({\s]*('|array\()|\s*\[\s*-?\d+\s+-?\d")
@@ -27,11 +29,11 @@ PRINTED_LIST = re.compile(r"\s*\[[\[({\s]*('|array\()|\s*\[\s*-?\d+\s+-?\d")
 LONGEST_PRINTED_LIST = 2**21
 
 
-def read_csv(path: Path, renames: Mapping[str, str], findings: Findings) -> Iterator[Document]:
+def read_csv(path: Path, schema: Schema, findings: Findings) -> Iterator[Document]:
     csv.field_size_limit(max(csv.field_size_limit(), text_files.SIZE_LIMIT))
     if not any(line.strip() for line in text_files.read_lines(path)):
         return
-    skipped, delimiter, header = find_header(path, renames)
+    skipped, delimiter, header = find_header(path, schema)
     lines = text_files.read_lines(path)
     no_rows = []  # Joined files repeat their header, and a table copied from a chat has a fence around it.
     for number, line in enumerate(itertools.islice(lines, skipped), start=1):
@@ -42,7 +44,7 @@ def read_csv(path: Path, renames: Mapping[str, str], findings: Findings) -> Iter
         message = f"the header has a space after each {delimiter!r}, so every cell loses the spaces that it opens with."
         findings.warn("spaced-table", Place(str(path), skipped), message, "Quote any cell whose indentation matters.")
         header = [name.lstrip(" ") for name in header]
-    columns = normalised(((name, name) for name in header if name.strip()), renames)
+    columns = normalised(((name, name) for name in header if name.strip()), schema.renames)
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     while True:
         place = Place(str(path), skipped + reader.line_num + 1)
@@ -53,24 +55,25 @@ def read_csv(path: Path, renames: Mapping[str, str], findings: Findings) -> Iter
         except StopIteration:
             return
         except csv.Error as error:
-            yield Document(place, problem=f'not valid CSV ({error}). Write a " inside a quoted cell as "".')
+            problem = f'not valid CSV ({error}). Write a " inside a quoted cell as "".'
+            yield Document(place, problem=problem, may_hide_rows=True)
         except RowError as error:
-            yield Document(place, problem=str(error))
+            yield Document(place, problem=str(error), may_hide_rows=skipped + reader.line_num != place.line)
 
 
-def find_header(path: Path, renames: Mapping[str, str]) -> tuple[int, str, list[str]]:
+def find_header(path: Path, schema: Schema) -> tuple[int, str, list[str]]:
     """The line and the delimiter that give known columns. Sniffing the rows would be misled by the code in them."""
     lines = list(itertools.islice(text_files.read_lines(path), LINES_BEFORE_HEADER))
     tried = []
     for number, line in enumerate(lines, start=1):
         for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
             header = next(csv.reader([line.replace("\0", "")], delimiter=delimiter), [])
-            keys = normalised(((name, True) for name in header), renames)
-            if formats_with(keys):
+            keys = normalised(((name, True) for name in header), schema.renames)
+            if schema.formats_with(keys):
                 check_header(header, Place(str(path), number))
                 return number, delimiter, header
             tried.append(keys)
-    raise InputError(f"{path}, line 1: there is no header: {unknown_fields(tried[0] if tried else [])}")
+    raise InputError(f"{path}, line 1: there is no header: {schema.unknown_fields(tried[0] if tried else [])}")
 
 
 def check_header(header: list[str], place: Place) -> None:
@@ -92,13 +95,12 @@ def fields_of(cells: list[str], header: list[str], delimiter: str) -> dict[str, 
 
 def with_lists(fields: dict[str, Any], columns: Mapping[str, str], place: Place) -> dict[str, Any]:
     """Parse the cells that hold lists. `columns` gives the file's name for each of our fields."""
-    pair = [columns[key] for key in ("prompt", "completion") if key in columns]
-    # These two are usually text, which stays text even if one of them quotes a chat.
-    is_chat = len(pair) == 2 and all(MESSAGES.match(fields[name]) for name in pair)
+    alike = {key for key, name in columns.items() if MESSAGES.match(fields[name])}
+    chats = [columns[key] for keys in CHAT_COLUMNS if alike.issuperset(keys) for key in keys]
     for key, name in columns.items():
-        if (key in LIST_COLUMNS or (is_chat and name in pair)) and PRINTED_LIST.match(fields[name]):
+        if (key in LIST_COLUMNS or name in chats) and PRINTED_LIST.match(fields[name]):
             fields[name] = printed_as_json(fields[name], name, place)
-    return fields | {name: list_field(fields, name) for name in pair} if is_chat else fields
+    return fields | {name: list_field(fields, name) for name in chats}
 
 
 def printed_as_json(cell: str, column: str, place: Place) -> str:

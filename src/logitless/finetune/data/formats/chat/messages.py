@@ -199,6 +199,8 @@ def read_alpaca(fields: Mapping[str, Any]) -> Chat:
 
 def alpaca_prompt(chat: Chat) -> str:
     """Write all but the last answer under Alpaca's headings, for a tokenizer with no chat template."""
+    if chat.tools:
+        raise RowError("the row has 'tools', which only a chat template can write. Set `chat_template` in the config.")
     headings = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
     earlier = "".join(f"{headings[message.role]}{message.content}\n\n" for message in chat.messages[:-1])
     return earlier + headings["assistant"]

@@ -69,13 +69,17 @@ class Windows:
                 "before it.",
                 "Raise max_length if later answers depend on earlier turns.",
             )
-        if windows and not self.stops:
+        if windows:
+            self.check_stops()
+        return [sample for window in windows for sample in window]
+
+    def check_stops(self) -> None:
+        if not self.stops:
             message = (
                 "the chat template ends a turn with none of the tokenizer's control tokens, so nothing stops the model."
             )
             fix = "Set `chat_template:` in the config to a template that ends each answer with `eos_token`."
             self.findings.warn("no-end-token", self.place, message, fix)
-        return [sample for window in windows for sample in window]
 
     def windows(self, turns: list[int], start: int, end: int) -> list[list[ChatSample]]:
         """Return each window's samples for the messages from `start` to `end`, which hold the assistant's `turns`."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft import get_peft_model, load_peft_weights
+from safetensors import SafetensorError
 
 from logitless.finetune.errors import counted
 from logitless.finetune.model.new_tokens import is_named
@@ -14,29 +15,54 @@ Tensors = dict[str, torch.Tensor]
 
 # Where peft saves a whole table: as it is, under LoRA, and under trainable tokens.
 TABLE_KEYS = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
+ADAPTER_ERRORS = (OSError, ValueError, TypeError, LookupError, RuntimeError, ImportError, SafetensorError)
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(" ".join(str(error).splitlines()[:2]).split())
+
+
+def adapter_tensors(location: str) -> Tensors:
+    return load_peft_weights(location, device="cpu")
 
 
 @torch.no_grad()
-def attached(base: Any, config: Any, location: str, tokens: int) -> Any:
+def attached(base: Any, config: Any, location: str, tokens: int, is_trained: bool = False) -> Any:
     """Return `base` under the adapter at `location`, whose tokenizer has `tokens` tokens, or raise ValueError."""
-    tensors, old_rows = load_peft_weights(location, device="cpu"), len(base.get_input_embeddings().weight)
+    tensors, old_rows = adapter_tensors(location), shape_of(base.get_input_embeddings())[0]
+    grown = []
     if (rows := rows_wanted(base, config, tensors, tokens)) != old_rows:
         base.resize_token_embeddings(rows, mean_resizing=False)
         for table in (base.get_input_embeddings(), base.get_output_embeddings()):
             table.weight[old_rows:] = torch.nan  # Until the adapter fills them in.
-    width = base.get_output_embeddings().weight.shape[1]
-    config = dataclasses.replace(config, base_model_name_or_path=None, revision=None, inference_mode=True)
+            grown.append(table.weight[old_rows:])
+    width = shape_of(base.get_output_embeddings())[1]
+    config = dataclasses.replace(config, base_model_name_or_path=None, revision=None, inference_mode=not is_trained)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Found .* adapter keys|.*tie_word_embeddings")  # Both are dealt with.
         model = get_peft_model(base, config)
-        loaded = model.load_adapter(location, "default", torch_device="cpu")
+        loaded = model.load_adapter(location, "default", is_trainable=is_trained, torch_device="cpu")
     if unused := [key for key in loaded.unexpected_keys if not is_tied_copy(key, tensors, loaded.unexpected_keys)]:
         raise ValueError(f"no module takes {counted(len(unused), 'tensor')}, such as {min(unused)}.")
     if missing := loaded.missing_keys:
         raise ValueError(f"it lacks {counted(len(missing), 'tensor')}, such as {min(missing)}.")
     if rows > old_rows and lacks_rows(model.eval(), range(old_rows, rows), width):
         raise ValueError("it was trained with new tokens, but does not hold all of their rows.")
+    for weight in grown:  # Under the adapter's rows they are not read, but a check of the weights would stop at them.
+        weight.nan_to_num_(0.0, torch.inf, -torch.inf)
     return model.eval()
+
+
+def shape_of(table: Any) -> tuple[int, ...]:
+    """Under ZeRO-3 a weight is empty between uses."""
+    return tuple(getattr(table.weight, "ds_shape", table.weight.shape))
+
+
+def saved_tables(base: Any, tensors: Tensors) -> Tensors:
+    """Return the embedding and the head, as far as an adapter's `tensors` have them whole."""
+    tables = (base.get_input_embeddings(), base.get_output_embeddings())
+    endings = [f"{name}.{key}" for name, module in base.named_modules() if module in tables for key in TABLE_KEYS]
+    return {key: tensor for key, tensor in tensors.items() if is_named(key, endings)}
 
 
 def lacks_rows(model: Any, new: range, width: int) -> bool:
@@ -50,12 +76,10 @@ def rows_wanted(base: Any, config: Any, tensors: Tensors, tokens: int) -> int:
 
     A larger tokenizer does not prove that it grew: some have tokens for which their model never had a row.
     """
-    tables = (base.get_input_embeddings(), base.get_output_embeddings())
-    endings = [f"{name}.{key}" for name, module in base.named_modules() if module in tables for key in TABLE_KEYS]
-    sizes = [len(tensor) for key, tensor in tensors.items() if is_named(key, endings)]
+    sizes = list(map(len, saved_tables(base, tensors).values()))
     indices = getattr(config, "trainable_token_indices", None) or {}
     trained = [index for each in (indices.values() if isinstance(indices, dict) else [indices]) for index in each]
-    rows = len(tables[0].weight)
+    rows = shape_of(base.get_input_embeddings())[0]
     return max(sizes, default=tokens if max(trained, default=0) >= rows else rows)
 
 

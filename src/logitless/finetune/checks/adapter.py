@@ -1,0 +1,55 @@
+"""Check the earlier adapter that a run goes on from, and see the embeddings through it."""
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+
+from logitless.finetune.checks.tables import Embeddings, Table
+from logitless.finetune.config import Config
+from logitless.finetune.errors import InputError
+from logitless.finetune.model.adapter import ADAPTER_ERRORS, TABLE_KEYS, Tensors, adapter_tensors, one_line
+from logitless.finetune.model.earlier_adapter import record_in
+from logitless.finetune.model.load import lora_config
+from logitless.finetune.model.new_tokens import is_named
+from logitless.finetune.model.pretrained import Pretrained
+from logitless.finetune.model.weights import fingerprint
+
+
+def under_adapter(embeddings: Embeddings, config: Config, base: Pretrained) -> Embeddings:
+    """Return the base's `embeddings` with the rows that the config's adapter, if any, has added or trained."""
+    if config.adapter is None or (lora := lora_config(config)) is None:
+        return embeddings
+    if not config.base and (recorded := record_in(config.adapter).get("base")) and recorded != fingerprint(base):
+        raise InputError(
+            f"{config.file}: {base.location} has changed since the adapter was trained on it: its weights or its "
+            "config differ. Name the right model as `base`, or this one to use it all the same."
+        )
+    try:
+        tensors = adapter_tensors(str(config.adapter))
+    except ADAPTER_ERRORS as error:
+        raise InputError(f"{config.file}: cannot load the adapter {config.adapter}: {one_line(error)}") from error
+    given = lora.trainable_token_indices or {}
+    indices = given if isinstance(given, dict) else {embeddings.input.name: given}
+    head = embeddings.output and overlaid(embeddings.output, tensors, indices)
+    return Embeddings(overlaid(embeddings.input, tensors, indices), head)
+
+
+def overlaid(table: Table, tensors: Tensors, indices: dict[str, list[int]]) -> Table:
+    def saved(*keys: str) -> torch.Tensor | None:
+        endings = [f"{table.name}.{key}" for key in keys]
+        return next((tensor for name, tensor in tensors.items() if is_named(name, endings)), None)
+
+    if (whole := saved(*TABLE_KEYS)) is not None:
+        table = Table(table.name, len(whole), lambda start, stop: whole[start:stop])
+    ids = torch.tensor(next((ids for name, ids in indices.items() if is_named(table.name, [name])), []))
+    if (rows := saved("token_adapter.trainable_tokens_delta")) is None or len(rows) != len(ids):
+        return table
+
+    def read(start: int, stop: int) -> torch.Tensor:
+        stored = table.read(start, min(stop, table.rows)) if start < table.rows else rows[:0]
+        is_inside = (start <= ids) & (ids < stop)
+        block = F.pad(stored.float(), (0, 0, 0, stop - start - len(stored)))
+        return block.index_copy(0, ids[is_inside] - start, rows[is_inside].float())
+
+    return dataclasses.replace(table, rows=max(table.rows, int(ids.max()) + 1), read=read)

@@ -1,0 +1,53 @@
+"""Resolve a config whose `model` is an adapter: the run loads that one's base, and goes on training it."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from logitless.finetune.errors import InputError, brief
+
+RECORD_KEY = "logitless"
+"""Under this key of tokenizer_config.json, a run notes how it was made."""
+
+
+def continued_adapter(values: dict[str, Any], file: Path) -> dict[str, Any]:
+    """Return the fields of `Config` that take the place of the written `values`. None do, for a whole model."""
+    name = values["model"]
+    folder = Path(os.path.abspath(file.parent / os.path.expanduser(name)))
+    if not os.path.isfile(folder / "adapter_config.json"):
+        if values.get("base"):
+            raise InputError(f"{file}: base is for an adapter in a folder, which model {brief(name)} is not.")
+        return {}
+    stored, start = read_object(folder / "adapter_config.json"), f"{file}: model {brief(name)} is an adapter"
+    if stored.get("peft_type") != "LORA":
+        raise InputError(f"{start} of the type {brief(stored.get('peft_type'))}, and only LoRA can be trained on.")
+    if "lora" in values:
+        raise InputError(
+            f"{start}, which goes on training with its own settings. Remove `lora` (--set lora=null), or for a new "
+            "adapter, run `logitless merge` and name its result."
+        )
+    base = values.get("base") or stored.get("base_model_name_or_path")
+    if not base or (not values.get("base") and os.path.isabs(base) and not os.path.isdir(base)):
+        raise InputError(f"{start} whose base, {brief(base)}, is not there. Name it as `base`.")
+    has_tokenizer = (folder / "tokenizer_config.json").is_file()
+    return {
+        "adapter": folder,
+        "model": base,
+        "lora": {},
+        "tokenizer": values.get("tokenizer") or (str(folder) if has_tokenizer else None),
+        "revision": values.get("revision") or (None if values.get("base") else stored.get("revision")),
+        "quantize": values.get("quantize", record_in(folder).get("quantize")),
+    }
+
+
+def record_in(folder: Path) -> dict[str, Any]:
+    file = folder / "tokenizer_config.json"
+    return (read_object(file).get(RECORD_KEY) or {}) if file.is_file() else {}
+
+
+def read_object(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"cannot read {file}: {error}") from error
