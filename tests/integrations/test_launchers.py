@@ -1,10 +1,13 @@
+import inspect
 import sys
 from types import SimpleNamespace
 
 import pytest
 
+import logitless
 from logitless.hf.state import state_of
 from logitless.integrations import llama_factory
+from logitless.integrations.switches import check_options, switch_on
 from tests.hf import tiny
 from tests.hf.models import with_lora
 
@@ -25,3 +28,34 @@ def test_llama_factory_gets_every_kind_of_layer_and_the_stage_as_a_reason(stage,
     report = state_of(adapt(tiny.model(), SimpleNamespace(enable_liger_kernel=True), tuning).get_base_model()).report
     assert report.fused_layers == {"rms_norm": 5, "rope": 2, "swiglu": 2, "lora": 14} and report.fused == (not named)
     assert not named or report.head == f"LLaMA-Factory's {named} stage computes its loss from the logits"
+
+
+OPTIONS = {"unpad": False, "precision": "fp8", "layers": ["rope"], "strict": True}
+
+
+def test_llama_factory_takes_the_options_of_patch_from_its_config(monkeypatch):
+    monkeypatch.setattr(llama_factory, "_options", {})
+    read = llama_factory._taking_options(lambda config: config)
+    assert read({"stage": "sft", "logitless": OPTIONS}) == {"stage": "sft"}
+    adapt = llama_factory._patching(lambda model, model_args, finetuning_args: model)
+    report = state_of(
+        adapt(tiny.model(), SimpleNamespace(enable_liger_kernel=True), SimpleNamespace(stage="sft"))
+    ).report
+    assert (report.unpad, report.precision, report.strict, report.fused_layers) == (False, "fp8", True, {"rope": 2})
+    assert read(["--stage", "sft"]) == ["--stage", "sft"] and not llama_factory._options
+
+
+def test_every_option_of_patch_passes_through_the_switches():
+    options = {name: each.default for name, each in inspect.signature(logitless.patch).parameters.items()}
+    del options["model"]
+    model = tiny.model()
+    switch_on(model, {}, options=check_options(options | {"graphs": True, "memory": "2GiB"}))
+    switch_on(model, {})  # As Trainer does when training starts.
+    found = state_of(model).options
+    assert (found.graphs, found.memory, found.guards) == (True, 2 * 2**30, True)
+
+
+@pytest.mark.parametrize(("options", "message"), [({"grafs": True}, "no option grafs: True"), (True, "not True")])
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(TypeError, match=message):
+        check_options(options)

@@ -9,7 +9,15 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-TESTED = {"transformers": "4.57 to 5.27", "llamafactory": "0.9.5", "arctic_training": "0.8.0", "axolotl": "0.19.0"}
+TESTED = {
+    "transformers": "4.57 to 5.27",
+    "llamafactory": "0.9.5",
+    "arctic_training": "0.8.0",
+    "axolotl": "0.19.0",
+    "verl": "0.9.1",
+    "openrlhf": "0.11.2",
+    "swift": "4.6.0",
+}
 RAY_ENTRY = "_ray_training_function"
 """Where LLaMA-Factory starts a run under Ray."""
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -90,6 +98,13 @@ def require(module: str, *names: str) -> Any:
     return found
 
 
+def require_parameters(package: str, function: Any, *names: str, exactly: bool = False) -> None:
+    """Refuse a function that lacks one of these parameters, or with `exactly` has another, which would be dropped."""
+    found = inspect.signature(function).parameters.keys()
+    if not found >= set(names) or (exactly and len(found) > len(names)):
+        raise moved(package, f"{function.__name__} takes {', '.join(found)}")
+
+
 def moved(package: str, what: str) -> RuntimeError:
-    version = importlib.metadata.version(package)
+    version = importlib.metadata.version("ms-swift" if package == "swift" else package)
     return RuntimeError(f"logitless cannot enter {package} {version}, as {what}. It is tested with {TESTED[package]}.")

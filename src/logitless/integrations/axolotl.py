@@ -6,13 +6,14 @@ from axolotl.integrations.base import BasePlugin
 from pydantic import BaseModel
 
 from logitless.compat import wrapping
-from logitless.integrations.switches import check_switches, switch_on
+from logitless.integrations.switches import check_options, check_switches, switch_on
 from logitless.integrations.trainer import replace_liger
 
 
 class LogitlessArgs(BaseModel):
-    """The Liger plugin's keys, and one for LoRA. Axolotl drops a key that no plugin declares."""
+    """The Liger plugin's keys, one for LoRA, and `patch`'s options. Axolotl drops a key that no plugin declares."""
 
+    logitless: dict[str, Any] | None = None
     liger_lora: bool | None = None
     liger_rope: bool | None = None
     liger_rms_norm: bool | None = None
@@ -46,10 +47,10 @@ class LogitlessPlugin(BasePlugin):
 
     def pre_model_load(self, cfg: Any) -> None:
         _switches(cfg)  # A bad combination should not cost the loading of a model.
-        replace_liger()  # Axolotl's DPO and GRPO keys for Liger become Trainer's.
+        replace_liger(**check_options(cfg.logitless))  # Axolotl's DPO and GRPO keys for Liger become Trainer's.
 
     def post_model_load(self, cfg: Any, model: Any) -> None:
-        switch_on(model, _switches(cfg), token_scaling=bool(cfg.liger_use_token_scaling))
+        switch_on(model, _switches(cfg), token_scaling=bool(cfg.liger_use_token_scaling), options=cfg.logitless)
 
 
 def _switches(cfg: Any) -> dict[str, bool]:

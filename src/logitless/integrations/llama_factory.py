@@ -9,10 +9,11 @@ from typing import Any, NoReturn
 
 from logitless.compat import wrapping
 from logitless.hf.layers.kinds import KINDS
-from logitless.integrations.switches import switch_on
+from logitless.integrations.switches import check_options, switch_on
 from logitless.integrations.trainer import replace_liger
 
 _MODULE = "logitless.integrations.llama_factory"
+_options: dict[str, Any] = {}
 
 
 def main() -> None:
@@ -40,7 +41,8 @@ def install() -> None:
         _refuse(f"{name}={os.environ[name]}")
     loader = wrapping.require("llamafactory.model.loader", "init_adapter", "apply_liger_kernel")
     parser = wrapping.require("llamafactory.hparams.parser", "check_version")
-    tuner = wrapping.require("llamafactory.train.tuner", wrapping.RAY_ENTRY)
+    tuner = wrapping.require("llamafactory.train.tuner", wrapping.RAY_ENTRY, "read_args")
+    wrapping.wrap_once(tuner, "read_args", _taking_options)
     wrapping.wrap_once(loader, "init_adapter", _patching)
     loader.apply_liger_kernel = lambda *args, **kwargs: None
     wrapping.wrap_once(parser, "check_version", _without_liger)
@@ -52,18 +54,30 @@ def _refuse(setting: str) -> NoReturn:
     raise ValueError(f"logitless does not support {setting}, under which LLaMA-Factory would train without the patch")
 
 
+def _taking_options(read_args: Callable[..., Any]) -> Callable[..., Any]:
+    """Take the config's `logitless` key, which LLaMA-Factory would refuse, as the options of `patch`."""
+
+    def read(*args: Any, **kwargs: Any) -> Any:
+        global _options
+        config = read_args(*args, **kwargs)
+        _options = check_options(config.get("logitless") if isinstance(config, dict) else None)
+        return {key: config[key] for key in config if key != "logitless"} if isinstance(config, dict) else config
+
+    return read
+
+
 def _patching(init_adapter: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(init_adapter)
-    if not {"model_args", "finetuning_args"} <= signature.parameters.keys():
-        raise wrapping.moved("llamafactory", f"init_adapter takes {', '.join(signature.parameters)}")
+    wrapping.require_parameters("llamafactory", init_adapter, "model_args", "finetuning_args")
 
     def adapt_and_patch(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         model, tuning = init_adapter(*args, **kwargs), given["finetuning_args"]
         stage = "ASFT" if getattr(tuning, "use_asft_loss", False) else tuning.stage
         reason = f"LLaMA-Factory's {stage} stage computes its loss from the logits"
-        layers = dict.fromkeys(KINDS, given["model_args"].enable_liger_kernel)
-        switch_on(model, {"fused_linear_cross_entropy": stage in ("pt", "sft"), **layers}, why_no_head=reason)
+        switches = dict.fromkeys(KINDS, given["model_args"].enable_liger_kernel)
+        switches["fused_linear_cross_entropy"] = stage in ("pt", "sft")
+        switch_on(model, switches, why_no_head=reason, options=_options)
         return model
 
     return adapt_and_patch

@@ -1,6 +1,7 @@
 """From Liger's switches to a patch. Every way of switching from Liger ends here."""
 
 import dataclasses
+import inspect
 import os
 import sys
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from torch import nn
 from logitless.hf import Report, UnsupportedModelError
 from logitless.hf.apply import find_model
 from logitless.hf.layers.kinds import KINDS
-from logitless.hf.patching import options_of, patch_with
+from logitless.hf.patching import options_of, patch, patch_with
 from logitless.hf.state import State, is_patched, state_of
 
 # Each of these only picks another kernel for the same function, so the stock layer gives the same result.
@@ -37,6 +38,17 @@ def check_switches(switches: Mapping[str, Any]) -> dict[str, bool]:
     return {name: bool(value) for name, value in switches.items()}
 
 
+def check_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Check the names of options for `patch` before a model is loaded. It checks their values itself."""
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"logitless takes a mapping of patch's options, such as {{graphs: true}}, not {options!r}")
+    known = [each.name for each in inspect.signature(patch).parameters.values() if each.kind is each.KEYWORD_ONLY]
+    for name, value in (options or {}).items():
+        if name not in known:
+            raise TypeError(f"logitless has no option {name}: {value!r}; the options are {', '.join(known)}")
+    return dict(options or {})
+
+
 def switch_on(
     model: nn.Module,
     switches: Mapping[str, Any],
@@ -44,14 +56,18 @@ def switch_on(
     logits_in_eval: bool = False,
     token_scaling: bool = False,
     why_no_head: str | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> Report:
-    """Patch what the switches ask for, log the report, and watch the first step. One that is off undoes nothing."""
+    """Patch what the switches ask for, log the report, and watch the first step. One that is off undoes nothing.
+
+    `options` are those of `patch`, and have the last word.
+    """
     given = check_switches(switches)
     on = {**SWITCHES, "fused_linear_cross_entropy": not given.get("cross_entropy"), **given}
     target, before = find_model(model), options_of(model)
     was_fused = is_patched(target)
     head = was_fused or (on["fused_linear_cross_entropy"] and target.get_output_embeddings() is not None)
-    options = dataclasses.replace(
+    switched = dataclasses.replace(
         before,
         head=head,
         layers=before.layers | {kind for kind in KINDS if on[kind]},
@@ -63,8 +79,10 @@ def switch_on(
         cross_entropy=not head and (before.cross_entropy or on["cross_entropy"]),
         guards=True,
     )
-    report = patch_with(model, options)
-    report.head = report.head if head or why_no_head is None else why_no_head
+    report = patch_with(model, switched)
+    if options:
+        report = patch(model, **{"head": head, "layers": switched.layers, **options})
+    report.head = report.head if report.fused or head or why_no_head is None else why_no_head
     if token_scaling and not report.fused:
         raise UnsupportedModelError(f"token scaling needs the fused head, and that stays stock: {report.head}")
     notes = [f"{name} stays stock, as there is no kernel for it" for name in _WITHOUT_KERNEL if on[name]]

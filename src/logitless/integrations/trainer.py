@@ -6,11 +6,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from logitless.compat import wrapping
-from logitless.integrations.switches import switch_on
+from logitless.integrations.switches import check_options, switch_on
+
+_options: dict[str, Any] = {}
 
 
-def replace_liger() -> None:
-    """Any Trainer made from now on with `use_liger_kernel=True` patches its model with logitless."""
+def replace_liger(**options: Any) -> None:
+    """Any Trainer made from now on with `use_liger_kernel=True` patches its model, with these options of `patch`."""
+    global _options
+    _options = check_options(options)
     module = wrapping.require("transformers.trainer", "Trainer")
     # Newer releases turn to Liger as training starts, and older ones in the constructor.
     in_constructor = not hasattr(module, "apply_liger_kernel")
@@ -24,7 +28,7 @@ def replace_liger() -> None:
 
 
 def _apply(model: Any, kernel_config: Mapping[str, Any] | None) -> None:
-    switch_on(model, kernel_config or {})
+    switch_on(model, kernel_config or {}, options=_options)
 
 
 def _patching_at_once(in_constructor: bool, original: Callable[..., None]) -> Callable[..., None]:

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from logitless.liger.base import Loss, by_rows, require_default_backend
 from logitless.losses.checks import check_choice
-from logitless.ops.checks import IGNORE_INDEX, check_companion, check_number
+from logitless.ops.checks import IGNORE_INDEX, check_companion
 from logitless.ops.head.cross_entropy import cross_entropy
 from logitless.ops.head.distance import Distance, distance
+from logitless.ops.head.divergence import kind_for
 from logitless.ops.matmul import as_matrix, at_least_fp32
 
 REDUCTIONS = ("batchmean", "mean", "sum")
@@ -24,14 +25,6 @@ def reduced(rows: Tensor, counted: Tensor | None, reduction: str, vocab: int) ->
     """Reduce the tokens' distances as torch's `KLDivLoss` does: "mean" also divides by the vocabulary."""
     count = max(rows.numel(), 1) if counted is None else counted.sum().clamp(min=1)
     return rows.sum() / {"sum": 1, "batchmean": count, "mean": count * vocab}[reduction]
-
-
-def divergence_for(beta: float) -> Distance:
-    """Choose the divergence for `beta`. At either end the JSD is 0, and Liger puts a KL divergence in its place."""
-    check_number("beta", beta)
-    if not 0 <= beta <= 1:
-        raise ValueError(f"beta must be in [0, 1], got {beta}")
-    return Distance("forward_kl" if beta == 0 else "reverse_kl" if beta == 1 else "jsd", beta)
 
 
 def _loss(x: Tensor, y: Tensor, which: Distance, counted: Tensor | None, reduction: str) -> Tensor:
@@ -63,7 +56,7 @@ def liger_jsd(
     ignore_index: int = IGNORE_INDEX,
 ) -> Tensor:
     """Compute the tokens' mean JSD between a student's log-probs and a teacher's, in the first's dtype."""
-    loss = _loss(input, target, divergence_for(beta), counted_by(shift_labels, ignore_index), "batchmean")
+    loss = _loss(input, target, Distance(**kind_for(beta)), counted_by(shift_labels, ignore_index), "batchmean")
     return loss.to(input.dtype)
 
 

@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from logitless.liger.base import Loss, accumulating, by_rows
-from logitless.liger.distances import REDUCTIONS, counted_by, divergence_for, reduced
+from logitless.liger.distances import REDUCTIONS, counted_by, reduced
 from logitless.losses.checks import check_choice
 from logitless.ops.backend import upcast
 from logitless.ops.checks import IGNORE_INDEX, check_companion, check_number
 from logitless.ops.head.cross_entropy import linear_cross_entropy
 from logitless.ops.head.distance import Distance, distance
-from logitless.ops.head.divergence import linear_divergence
+from logitless.ops.head.divergence import kind_for, linear_divergence
 from logitless.ops.matmul import as_matrix
 
 
@@ -62,7 +62,7 @@ class LigerFusedLinearJSDLoss(Loss):
         return (loss, soft.detach(), hard.detach()) if self.return_soft_hard_loss else loss
 
     def soft_loss(self, counted: Tensor, *heads: Any) -> Tensor:
-        return linear_divergence(*heads, mask=counted, temperature=self.temperature, **_kind(self.beta))
+        return linear_divergence(*heads, mask=counted, temperature=self.temperature, **kind_for(self.beta))
 
 
 class LigerFusedLinearCosineSimilarityLoss(LigerFusedLinearJSDLoss):
@@ -96,7 +96,7 @@ class LigerFusedLinearJSD(Loss):
     accum_dtype: torch.dtype | None = None
 
     def check(self) -> None:
-        divergence_for(self.jsd_beta)
+        kind_for(self.jsd_beta)
 
     def forward(
         self,
@@ -109,7 +109,7 @@ class LigerFusedLinearJSD(Loss):
         options = {"mask": counted_by(shift_labels, self.ignore_index), "temperature": self.temperature}
         with accumulating(student_weight, self.accum_dtype) as weight:
             return linear_divergence(
-                student_input, weight, teacher_input, teacher_weight, **(options | _kind(self.jsd_beta))
+                student_input, weight, teacher_input, teacher_weight, **(options | kind_for(self.jsd_beta))
             )
 
 
@@ -145,8 +145,3 @@ class LigerFusedLinearKLDivLoss(Loss):
         logits = upcast(F.linear(torch.where(counted[:, None], hidden, 0), weight))
         log_probs = (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1)
         return distance(log_probs, target, Distance("kl", eps=self.eps), counted)
-
-
-def _kind(beta: float) -> dict[str, Any]:
-    kind = divergence_for(beta).kind
-    return {"kind": kind, "beta": beta if kind == "jsd" else None}

@@ -1,5 +1,7 @@
 """Distillation: a divergence between two heads' distributions."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -52,6 +54,14 @@ def linear_divergence(
         teacher=Teacher(teacher, _beta(kind, beta)),
         scratch_bytes=scratch_bytes,
     ).value
+
+
+def kind_for(beta: float) -> dict[str, Any]:
+    """Return the options for a trainer's `beta`. At either end the JSD is 0, and they put a KL divergence there."""
+    check_number("beta", beta)
+    if not 0 <= beta <= 1:
+        raise ValueError(f"beta must be in [0, 1], got {beta}")
+    return {"kind": "jsd", "beta": beta} if 0 < beta < 1 else {"kind": "reverse_kl" if beta else "forward_kl"}
 
 
 def _beta(kind: str, beta: float | None) -> float:

@@ -46,7 +46,8 @@ def rows(kind, count=16):
     def text():
         return "".join(f" w{each}" for each in [5, *chance.choices(range(3, tiny.VOCAB), k=chance.randint(2, 7)), 200])
 
-    columns = {"SFT": ["completion"], "DPO": ["chosen", "rejected"], "KTO": ["completion"]}.get(kind, [])
+    columns = {"SFT": ["completion"], "KTO": ["completion"]}.get(kind, [])
+    columns = ["chosen", "rejected"] if kind in ("DPO", "ORPO", "CPO") else columns
     made = [{name: text() for name in ("prompt", *columns)} for _ in range(count)]
     return [{**row, "label": at % 2 == 0} if kind == "KTO" else row for at, row in enumerate(made)]
 

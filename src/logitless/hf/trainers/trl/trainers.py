@@ -13,7 +13,7 @@ from logitless.hf.apply import apply
 from logitless.hf.context import local
 from logitless.hf.options import PatchOptions
 from logitless.hf.state import patched_within, state_of
-from logitless.hf.trainers.trl import distillation, internals
+from logitless.hf.trainers.trl import distillation, internals, pairs
 from logitless.hf.trainers.trl.forward import connect, outermost_head
 
 _SCORING = {"SFTTrainer", "DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer"}
@@ -29,6 +29,8 @@ def adopt(cls: Any) -> None:
         wrap_once(cls, "__init__", functools.partial(_allowing_adapters, module))
         if cls.__name__ == "DistillationTrainer":
             wrap_once(cls, "compute_loss", functools.partial(distillation.in_head, module))
+    if cls.__name__ in pairs.READS and "concatenated_forward" in vars(cls) and internals.has_head():
+        wrap_once(cls, "concatenated_forward", functools.partial(pairs.from_scores, cls))
     for name in filter(functools.partial(hasattr, cls), _ENTRIES):
         wrap_once(cls, name, _connecting)
 
@@ -70,12 +72,17 @@ def _connect_models(trainer: Any) -> bool:
         if plain_sft and (trainer.label_smoother is not None or trainer.compute_loss_func is not None):
             state.report.fall_back("SFTTrainer's label smoothing or compute_loss_func reads the logits")
         if isinstance(reference, nn.Module) and _patched(reference) is None:
-            # With the policy's layers it rounds as the policy does, so that equal weights give a log-ratio of 0.
-            apply(reference, PatchOptions(layers=state.options.layers, strict=state.options.strict), state.restore)
+            patch_reference(reference, policy)
     reference = _patched(reference)
     if reference is not None and (kinds & _SCORING or outermost_head(reference) is not None):
         connect(reference)
     return False
+
+
+def patch_reference(reference: nn.Module, policy: nn.Module) -> None:
+    """With the policy's layers a reference rounds as the policy does, so that equal weights give a log-ratio of 0."""
+    state = state_of(policy)
+    apply(reference, PatchOptions(layers=state.options.layers, strict=state.options.strict), state.restore)
 
 
 def _reads_logits(trainer: Any, policy: Any) -> bool:
