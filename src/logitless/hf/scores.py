@@ -4,6 +4,7 @@ The model's forward runs without labels, as for inference. What it returns as lo
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from transformers.utils import ModelOutput
 
 from logitless.hf import binding
 from logitless.hf.backbone.graphs.replay import plan_backbone
+from logitless.hf.backbone.memory.calls import within_budget
 from logitless.hf.context import during
 from logitless.hf.forward import fusing
 from logitless.hf.head import sharding
@@ -100,7 +102,7 @@ class Scoring:
         if inputs.get("return_dict") is False or not model.config.return_dict:
             inputs["return_dict"] = True
         plan_backbone(model, state, call, inputs)
-        output = answered(call, binding.call_inner, model, *args, **inputs)
+        output = within_budget(model, state, call, functools.partial(answered, call, binding.call_inner), args, inputs)
         if call.watched_head is not None:
             require_no_placeholder(output)
         found = _collect(call, scoring, sharding.whole(as_plain(output.logits)))
