@@ -9,12 +9,15 @@ from torch import Tensor
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 IGNORE_INDEX = -100
+FP8_ALL = "fp8-all"
 
 
-def asks_for_fp8(precision: str) -> bool:
-    if not isinstance(precision, str) or precision not in ("exact", "fp8"):
-        raise ValueError(f"precision must be 'exact' or 'fp8', got {precision!r}")
-    return precision == "fp8"
+def asks_for_fp8(precision: str, has_decoder: bool = False) -> bool:
+    """Tell whether the head is to use FP8."""
+    if not isinstance(precision, str) or precision not in ("exact", "fp8", *[FP8_ALL] * has_decoder):
+        choices = f"'exact', 'fp8' or {FP8_ALL!r}" if has_decoder else "'exact' or 'fp8'"
+        raise ValueError(f"precision must be {choices}, got {precision!r}")
+    return precision != "exact"
 
 
 def check_device(name: str, tensor: Tensor, hidden: Tensor) -> None:

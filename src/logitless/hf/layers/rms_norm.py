@@ -9,9 +9,11 @@ from logitless.compat.deepspeed import full_shape
 from logitless.compat.modules import children, own_tensors, stored
 from logitless.hf import probing
 from logitless.hf.errors import Unsupported
+from logitless.hf.layers.fp8 import normalise_for_fp8
 from logitless.hf.layers.swap import Swap, is_plain, only_input
 from logitless.hf.snapshot import Snapshot
 from logitless.hf.stubs import call_stub, require_one_input, stub
+from logitless.ops.checks import FP8_ALL
 from logitless.ops.layers.rms_norm import Norm, formula, normalise
 
 KINDS = ("rms_norm",)
@@ -40,7 +42,7 @@ def run(swap: Swap, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         raise Unsupported("its weight is sharded, parametrized or on another device")
     norm = swap.probe(x, (x.dim(), x.shape[-1], weight.dtype), _probe, x, weight)
     swap.count()
-    return normalise(x, weight, norm)
+    return normalise_for_fp8(swap, x, weight, norm) if swap.report.precision == FP8_ALL else normalise(x, weight, norm)
 
 
 def _call(module: nn.Module, x: Tensor, weight: Tensor) -> Any:

@@ -19,7 +19,7 @@ from logitless.kernels import tiles
 from logitless.kernels.launch import launch
 from logitless.kernels.layers.partial_sums import finish, room_for, split
 from logitless.kernels.layers.rounding import fp8_scale, to_fp8
-from logitless.kernels.layers.types import FP8, Fp8Rows
+from logitless.kernels.layers.types import Fp8Rows, new_fp8_rows
 
 
 @triton.jit
@@ -42,9 +42,8 @@ def _cast_rows(x_ptr, out_ptr, scales_ptr, RAISE: tl.constexpr, WIDTH: tl.conste
 
 def cast_rows(x: Tensor) -> Fp8Rows:
     """Round a contiguous x `[..., width]`."""
-    width = x.shape[-1]
+    out, width = new_fp8_rows(x), x.shape[-1]
     height, tile = x.numel() // width, tiles.fp8_row_tile(width)
-    out = Fp8Rows(x.new_empty((height, width), dtype=FP8), x.new_empty(height, dtype=torch.float32))
     launch(_cast_rows, height, x, *out, False, width, tile.columns, warps=tile.warps)
     return out
 

@@ -12,13 +12,13 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor, float32
+from torch import Tensor
 
 from logitless.kernels import tiles
 from logitless.kernels.launch import launch
 from logitless.kernels.layers.lora import lora_matmul, prefetch, tile_indices, with_lora
 from logitless.kernels.layers.rounding import fp8_scale, raise_scales, to_fp8
-from logitless.kernels.layers.types import FP8, Fp8Rows, LoraOutput
+from logitless.kernels.layers.types import Fp8Rows, LoraOutput, new_fp8_rows
 from logitless.kernels.math import exp
 
 
@@ -167,9 +167,8 @@ def forward(gate: LoraOutput, up: LoraOutput, out: Tensor, activation: str, scal
 
 def forward_to_fp8(gate: Tensor, up: Tensor, activation: str) -> Fp8Rows:
     """For rows no wider than `tiles.WIDEST_FP8_GLU`."""
-    width = gate.shape[-1]
+    out, width = new_fp8_rows(gate), gate.shape[-1]
     height, tile = gate.numel() // width, tiles.fp8_glu_tile(width)
-    out = Fp8Rows(gate.new_empty((height, width), dtype=FP8), gate.new_empty(height, dtype=float32))
     numbers = _row_stride(gate), _row_stride(up), activation, width, tile.columns
     launch(_glu_to_fp8, height, gate, up, *out, *numbers, warps=tile.warps)
     return out

@@ -15,6 +15,8 @@ from torch import Tensor
 
 from logitless.kernels import hardware, tiles
 from logitless.kernels.launch import launch
+from logitless.kernels.layers.rounding import fp8_scale, to_fp8
+from logitless.kernels.layers.types import Fp8Rows
 
 SUM_ROWS, SUM_COLUMNS = tl.constexpr(512), tl.constexpr(16)
 
@@ -35,7 +37,7 @@ def _inverse_rms(x, eps, WIDTH: tl.constexpr):
 
 @triton.jit(do_not_specialize=["height"])
 def _rms_norm(
-    x_ptr, weight_ptr, residual_ptr, y_ptr, total_ptr, height, eps, offset,
+    x_ptr, weight_ptr, residual_ptr, y_ptr, total_ptr, rounded_ptr, scales_ptr, height, eps, offset,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPWISE: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -50,7 +52,13 @@ def _rms_norm(
     normed = x * _inverse_rms(x, eps, WIDTH)
     if STEPWISE:
         normed = normed.to(x_ptr.dtype.element_ty).to(tl.float32)
-    tl.store(y_ptr + at, normed * _scale(weight_ptr, offset, columns, WIDTH), inside)
+    y = (normed * _scale(weight_ptr, offset, columns, WIDTH)).to(y_ptr.dtype.element_ty)
+    tl.store(y_ptr + at, y, inside)
+    if rounded_ptr is not None:
+        y = y.to(tl.bfloat16).to(tl.float32)  # As a kernel of its own would read it, also under autocast.
+        scales = fp8_scale(tl.max(tl.abs(y), 1, keep_dims=True))
+        tl.store(scales_ptr + rows, scales, rows < height)
+        tl.store(rounded_ptr + at, to_fp8(y, 1.0 / scales), inside)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -101,13 +109,18 @@ def forward(
     offset: float,
     dtype: torch.dtype,
     stepwise: bool,
+    rounded: Fp8Rows | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Return `y`, and `x + residual` if there is a residual. `x` is [..., width] and `weight` [width]."""
+    """Return `y`, and `x + residual` if there is a residual. `x` is [..., width] and `weight` [width].
+
+    Any `rounded` is filled with y in FP8.
+    """
     width = x.shape[-1]
     height, tile = x.numel() // width, tiles.norm_tile(width)
     y, total = torch.empty_like(x, dtype=dtype), None if residual is None else torch.empty_like(x)
     numbers = height, eps, offset, width, tile.rows, tile.columns, stepwise
-    launch(_rms_norm, -(-height // tile.rows), x, weight, residual, y, total, *numbers, warps=tile.warps)
+    outputs = y, total, *(rounded or (None, None))
+    launch(_rms_norm, -(-height // tile.rows), x, weight, residual, *outputs, *numbers, warps=tile.warps)
     return y, total
 
 

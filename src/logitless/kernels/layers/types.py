@@ -33,6 +33,12 @@ class Fp8Rows(NamedTuple):
     scales: Tensor
 
 
+def new_fp8_rows(like: Tensor) -> Fp8Rows:
+    """Allocate a row for each token of `like` `[..., width]`."""
+    height = like.numel() // like.shape[-1]
+    return Fp8Rows(like.new_empty((height, like.shape[-1]), dtype=FP8), like.new_empty(height, dtype=torch.float32))
+
+
 class Dropout(NamedTuple):
     """One mask, which the kernels compute from its seed wherever they need it."""
 

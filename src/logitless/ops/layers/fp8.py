@@ -33,6 +33,8 @@ class Fp8(NamedTuple):
     exact: Weight
     scales: list[Tensor]
     """The forward pass leaves the weight's row scales here, which saves the backward pass one read of it."""
+    given: tuple[Tensor, Fp8Rows] | None = None
+    """An input, and its rounded copy from the kernel that wrote it."""
 
     @property
     def tensor(self) -> Any:
@@ -52,7 +54,7 @@ class Fp8(NamedTuple):
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if not has_kernels(x):
             return self.exact.forward(x, bias)
-        return multiply(rounded(x), Projection(self, bias), x)
+        return multiply(rounded(x, self), Projection(self, bias), x)
 
     def grad_input(self, dy: Tensor, add_to: Tensor | None = None) -> Tensor:
         return self.exact.grad_input(dy, add_to)
@@ -69,8 +71,8 @@ class Fp8(NamedTuple):
         self.exact.transpose_to_fp8(scale, out)
 
 
-def in_fp8(projection: Projection) -> Projection:
-    return Projection(Fp8(projection.weight, []), *projection[1:])
+def in_fp8(projection: Projection, given: tuple[Tensor, Fp8Rows] | None = None) -> Projection:
+    return Projection(Fp8(projection.weight, [], given), *projection[1:])
 
 
 def applies(projection: Projection, x: Tensor, *others: Tensor | None) -> bool:
@@ -78,9 +80,9 @@ def applies(projection: Projection, x: Tensor, *others: Tensor | None) -> bool:
     return type(projection.weight) is Fp8 and has_kernels(x, *others)
 
 
-def rounded(x: Tensor) -> Fp8Rows:
-    """Round `x` `[..., width]`."""
-    return _kernel().cast_rows(x.contiguous())
+def rounded(x: Tensor, weight: Any) -> Fp8Rows:
+    """Round `x` `[..., width]`, unless the weight has been given that."""
+    return weight.given[1] if weight.given and weight.given[0] is x else _kernel().cast_rows(x.contiguous())
 
 
 def multiply(x: Fp8Rows, projection: Projection, like: Tensor) -> Tensor:

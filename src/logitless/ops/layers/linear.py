@@ -97,7 +97,7 @@ def _xas(x: Tensor, projections: Sequence[Projection]) -> list[Tensor | None]:
 
 def _bases(x: Tensor, projections: Sequence[Projection]) -> list[Tensor]:
     if fp8.applies(projections[0], x):
-        rounded = fp8.rounded(x)
+        rounded = fp8.rounded(x, projections[0].weight)
         return [fp8.multiply(rounded, each, x) for each in projections]
     return [weight.forward(x, bias) for weight, bias, _ in projections]
 

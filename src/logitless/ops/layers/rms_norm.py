@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from logitless.compat.autograd import direct_apply
+from logitless.kernels.layers.types import Fp8Rows, new_fp8_rows
 from logitless.kernels.tiles import WIDEST_NORM
 from logitless.ops import checks
 from logitless.ops.backend import has_kernels, is_traced, upcast
@@ -52,12 +53,14 @@ def rms_norm(  # type: ignore[misc]
     return normalise(x, weight, Norm(float(eps), float(offset), dtype or x.dtype), residual)
 
 
-def normalise(x: Tensor, weight: Tensor | None, norm: Norm, residual: Tensor | None = None) -> Any:
-    """Compute `rms_norm` without the checks."""
+def normalise(
+    x: Tensor, weight: Tensor | None, norm: Norm, residual: Tensor | None = None, rounded: list[Fp8Rows] | None = None
+) -> Any:
+    """Compute `rms_norm` without the checks. A kernel that can will append the result in FP8 to any `rounded`."""
     if is_traced():
         y, total = formula(x, weight, norm, residual)
     else:
-        y, total = _apply(_in_whole_rows(x), weight, norm, residual)
+        y, total = _apply(_in_whole_rows(x), weight, norm, residual, rounded)
     return y if residual is None else (y, total)
 
 
@@ -97,12 +100,15 @@ def _laid_out_as(x: Tensor, other: Any) -> Any:
 
 class _Normalise(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, norm: Norm, residual: Tensor | None) -> Any:
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, norm: Norm, residual: Tensor | None, rounded: Any) -> Any:
         if x.shape[-1] <= WIDEST_NORM and norm.dtype != torch.float64 and has_kernels(x, weight, residual):
             from logitless.kernels.layers import rms_norm as kernel
 
             scale = None if weight is None else weight.contiguous()
-            y, total = kernel.forward(x, scale, _laid_out_as(x, residual), *norm)
+            copy = None if rounded is None or not x.is_contiguous() else new_fp8_rows(x)
+            y, total = kernel.forward(x, scale, _laid_out_as(x, residual), *norm, copy)
+            if copy is not None:
+                rounded.append(copy)
         else:
             y, total = formula(x, weight, norm, residual)
         ctx.norm, ctx.guard = norm, VersionGuard(x if total is None else total, "rms_norm")
@@ -122,7 +128,7 @@ class _Normalise(torch.autograd.Function):
             dx, dweight = kernel.backward(x, scale, *upstream, norm.eps, norm.offset, trains)
         else:
             dx, dweight = _gradients(x, weight, dy, dtotal, norm, trains)
-        return dx, dweight, None, dx if ctx.needs_input_grad[3] else None
+        return dx, dweight, None, dx if ctx.needs_input_grad[3] else None, None
 
 
 _apply = direct_apply(_Normalise)

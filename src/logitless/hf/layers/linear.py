@@ -1,0 +1,64 @@
+"""The decoder's linear layers that no other swapped layer covers. They are swapped only to run in FP8.
+
+In 16 bits torch's own layer is as fast on the GPU, and faster on the host.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from logitless.hf import binding
+from logitless.hf.errors import Unsupported
+from logitless.hf.hooks import Trust, require_own_forward
+from logitless.hf.layers import fp8, projections, qkv
+from logitless.hf.layers.swap import SWAP, Swap, forward, only_input
+from logitless.hf.report import Report
+from logitless.hf.snapshot import Snapshot
+from logitless.ops.layers.linear import linear
+
+KIND = "linear"
+
+
+def swap_linears(model: Any, report: Report) -> int:
+    """Swap those that may be large enough, after all other kinds, and return their number."""
+    head = model.get_output_embeddings()
+    skipped, count = set(head.modules() if isinstance(head, nn.Module) else ()), 0
+    for name, module in model.get_decoder().named_modules():
+        if module in skipped:
+            continue
+        if hasattr(module, "base_layer") or (SWAP in vars(module) and vars(module)[SWAP].kind != "rope"):
+            skipped.update(module.modules())
+        elif isinstance(module, nn.Linear) and _may_gain(name, module) and _has_own_forward(module):
+            vars(module)[SWAP] = Swap(module, KIND, run, report)
+            binding.bind(module, forward)
+            count += 1
+    return count
+
+
+def _may_gain(name: str, module: nn.Linear) -> bool:
+    """k and v are narrow, but are joined with q."""
+    is_wide = module.out_features >= fp8.LEAST.width or name.rpartition(".")[2] in qkv.NAMES
+    return is_wide and module.in_features >= fp8.LEAST.width
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    try:
+        require_own_forward(module, "the layer", Trust.ENGINES, Snapshot(), outer=True)
+    except Unsupported:
+        return False
+    return True
+
+
+def run(swap: Swap, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    x = only_input(args, kwargs)
+    if (y := qkv.project(swap, module, x)) is not None:
+        return y
+    swap.count()
+    if (joined := projections.join(swap, module, x, (), _find_sources)) is None:
+        return binding.call_inner(module, x)
+    y = linear(joined.x, joined.projections[0], joined.guard)
+    return y if joined.dtype is None else y.to(joined.dtype)
+
+
+def _find_sources(module: Any, snapshot: Snapshot, x: Tensor, **_: Any) -> list[projections.Source]:
+    return [projections.find_source(module, x, snapshot)]
