@@ -11,4 +11,5 @@ def launched_kernels(hopper=True):
     sources = "".join(
         path.read_text() for path in paths if hopper or path.stem not in ("exp_matmul", "target_shift", "fp8")
     )
-    return set(re.findall(r"\b_\w+(?=\[\()|(?<=launch\()_\w+", re.sub(r"\(\s+", "(", sources)))
+    names = set(re.findall(r"\b_\w+(?=\[\()|(?<=launch\()_\w+", re.sub(r"\(\s+", "(", sources)))
+    return {name for name in names if hopper or not name.endswith("_to_fp8")}

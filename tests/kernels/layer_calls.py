@@ -5,16 +5,19 @@ import torch
 import logitless
 from logitless.kernels.layers.experts_types import Gate
 from logitless.kernels.layers.types import Blocks
-from logitless.kernels.tiles import HIGHEST_DROPOUT_RANK, WIDEST_NORM
+from logitless.kernels.tiles import HIGHEST_DROPOUT_RANK, HIGHEST_FP8_RANK, WIDEST_FP8_GLU, WIDEST_NORM
 from logitless.ops.backend import force_route
+from logitless.ops.layers import fp8
 from logitless.ops.layers.dropout import draw
 from logitless.ops.layers.experts.mixture import mix
 from logitless.ops.layers.experts.stacks import Stack
 from logitless.ops.layers.four_bit import FourBit
-from logitless.ops.layers.linear import linear
+from logitless.ops.layers.fp8 import in_fp8
+from logitless.ops.layers.linear import linear, linears
 from logitless.ops.layers.lora import add_lora
 from logitless.ops.layers.mlp import mlp
 from logitless.ops.layers.projection import Lora, Projection
+from logitless.ops.layers.rms_norm import Norm, normalise
 from logitless.ops.layers.weights import Dense
 
 
@@ -62,3 +65,32 @@ def call_layers(half):
             ]
             results.append(mix(x, torch.zeros(2, 8, dtype=torch.long), weights, *stacks, gate, dtype))
         sum(each.sum() for each in results).backward()
+
+
+def call_fp8_layers():
+    """With a 7B model's widths where a kernel is compiled for one."""
+
+    def zeros(*shape, trained=True):
+        return torch.zeros(shape, dtype=torch.bfloat16, requires_grad=trained)
+
+    def projection(outputs, inputs, rank):
+        lora = Lora(zeros(rank, inputs), zeros(outputs, rank), 2.0) if rank else None
+        return in_fp8(Projection(Dense(zeros(outputs, inputs, trained=not rank)), None, lora))
+
+    fp8.scaled_mm = lambda *operands, **options: None
+    with force_route("hopper"):
+        for rank, hidden, inner in (
+            (0, 16, 18944),
+            (0, 16, WIDEST_FP8_GLU),
+            (0, 3584, 32),
+            (16, 256, 256),
+            (HIGHEST_FP8_RANK, 256, 256),
+        ):
+            projections = [projection(inner, hidden, rank)] * 2 + [projection(hidden, inner, rank)]
+            mlp(zeros(512, hidden), projections, "silu").sum().backward()
+        sum(each.sum() for each in linears(zeros(512, 256), [projection(512, 256, 0)] * 2)).backward()
+        normalise(zeros(2, 3584), zeros(3584), Norm(1e-6, 0.0, torch.bfloat16), rounded=[])
+        codes, scales = torch.zeros(128, dtype=torch.uint8), torch.zeros(256)
+        for blocks in (Blocks(codes, scales, scales, 64), Blocks(codes, scales, codes, 64, (*[scales] * 3, 256))):
+            weight = FourBit(blocks, torch.Size((16, 16)), None, torch.bfloat16)
+            linear(zeros(2, 16), in_fp8(Projection(weight))).sum().backward()

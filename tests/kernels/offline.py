@@ -24,7 +24,7 @@ from logitless.ops.head.distance import Distance, distance
 from logitless.ops.head.labels import Targets
 from logitless.ops.head.objective import LossOptions
 from logitless.ops.head.types import Head
-from tests.kernels.layer_calls import call_layers
+from tests.kernels.layer_calls import call_fp8_layers, call_layers
 
 TARGETS = {
     "sm_75": GPUTarget("cuda", 75, 32),
@@ -140,6 +140,7 @@ def main(name):
         for tokens, rich in ((16, False), (256, True), (256, False)):
             call_head("hopper", torch.bfloat16, tokens, rich)
         call_fp8()
+        call_fp8_layers()
     json.dump([resources(kernel) for kernel in kernels.values()], sys.stdout)
 
 

@@ -12,6 +12,7 @@ from tests.kernels.launched import launched_kernels
 
 pytest.importorskip("triton")
 
+THIN_MATMULS = "_dropout_matmul", "_grouped", "_cast_and_multiply"  # Thin ones are bound by memory either way.
 SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
 EXPERTS = "_grouped_matmul", "_grouped_gradient", "_gate", "_gate_backward", "_combine"
 
@@ -30,5 +31,5 @@ def test_within_limits(target):
         assert kernel["registers"] * kernel["threads"] <= (131072 if target == "gfx942" else 65536), kernel
         # Well under the limit, ptxas may itself park a value or two on the stack to fit one more block on a core.
         assert kernel["spilled"] <= (8 if kernel["registers"] < 128 and target != "gfx942" else 0), kernel
-        if not kernel["name"].startswith(("_dropout_matmul", "_grouped")):  # Thin ones are bound by memory either way.
+        if not kernel["name"].startswith(THIN_MATMULS):
             assert kernel["wgmma"] == (target == "sm_90" and kernel["name"] == "_exp_matmul"), kernel

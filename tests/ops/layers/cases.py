@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import logitless
 from logitless.ops.layers.dropout import draw, dropped
 from logitless.ops.layers.glu import ACTIVATIONS
+from logitless.ops.layers.linear import linears
 from logitless.ops.layers.mlp import mlp
 from logitless.ops.layers.projection import Lora, Projection
 from logitless.ops.layers.weights import Dense
@@ -111,10 +112,23 @@ def layer_shapes(outputs, inputs, rank, bias):
     ]
 
 
-def mlp_case(setup, ranks, *, bias=False, activation="silu", tokens=(3, 11), hidden=24, inner=130, p=0.0):
+def mlp_case(setup, ranks, *, activation="silu", hidden=24, inner=130, function=mlp, **options):
     """Our function, eager's and their tensors. `ranks` has one for each projection, and two if the first is packed."""
     sizes = [(inner, hidden)] * 2 if len(ranks) == 3 else [(2 * inner, hidden)]
-    layers = [layer_shapes(*size, rank, bias) for size, rank in zip([*sizes, (hidden, inner)], ranks, strict=True)]
+    return _case(setup, [*sizes, (hidden, inner)], ranks, function, eager_mlp, activation, **options)
+
+
+def shared_case(setup, ranks, function=linears):
+    """As `mlp_case`, for q, k and v."""
+
+    def eager(x, projections):
+        return tuple(eager_linear(x, each) for each in projections)
+
+    return _case(setup, [(80, 48), (16, 48), (32, 48)], ranks, function, eager, bias=True)
+
+
+def _case(setup, sizes, ranks, ours, eager, *arguments, bias=False, tokens=(3, 11), p=0.0):
+    layers = [layer_shapes(*size, rank, bias) for size, rank in zip(sizes, ranks, strict=True)]
     shapes = [shape for layer in layers for shape in layer if shape]
     tensors = [normal(*shape, seed=1 + at, size=shape[-1] ** -0.5) for at, shape in enumerate(shapes)]
     dropouts = [seeded_dropout(p, at) for at in range(3)]
@@ -122,12 +136,13 @@ def mlp_case(setup, ranks, *, bias=False, activation="silu", tokens=(3, 11), hid
     def on_tensors(function):
         def call(x, *tensors):
             left = iter(tensors)
-            linears = [
+            projections = [
                 projection(*(shape and next(left) for shape in each), SCALES[at], dropouts[at])
                 for at, each in enumerate(layers)
             ]
-            return function(x, linears, activation)
+            return function(x, projections, *arguments)
 
         return call
 
-    return on_tensors(mlp), on_tensors(eager_mlp), [setup.leaf(each) for each in (normal(*tokens, hidden), *tensors)]
+    x = normal(*tokens, sizes[0][1])
+    return on_tensors(ours), on_tensors(eager), [setup.leaf(each) for each in (x, *tensors)]

@@ -54,7 +54,7 @@ def _decode(
 
 
 @triton.jit
-def _decode_transposed(
+def _transpose_to_fp8(
     out_ptr, codes_ptr, levels_ptr, absmax_ptr, SIZE: tl.constexpr,
     nested_levels_ptr, nested_absmax_ptr, offset_ptr, NESTED_SIZE: tl.constexpr,
     scale_ptr, out_stride, height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -97,4 +97,4 @@ def decode_transposed(blocks: Blocks, scale: Tensor, out: Tensor) -> None:
     """Fills `out` `[inputs, outputs]`, whose rows are contiguous, with FP8 values of that one scale."""
     (width, height), tile = out.shape, tiles.FOUR_BIT_TRANSPOSE
     arguments = *blocks[:4], *blocks.nested, scale, out.stride(0), height, width, tile.rows, tile.columns
-    launch(_decode_transposed, tile.programs(height, width), out, *arguments, warps=tile.warps, fuse=False)
+    launch(_transpose_to_fp8, tile.programs(height, width), out, *arguments, warps=tile.warps, fuse=False)
