@@ -16,6 +16,8 @@ FP8_ERROR = 0.25
 @pytest.fixture
 def any_size(monkeypatch):
     monkeypatch.setattr(fp8, "LEAST", fp8.Least(0, 0, 0))
+    # A CPU's FP8 matmul is made of plain ones, which autocast would round.
+    monkeypatch.setattr(ops, "scaled_mm", torch.autocast("cpu", enabled=False)(ops.scaled_mm))
     with HOPPER.active():
         assert fp8._device_reason(torch.empty(0, device=DEVICE).device) is None
         yield
