@@ -34,8 +34,8 @@ class PatchOptions:
                 raise TypeError(f"{name} must be True or False, not {value!r}")
         if not isinstance(self.unpad, bool | None):
             raise TypeError(f"unpad must be True, False or None, not {self.unpad!r}")
-        if asks_for_fp8(self.precision) and not self.head:
-            raise ValueError("precision='fp8' is for the fused head, and head=False leaves that stock")
+        if asks_for_fp8(self.precision, has_decoder=True) and not self.head:
+            raise ValueError(f"precision={self.precision!r} is for the fused head, and head=False leaves that stock")
 
     @property
     def unpads(self) -> bool:

@@ -17,6 +17,7 @@ from logitless.hf.options import PatchOptions, chosen_kinds
 from logitless.hf.report import Report
 from logitless.hf.state import STATE, state_of
 from logitless.hf.trainers import trainer
+from logitless.ops.checks import FP8_ALL
 
 
 def patch(
@@ -35,7 +36,8 @@ def patch(
     `model` is a transformers model with an LM head, or a PEFT, DDP, FSDP, DeepSpeed or compiled wrapper of one. A head
     that cannot be fused stays stock, with one warning; with `strict` it raises UnsupportedModelError, now or on the
     call. `layers` may list some of "rms_norm", "rope", "swiglu", "geglu" and "lora". `precision="fp8"` runs most of
-    the head's backward matmuls in FP8, on calls that gain from it. `unpad` has fused calls skip padding and compute
+    the head's backward matmuls in FP8, on calls that gain from it, and `"fp8-all"` also the decoder's large matmuls,
+    which changes the loss. `unpad` has fused calls skip padding and compute
     a shared prompt once; None means on, unless `layers` is False. `graphs` replays the decoder of such calls as
     CUDA graphs, where the host is the bottleneck.
     `memory` is "auto", bytes or a size such as "22GiB": each call recomputes, tiles and offloads only as much as it
@@ -44,6 +46,8 @@ def patch(
     """
     if unpad is True and head is False:
         raise ValueError("unpad=True is for calls with a fused head, and head=False leaves that stock")
+    if precision == FP8_ALL and not layers:
+        raise ValueError(f"precision={FP8_ALL!r} is for the swapped layers, and layers={layers!r} leaves them stock")
     if graphs is True and (head is False or unpad is False):
         raise ValueError("graphs=True replays fused calls on one flat row, so it needs both head and unpad")
     if memory is not None and head is False:

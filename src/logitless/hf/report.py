@@ -15,6 +15,7 @@ import torch
 from logitless.compat.compiler import runs_while_tracing
 from logitless.hf.backbone.memory.report import MemoryReport
 from logitless.hf.errors import FallbackWarning, UnsupportedModelError
+from logitless.ops.checks import FP8_ALL
 from logitless.ops.head.routes import Choice, why_exact
 
 _LOCK = threading.Lock()
@@ -65,6 +66,8 @@ class Report:
     """As asked for, while the head is fused."""
     ran_in_fp8: bool | None = None
     """Whether the last call with gradients got FP8, if it asked. The notes say why any did not."""
+    layer_precisions: dict[str, int] = field(default_factory=dict)
+    """Under `"fp8-all"`, how many joined calls ran in FP8, and how many stayed exact, for each reason."""
     stock_layer_names: dict[str, list[str]] = field(default_factory=dict)
     """For each key of `stock_layers`, the layers' names in the model."""
     calls_with_logits: int = 0
@@ -119,7 +122,7 @@ class Report:
         rows = [("head", f"{state}: {self.head}")]
         if self.route is not None or (self.expected_route is not None and not self.fallbacks):
             rows.append(("route", f"{self.route or self.expected_route} ({self.route_reason})"))
-        return rows + ([("backward", _FP8_OUTCOMES[self.ran_in_fp8])] if self.precision == "fp8" else [])
+        return rows + ([("backward", _FP8_OUTCOMES[self.ran_in_fp8])] if self.precision != "exact" else [])
 
     def _layer_rows(self) -> list[tuple[str, str]]:
         rows = [("layers", f"{self.layers} ({self.layer_route})" if self.layer_route else self.layers)]
@@ -127,7 +130,10 @@ class Report:
             names = dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in self.stock_layer_names.get(reason, ()))
             rows += [("", f"stock: {count} x {reason}"), *(("", f"  {name}") for name in names)]
         rows += [("", f"fell back: {count} x {reason}") for reason, count in self.layer_fallbacks.items()]
-        return rows + [("", f"not joined: {count} x {reason}") for reason, count in self.unjoined_calls.items()]
+        rows += [("", f"not joined: {count} x {reason}") for reason, count in self.unjoined_calls.items()]
+        if self.precision == FP8_ALL and self.layer_calls and not self.layer_precisions:
+            rows.append(("matmuls", "exact, as FP8 needs joined projections"))
+        return rows + [("matmuls", f"{count} x {outcome}") for outcome, count in self.layer_precisions.items()]
 
     def _unpad_rows(self) -> list[tuple[str, str]]:
         if not self.unpad or not (self.tokens_given or self.padded_calls):
@@ -212,7 +218,7 @@ class Report:
     @contextlib.contextmanager
     def uncounted(self) -> Iterator[LayerCounts]:
         """Take back the layers' calls within. Afterwards they are in the yielded list, for `add_layer_counts`."""
-        tables = self.layer_calls, self.layer_fallbacks, self.joined_calls, self.unjoined_calls
+        tables = self.layer_calls, self.layer_fallbacks, self.joined_calls, self.unjoined_calls, self.layer_precisions
         copies, added = [dict(table) for table in tables], LayerCounts()
         try:
             yield added

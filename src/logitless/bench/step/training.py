@@ -84,7 +84,8 @@ class Trainee:
             raise RuntimeError(f"the step was not fused throughout: {report}")
         if self.contender.options.get("graphs") and not report.replayed_calls:
             raise Unavailable(f"nothing was replayed: {'; '.join(report.eager_calls)}")
-        if report.precision == "fp8" and not report.ran_in_fp8:
+        in_fp8 = "fp8" in report.layer_precisions if report.precision == "fp8-all" else report.ran_in_fp8
+        if report.precision != "exact" and not in_fp8:
             raise Unavailable("; ".join(report.notes))
         return f"{report.route} route" if report.route else ""
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from logitless.hf import binding, peft
 from logitless.hf.errors import Unsupported
 from logitless.hf.hooks import Trust
-from logitless.hf.layers import projections
+from logitless.hf.layers import projections, qkv
 from logitless.hf.layers.swap import Swap, only_input
 from logitless.hf.snapshot import Snapshot
 from logitless.ops.backend import autocast_dtype
@@ -39,6 +39,8 @@ def run(swap: Swap, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if not (names := peft.active_adapters(layer)):
         return binding.call_inner(layer, *args, **kwargs)  # Switched off or merged, it only calls the base layer.
     x = only_input(args, kwargs)
+    if (y := qkv.project(swap, layer, x)) is not None:
+        return y
     if (joined := projections.join(swap, layer, x, names, _find_sources, swap, names)) is not None:
         swap.count()
         y = linear(joined.x, joined.projections[0], joined.guard)

@@ -15,12 +15,13 @@ from logitless.compat.modules import children, stored
 from logitless.hf import peft
 from logitless.hf.errors import Hooked, Unsupported
 from logitless.hf.hooks import Trust, require_unhooked
-from logitless.hf.layers import weights
+from logitless.hf.layers import fp8, weights
 from logitless.hf.layers.casts import cast_factor
 from logitless.hf.layers.dropout import draw_for, find_rate
 from logitless.hf.layers.swap import SWAP, Swap, lasting_reason
 from logitless.hf.snapshot import Snapshot
 from logitless.ops.backend import autocast_dtype
+from logitless.ops.checks import FP8_ALL
 from logitless.ops.layers.projection import Lora, Projection
 from logitless.ops.layers.saving import VersionGuard
 
@@ -67,7 +68,10 @@ def join(
         swap.report.count(swap.report.unjoined_calls, f"{swap.kind}: {error}")
         return None
     swap.note_masks(any(each.lora is not None and each.lora.dropout is not None for each in joined.projections))
-    swap.report.count(swap.report.joined_calls, swap.kind)
+    if swap.kind in swap.report.fused_layers:  # Joined q, k and v count as the layers that they are.
+        swap.report.count(swap.report.joined_calls, swap.kind)
+    if swap.report.precision == FP8_ALL:
+        return joined._replace(projections=fp8.choose(swap, x, joined.x, joined.projections))
     return joined
 
 

@@ -31,6 +31,8 @@ class Swap:
         self.unjoined_since: str | None = None
         self.drew_masks = False
         """Whether the last call that checkpointing may repeat had our dropout masks."""
+        self.group: Swap | None = None
+        """On an attention module, that of its q, k and v as one op."""
 
     def probe(
         self, x: Tensor, key: Hashable, probe: Callable[..., Verdict], *arguments: Any, into: Snapshot | None = None

@@ -26,6 +26,8 @@ LEAST_GAIN = 0.03
 """The share of an eager pass's time that a replay must save."""
 TOLERANCE = 0.05
 """Between a replay and an eager pass. They run the same kernels, but attention's backward adds up in any order."""
+FP8_TOLERANCE = 0.3
+"""For gradients in FP8, where that order tips roundings, until two eager passes too differ by their whole error."""
 _OPTIMISER_BYTES = 12
 """For each trained number: Adam's two moments and its gradient, which a first step has yet to allocate."""
 Decoder = Callable[[Tensor, Tensor], Tensor]
@@ -133,7 +135,8 @@ class Recording:
                 self._capture(decoder, want, leaves[0], [leaves[index] for index in order])
             self._require_room(self.pool.bytes)
             replay = functools.partial(self._replay_both, state, table, embeds.detach())
-            _require_same(replay(), want, gradients.pop(0, None), [gradients.pop(index) for index in order])
+            tolerance = FP8_TOLERANCE if "fp8" in self.report.layer_precisions else TOLERANCE
+            _require_same(replay(), want, gradients.pop(0, None), [gradients.pop(index) for index in order], tolerance)
             self._require_faster(replay, seconds)
 
     @contextlib.contextmanager
@@ -224,19 +227,23 @@ def _take_gradients(leaves: list[Tensor]) -> dict[int, Tensor]:
     return gradients
 
 
-def _require_same(got: list[Any], hidden: Tensor, dembeds: Tensor | None, gradients: list[Tensor]) -> None:
-    pairs = (got[:1], [hidden]), (got[1:2], [] if dembeds is None else [dembeds]), (got[2:], gradients)
-    if not all(_agree(mine, want) for mine, want in pairs if want):
+def _require_same(
+    got: list[Any], hidden: Tensor, dembeds: Tensor | None, gradients: list[Tensor], tolerance: float
+) -> None:
+    pairs = (got[1:2], [] if dembeds is None else [dembeds]), (got[2:], gradients)
+    if not _agree(got[:1], [hidden], TOLERANCE) or not all(
+        _agree(mine, want, tolerance) for mine, want in pairs if want
+    ):
         raise Unrecordable("a replay differs from the eager pass, or that is not finite")
 
 
-def _agree(got: Sequence[Tensor], want: Sequence[Tensor]) -> bool:
+def _agree(got: Sequence[Tensor], want: Sequence[Tensor], tolerance: float) -> bool:
     """A tensor that is little more than rounding, as a key bias's gradient is, is judged beside the largest."""
     errors, sizes = (
         torch.stack([torch.linalg.vector_norm(each.float()) for each in tensors])
         for tensors in (map(torch.sub, got, want), want)
     )
-    return bool((errors <= TOLERANCE * sizes.clamp(min=sizes.max() / 100)).all())
+    return bool((errors <= tolerance * sizes.clamp(min=sizes.max() / 100)).all())
 
 
 class _Call:
