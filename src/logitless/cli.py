@@ -84,6 +84,7 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument("--json", action="store_true", help="print one JSON object")
     check.add_argument("--row", action="append", default=[], metavar="FILE:LINE", help="also show this row's samples")
     check.add_argument("--deepspeed-version", metavar="X.Y.Z", help="the one that will train, if not the one here")
+    check.add_argument("--card", metavar="SIZE", help="the memory of a GPU to fit, such as 24GiB, if not the one here")
     check.set_defaults(run=run_check)
 
     merge = add_command("merge", "write a run's adapter and its base as one stock checkpoint, with no GPU")
@@ -168,11 +169,16 @@ def run_check(args: argparse.Namespace) -> int:
         from logitless.finetune.checks.run import check_config
         from logitless.finetune.run.arguments import check_arguments
         from logitless.finetune.run.progress import Display
+        from logitless.hf.backbone.memory.budget import parse_size
 
+        try:
+            card = None if args.card is None else parse_size(args.card, "--card")
+        except ValueError as error:
+            raise InputError(f"{error}.") from error
         display = Display(is_main_process=True)
         check_arguments(config)
         with display.console.status("Checking"):
-            report = check_config(config, deepspeed_version=args.deepspeed_version, rows=args.row).report
+            report = check_config(config, deepspeed_version=args.deepspeed_version, rows=args.row, card=card).report
     if args.json:
         print(json.dumps(report.as_json(), indent=2))
     else:

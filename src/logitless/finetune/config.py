@@ -103,7 +103,7 @@ class Settings:
     completions: int = 3
     lora: dict[str, Any] | None = None
     training: dict[str, Any] = dataclasses.field(default_factory=dict)
-    precision: Literal["exact", "fp8"] = "exact"
+    precision: Literal["exact", "fp8", "fp8-all"] = "exact"
 
 
 SECTIONS = {"fim": Fim, "hub": Hub, "folder": Folder, "guard": Limits, "dpo": Dpo}
@@ -300,8 +300,9 @@ def check_ranges(config: Config) -> None:
 def check_combinations(config: Config) -> None:
     if config.eval_fraction is not None and config.eval_data is not None:
         raise InputError(f"{config.file}: give eval_data or eval_fraction, not both.")
-    if config.precision == "fp8" and not config.patch:
-        raise InputError(f"{config.file}: precision 'fp8' is for the fused head, which `patch: false` switches off.")
+    if config.precision != "exact" and not config.patch:
+        reason = "is for the fused head, which `patch: false` switches off"
+        raise InputError(f"{config.file}: precision {config.precision!r} {reason}.")
     if config.precision == "fp8" and (smoothing := config.training.get("label_smoothing_factor")):
         raise InputError(f"{config.file}: precision 'fp8' cannot be combined with label_smoothing_factor {smoothing}.")
     if config.graphs is True and not (config.patch and config.unpad):
@@ -332,6 +333,7 @@ def check_task(config: Config) -> None:
         "`packing`, since a pair is scored as two rows": config.packing,
         "`engine: ulysses`, which would split an answer's score among processes": config.engine == "ulysses",
         f"`loss_on: {config.loss_on}`, since it scores whole answers": config.loss_on != "targets",
+        "`precision: fp8-all`, whose rounding would pass for a preference": config.precision == "fp8-all",
         "label_smoothing_factor. Its own is `label_smoothing` under dpo": config.training.get("label_smoothing_factor"),
     }
     for what, is_given in unfit.items():

@@ -191,6 +191,7 @@ def test_check_shows_a_pair_and_eval_ranks_them(dpo, tmp_path, capsys):
         ({"packing": True}, "cannot be combined with `packing`"),
         ({"engine": "ulysses"}, "cannot be combined with `engine: ulysses`"),
         ({"loss_on": "all"}, "cannot be combined with `loss_on: all`"),
+        ({"precision": "fp8-all"}, "cannot be combined with `precision: fp8-all`"),
         ({"training": {"beta": 0.2}}, "It belongs under dpo"),
     ],
 )

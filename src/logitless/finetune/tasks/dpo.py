@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import load_file, save_file
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainingArguments
 from trl import DPOConfig
@@ -183,6 +184,9 @@ class Reference(TrainerCallback):
                 own = self.log_probs(trainer.data_collator([rows[at] for at in batches[trainer.args.process_index]]))
                 self.scores[split][list(itertools.chain(*batches))] = trainer.accelerator.gather(own).float().cpu()
         trainer.model_wrapped.train()
+        for module in trainer.model_wrapped.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # After a forward alone the root stays gathered, and a checkpoint would not load.
 
     def rows_trained(self) -> np.ndarray:
         """Mark the rows that the run will come to, as [rows]: a short run on much data need not wait for the rest."""
