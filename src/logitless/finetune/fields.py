@@ -94,5 +94,7 @@ def describe(hint: Any) -> list[str]:
         return [repr(choice) for choice in typing.get_args(hint)]
     if kind is list and typing.get_args(hint) == (str,):
         return ["a list of names"]
+    if kind is list and typing.get_args(hint) == (float,):
+        return ["a list of numbers"]
     kind = dict if dataclasses.is_dataclass(kind) else kind
     return [TYPE_NAMES[kind]] if kind in TYPE_NAMES else []

@@ -136,3 +136,12 @@ def test_a_mistake_is_named(mixed, tmp_path, capsys, changes, message):
     for name in ("train", "test"):
         write_rows(tmp_path / f"{name}.jsonl", rows(name, 2))
     assert message in refusal(capsys, "check", mixed(**changes))
+
+
+def test_a_glob_over_rows_skips_their_description(build, tmp_path):
+    (tmp_path / "set").mkdir()
+    write_rows(tmp_path / "set" / "rows.jsonl", [{"text": "import json"}])
+    (tmp_path / "set" / "README.md").write_text("About the rows")
+    built = build(tmp_path / "set" / "*")
+    assert built.texts == ["import json<end>"] and "1 file skipped as a description" in built.notes
+    assert build(tmp_path / "set" / "*.md").texts == ["About the rows<end>"]

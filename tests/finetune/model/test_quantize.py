@@ -117,6 +117,11 @@ def test_an_impossible_setting_is_named(qlora, capsys, changes, message):
     assert message in refusal(capsys, "check", qlora(**changes))
 
 
+def test_a_4_bit_checkpoint_has_the_limits_of_quantize(configure, stored, capsys):
+    assert "FSDP would shard it" in refusal(capsys, "check", configure(model=stored, lora={}, engine="fsdp"))
+    assert "'pissa' cannot be" in refusal(capsys, "check", configure(model=stored, lora={"init_lora_weights": "pissa"}))
+
+
 def test_4_bit_weights_need_lora(configure, dense, stored, capsys):
     assert "needs `lora`" in refusal(capsys, "check", configure(model=dense, quantize="NF4"))
     assert "stored as nf4, in which weights cannot train" in refusal(capsys, "check", configure(model=stored))

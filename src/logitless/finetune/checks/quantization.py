@@ -16,14 +16,23 @@ MOST_LEFT = 0.25
 """The share of the weights between the two tables that may stay unquantised without a warning."""
 
 
-def check_sharding(config: Config) -> None:
+def check_sharding(config: Config, stored: str | None = None) -> None:
+    """`stored` is how the checkpoint is quantised already, if an engine cannot shard that."""
     deepspeed = deepspeed_settings(config)
     is_zero3 = deepspeed is not None and deepspeed["zero_optimization"]["stage"] == 3
-    if config.quantize and (is_zero3 or config.engine == "fsdp" or config.training.get("fsdp")):
+    if (config.quantize or stored) and (is_zero3 or config.engine == "fsdp" or config.training.get("fsdp")):
+        what = f"a model that is stored as {stored}" if stored else f"quantize {config.quantize!r}"
         raise InputError(
-            f"{config.file}: quantize {config.quantize!r} keeps the whole base on each GPU, and "
+            f"{config.file}: {what} keeps the whole base on each GPU, and "
             f"{'ZeRO-3' if is_zero3 else 'FSDP'} would shard it. Remove one of them; torchrun alone uses every GPU."
         )
+
+
+def check_initialisation(config: Config) -> None:
+    """These rewrite the base's weights, which they need in floating point."""
+    way = str((config.lora or {}).get("init_lora_weights")).lower()
+    if way.startswith(("pissa", "corda", "loftq")):
+        raise InputError(f"{config.file}: lora: init_lora_weights {way!r} cannot be combined with 4-bit weights.")
 
 
 def check_quantization(config: Config, model: Any, findings: Findings) -> None:
@@ -33,6 +42,10 @@ def check_quantization(config: Config, model: Any, findings: Findings) -> None:
         raise InputError(f"{config.file}: quantize is {config.quantize!r}, but the model is stored as {stored}.")
     if stored in ("nf4", "fp4", "int8") and config.lora is None:
         raise InputError(f"{config.file}: the model is stored as {stored}, in which weights cannot train. Add `lora`.")
+    if stored in ("nf4", "fp4") and model.config.quantization_config.get("bnb_4bit_quant_storage", "uint8") == "uint8":
+        check_sharding(config, stored)
+    if config.quantize or stored in ("nf4", "fp4"):
+        check_initialisation(config)
     if config.quantize is None:
         return
     if importlib.util.find_spec("bitsandbytes") is None:

@@ -79,7 +79,8 @@ def test_a_ruined_pair_is_named_and_left_out(row, code):
     assert (made.codes, made.samples) == ([code], [])
 
 
-def test_a_prompt_that_the_answers_repeat_is_named():
+def test_a_prompt_that_is_repeated_or_all_but_missing_is_named():
+    assert encoded(chosen="The sky is blue", rejected="The war ended").codes == ["prompts-differ"]
     assert encoded(prompt="q?", chosen="q? a", rejected="q? b").codes == ["repeated-prompt"]
 
 
@@ -108,10 +109,19 @@ def test_a_row_of_the_other_task_names_it():
 
 
 @pytest.mark.parametrize("write", [json.dumps, repr])
-def test_a_table_of_chat_pairs_reads_as_its_rows(build, tmp_path, write):
-    row = {"prompt": [user("q")], "chosen": GOOD, "rejected": BAD}
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [user("q")], "chosen": GOOD, "rejected": BAD},
+        {"prompt": [user("q")], "chosen": "good", "rejected": BAD},
+        {"messages": [user("q")], "chosen": GOOD[0], "rejected": BAD[0]},
+        {"prompt": "Write a chat: ", "chosen": json.dumps(GOOD), "rejected": "no"},
+    ],
+)
+def test_a_table_of_chat_pairs_reads_as_its_rows(build, tmp_path, write, row):
+    cells = [each if isinstance(each, str) else write(each) for each in row.values()]
     with (tmp_path / "pairs.csv").open("w") as file:
-        csv.writer(file, delimiter=";").writerows([list(row), list(map(write, row.values()))])
+        csv.writer(file, delimiter=";").writerows([list(row), cells])
     assert build(tmp_path / "pairs.csv", task="dpo").texts == build([row], task="dpo").texts != []
 
 

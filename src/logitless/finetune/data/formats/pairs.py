@@ -27,6 +27,7 @@ from logitless.finetune.errors import RowError, brief
 from logitless.finetune.findings import Finding
 
 ROLES = ("chosen", "rejected")
+SHORT_PROMPT = 32  # Characters. Two texts about different things often open with as many alike.
 SAME_PROMPT = "Give both answers the same prompt, or remove the row."
 
 
@@ -149,6 +150,11 @@ class PairEncoder(Encoder):
             if not prompt:
                 raise PromptsDifferError("the row has no 'prompt', and 'chosen' and 'rejected' do not open alike.")
             answers = tuple(answer.removeprefix(prompt) for answer in answers)
+            if len(prompt) < min(SHORT_PROMPT, max(map(len, answers))):
+                message = (
+                    f"the row has no 'prompt', and its two sides share only {brief(prompt)}, which is taken as it."
+                )
+                self.findings.warn("prompts-differ", self.place, message, SAME_PROMPT)
         elif all(answer.startswith(prompt) for answer in answers):
             message = "both answers open with the prompt, which the model so gets twice."
             self.findings.warn("repeated-prompt", self.place, message, "Remove 'prompt', or cut it from the answers.")

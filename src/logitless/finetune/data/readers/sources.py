@@ -12,7 +12,8 @@ from logitless.finetune.config import Config
 from logitless.finetune.data.documents import Document, Schema
 from logitless.finetune.data.readers.arrow import ROWS_PER_READ, read_batches
 from logitless.finetune.data.readers.folders import folder_contents
-from logitless.finetune.data.readers.rows import read_rows
+from logitless.finetune.data.readers.listing import DESCRIPTION
+from logitless.finetune.data.readers.rows import ROW_SUFFIXES, read_rows
 from logitless.finetune.data.readers.source_files import read_file, read_files, repository_of
 from logitless.finetune.data.readers.splits import EVAL_SPLITS, card_subsets, choose_splits, splits_by_name
 from logitless.finetune.errors import InputError, brief, repeated
@@ -85,7 +86,7 @@ def open_source(
 
 
 def open_glob(config: Config, pattern: str, matches: list[Path], findings: Findings, is_eval: bool) -> Source:
-    """A glob must not sweep up the run's own files, the evaluation data, or a test split beside its train split."""
+    """A glob must not sweep up the run's own files, the evaluation data, a README, or a test split beside its train."""
     others = frozenset() if is_eval else own_paths(config)
     files = []
     for path in matches:
@@ -93,6 +94,10 @@ def open_glob(config: Config, pattern: str, matches: list[Path], findings: Findi
             files.append(path.parent.resolve() / path.name)
         else:
             findings.note("skipped as the run's own or its evaluation data", "file", path)
+    if any(suffix_of(path) in ROW_SUFFIXES and not DESCRIPTION.fullmatch(path.name) for path in files):
+        for path in [path for path in files if DESCRIPTION.fullmatch(path.name)]:
+            findings.note("skipped as a description of the data", "file", path)
+            files.remove(path)
     if files:
         named = splits_by_name(Path(os.path.commonpath([path.parent for path in files])), files)
         held = [path for path, splits in named.items() if not set(splits).isdisjoint(EVAL_SPLITS)]

@@ -20,9 +20,9 @@ DELIMITERS = ",;\t|"
 LINES_BEFORE_HEADER = 20
 FENCE = "```"
 LIST_COLUMNS = ("messages", "tools", "history", "input_ids", "labels")
-# These are usually text, which stays text even if it quotes a chat, unless all columns of one set do.
-CHAT_COLUMNS = (("prompt", "completion"), ("chosen", "rejected"), ("prompt", "chosen", "rejected"))
-MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")
+MESSAGE = re.compile(r"""\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")
+MESSAGES = re.compile(rf"\s*\[{MESSAGE.pattern}")
+ANSWERS = ("chosen", "rejected")
 # How Python or numpy prints a list, and JSON does not.
 PRINTED_LIST = re.compile(r"\s*\[[\[({\s]*('|array\()|\s*\[\s*-?\d+\s+-?\d")
 # Python's parser takes about a hundred bytes for each character.
@@ -45,13 +45,14 @@ def read_csv(path: Path, schema: Schema, findings: Findings) -> Iterator[Documen
         findings.warn("spaced-table", Place(str(path), skipped), message, "Quote any cell whose indentation matters.")
         header = [name.lstrip(" ") for name in header]
     columns = normalised(((name, name) for name in header if name.strip()), schema.renames)
+    is_pair = schema.formats_with(columns)[0] == "pair"
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     while True:
         place = Place(str(path), skipped + reader.line_num + 1)
         try:
             cells = next(reader)
             if any(cell.strip() for cell in cells) and cells != header and cells not in no_rows:
-                yield Document(place, with_lists(fields_of(cells, header, delimiter), columns, place))
+                yield Document(place, with_lists(fields_of(cells, header, delimiter), columns, is_pair, place))
         except StopIteration:
             return
         except csv.Error as error:
@@ -93,14 +94,23 @@ def fields_of(cells: list[str], header: list[str], delimiter: str) -> dict[str, 
     return {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
 
 
-def with_lists(fields: dict[str, Any], columns: Mapping[str, str], place: Place) -> dict[str, Any]:
+def with_lists(fields: dict[str, Any], columns: Mapping[str, str], is_pair: bool, place: Place) -> dict[str, Any]:
     """Parse the cells that hold lists. `columns` gives the file's name for each of our fields."""
-    alike = {key for key, name in columns.items() if MESSAGES.match(fields[name])}
-    chats = [columns[key] for keys in CHAT_COLUMNS if alike.issuperset(keys) for key in keys]
+    chats = [columns[key] for key in chat_fields({key: fields[name] for key, name in columns.items()}, is_pair)]
+    fields |= {name: f"[{fields[name]}]" for name in chats if MESSAGE.match(fields[name])}
     for key, name in columns.items():
         if (key in LIST_COLUMNS or name in chats) and PRINTED_LIST.match(fields[name]):
             fields[name] = printed_as_json(fields[name], name, place)
     return fields | {name: list_field(fields, name) for name in chats}
+
+
+def chat_fields(cells: Mapping[str, str], is_pair: bool) -> set[str]:
+    """Name the fields that are usually text, and in this row are messages. One answer that quotes a chat stays text."""
+    chats = {key for key in ("prompt", "completion") if MESSAGES.match(cells.get(key, ""))}
+    if not is_pair:
+        return chats if len(chats) == 2 else set()
+    answers = {key for key in ANSWERS if MESSAGES.match(cells[key]) or MESSAGE.match(cells[key])}
+    return chats | answers if chats or len(answers) == 2 or cells.get("messages") else set()
 
 
 def printed_as_json(cell: str, column: str, place: Place) -> str:
