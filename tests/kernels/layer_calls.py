@@ -4,6 +4,7 @@ import torch
 
 import logitless
 from logitless.kernels.layers.experts_types import Gate
+from logitless.kernels.layers.rope_types import Rotation
 from logitless.kernels.layers.types import Blocks
 from logitless.kernels.tiles import HIGHEST_DROPOUT_RANK, HIGHEST_FP8_RANK, WIDEST_FP8_GLU, WIDEST_NORM
 from logitless.ops.backend import force_route
@@ -13,11 +14,13 @@ from logitless.ops.layers.experts.mixture import mix
 from logitless.ops.layers.experts.stacks import Stack
 from logitless.ops.layers.four_bit import FourBit
 from logitless.ops.layers.fp8 import in_fp8
+from logitless.ops.layers.gated_norm import WIDEST_GROUP, GatedNorm, gated_norm
 from logitless.ops.layers.linear import linear, linears
 from logitless.ops.layers.lora import add_lora
 from logitless.ops.layers.mlp import mlp
 from logitless.ops.layers.projection import Lora, Projection
 from logitless.ops.layers.rms_norm import Norm, normalise
+from logitless.ops.layers.rope import rotate
 from logitless.ops.layers.weights import Dense
 
 
@@ -51,6 +54,13 @@ def call_layers(half):
         codes, scales = torch.zeros(32, dtype=torch.uint8), torch.zeros(256)
         for blocks in (Blocks(codes, scales, scales, 64), Blocks(codes, scales, codes, 64, (*[scales] * 3, 256))):
             FourBit(blocks, torch.Size((8, 8)), None, half).decode(half)
+        for width, norm in (
+            (128, GatedNorm(1e-6, 0.0, False, True, 128, half)),
+            (8192, GatedNorm(1e-6, 0.0, True, True, WIDEST_GROUP, half)),
+        ):
+            results.append(gated_norm(*leaves((2, width), (2, width), width), norm))
+        regrouping = Rotation(True, True, (half, half), True, regroups=True, per_pair=True)
+        results.append(rotate(*leaves((1, 8, 2, 64)), None, *torch.zeros(2, 1, 2, 32), regrouping)[0])
         for dtype, gate, rank in (
             (half, Gate(), 16),
             (half, Gate("silu", True, 7.0, 1.702, 1.0), 0),

@@ -11,10 +11,12 @@ from logitless.compat.modules import children, has_weights, without_fsdp
 from logitless.hf import binding, peft
 from logitless.hf.errors import Unsupported
 from logitless.hf.hooks import Trust, require_own_forward
-from logitless.hf.layers import experts, lora, mlp, rms_norm, rope, swap
+from logitless.hf.layers import experts, gated_norm, linear, lora, mlp, rms_norm, rope, swap
+from logitless.hf.layers.recurrent import slow_layers
 from logitless.hf.layers.swap import SWAP, Swap
 from logitless.hf.report import Report
 from logitless.hf.snapshot import Snapshot
+from logitless.ops.checks import FP8_ALL
 
 
 class Family(Protocol):
@@ -33,8 +35,8 @@ class Family(Protocol):
         """See `swap.Run`."""
 
 
-FAMILIES: list[Family] = [rms_norm, rope, mlp, experts, lora]
-KINDS = tuple(kind for family in FAMILIES for kind in family.KINDS)
+FAMILIES: list[Family] = [gated_norm, rms_norm, rope, mlp, experts, lora]
+KINDS = tuple(dict.fromkeys(kind for family in FAMILIES for kind in family.KINDS))
 
 
 def swap_layers(model: Any, kinds: frozenset[str], report: Report) -> None:
@@ -51,9 +53,13 @@ def swap_layers(model: Any, kinds: frozenset[str], report: Report) -> None:
         vars(module)[SWAP] = Swap(module, kind, family.run, report)
         binding.bind(module, swap.forward)
         fused[kind] += not peft.parameter_wrappers(module)[0]  # The experts inside are counted.
+    for name, module, packages in slow_layers(model):
+        stock[f"{type(module).__name__}: it runs transformers' slow fallback (pip install {packages})"].append(name)
+    if report.precision == FP8_ALL:
+        fused[linear.KIND] = linear.swap_linears(model, report)
     report.fused_layers, report.stock_layer_names = dict(+fused), dict(stock)
     report.stock_layers = {reason: len(names) for reason, names in stock.items()}
-    counts = ", ".join(f"{fused[kind]} {kind}{_remark(model, kind)}" for kind in KINDS if fused[kind])
+    counts = ", ".join(f"{fused[kind]} {kind}{_remark(model, kind)}" for kind in (*KINDS, linear.KIND) if fused[kind])
     report.layers = f"fused: {counts}" if counts else f"stock: {'none was recognised' if kinds else 'layers=False'}"
 
 

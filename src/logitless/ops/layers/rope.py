@@ -1,23 +1,14 @@
 """Rotary position embedding of q and k together."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from logitless.compat.autograd import direct_apply
+from logitless.kernels.layers.rope_types import Rotation
 from logitless.ops import checks
 from logitless.ops.backend import has_kernels, is_traced, upcast
-
-
-class Rotation(NamedTuple):
-    heads_first: bool
-    """`[batch, heads, length, width]` rather than `[batch, length, heads, width]`."""
-    interleaved: bool
-    dtypes: tuple[torch.dtype, ...]
-    """Of the two results."""
-    stepwise: bool = False
-    """Round the two products to that dtype before adding them."""
 
 
 def rope(
@@ -41,19 +32,21 @@ def rope(
     if unsqueeze_dim not in (1, 2):
         raise ValueError(f"unsqueeze_dim must be 1 or 2, got {unsqueeze_dim!r}")
     checks.check_dtype(dtype)
-    if problem := shape_error(q, k, cos, sin, unsqueeze_dim == 1):
+    rotation = Rotation(unsqueeze_dim == 1, bool(interleaved), (dtype or q.dtype, dtype or k.dtype))
+    if problem := shape_error(q, k, cos, sin, rotation):
         raise ValueError(problem)
-    return rotate(q, k, cos, sin, Rotation(unsqueeze_dim == 1, bool(interleaved), (dtype or q.dtype, dtype or k.dtype)))
+    return rotate(q, k, cos, sin, rotation)
 
 
-def shape_error(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_first: bool) -> str | None:
+def shape_error(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> str | None:
     """Say what is wrong with these tensors' shapes or devices, if anything."""
-    axis, q_shape, k_shape, table = 2 if heads_first else 1, q.shape, k.shape, cos.shape
+    axis, q_shape, k_shape, table = 2 if rotation.heads_first else 1, q.shape, k.shape, cos.shape
     if len(q_shape) != 4 or len(k_shape) != 4 or (q_shape[::3], q_shape[axis]) != (k_shape[::3], k_shape[axis]):
         return f"q and k must have four dimensions and differ only in their heads, got {[*q_shape]} and {[*k_shape]}"
     batch, length, width = q_shape[0], q_shape[axis], q_shape[3]
-    fits = len(table) == 3 and table[0] in (1, batch) and table[1] == length and table[2] <= width
-    if not fits or table[2] % 2 or sin.shape != table:
+    turned = table[-1] * (1 + rotation.per_pair)
+    fits = len(table) == 3 and table[0] in (1, batch) and table[1] == length and turned <= width
+    if not fits or turned % 2 or sin.shape != table:
         wanted = f"[{batch} or 1, {length}, an even number up to {width}]"
         return f"cos and sin must have shape {wanted}, got {[*table]} and {[*sin.shape]}"
     if not q.device == k.device == cos.device == sin.device:
@@ -61,60 +54,67 @@ def shape_error(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_first: boo
     return None
 
 
-def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-    """Compute `rope` without the checks."""
+def rotate(q: Tensor, k: Any, cos: Tensor, sin: Tensor, rotation: Rotation) -> tuple[Tensor, Any]:
+    """Compute `rope` without the checks. `k` may be None, and then its result is."""
     if is_traced() or cos.requires_grad or sin.requires_grad:
         return formula(q, k, cos, sin, rotation)
     if not rotation.heads_first:
-        q, k = rotate(q.transpose(1, 2), k.transpose(1, 2), cos, sin, rotation._replace(heads_first=True))
-        return q.transpose(1, 2), k.transpose(1, 2)
+        q, k = rotate(q.transpose(1, 2), _swapped(k), cos, sin, rotation._replace(heads_first=True))
+        return q.transpose(1, 2), _swapped(k)
     return _apply(q, k, cos, sin, rotation)
 
 
-def formula(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation, backward: bool = False) -> Any:
-    turned = cos.shape[-1]
-    cos, sin = (upcast(table).unsqueeze(1 if rotation.heads_first else 2) for table in (cos, sin))
-    results = []
-    for x, dtype in zip((upcast(q), upcast(k)), rotation.dtypes, strict=True):
-        x, rest = x.split([turned, x.shape[-1] - turned], -1)
-        crossed = -_rotate_half(x * sin, rotation) if backward else _rotate_half(x, rotation) * sin
-        y = (x * cos).to(dtype) + crossed.to(dtype) if rotation.stepwise else x * cos + crossed
-        results.append((torch.cat([y, rest], -1) if rest.shape[-1] else y).to(dtype))
-    return tuple(results)
+def _swapped(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.transpose(1, 2)
 
 
-def _rotate_half(x: Tensor, rotation: Rotation) -> Tensor:
-    if rotation.interleaved:
-        return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
-    first, second = x.chunk(2, -1)
-    return torch.cat([-second, first], -1)
+def formula(q: Tensor, k: Any, cos: Tensor, sin: Tensor, rotation: Rotation, backward: bool = False) -> Any:
+    sides = rotation.interleaved, rotation.interleaved and not rotation.regroups
+    tables = [upcast(table).unsqueeze(1 if rotation.heads_first else 2) for table in (cos, sin)]
+    (cos1, cos2), (sin1, sin2) = ((each, each) if rotation.per_pair else _pairs(each, sides[1]) for each in tables)
+    sin1, sin2 = (-sin2, -sin1) if backward else (sin1, sin2)
+
+    def turn(x: Tensor, dtype: torch.dtype) -> Tensor:
+        x, rest = upcast(x).split([2 * cos1.shape[-1], x.shape[-1] - 2 * cos1.shape[-1]], -1)
+        first, second = _pairs(x, sides[backward])
+        terms = (first * cos1, -second * sin1), (second * cos2, first * sin2)
+        halves = [one.to(dtype) + other.to(dtype) if rotation.stepwise else one + other for one, other in terms]
+        parts = [torch.stack(halves, -1).flatten(-2)] if sides[not backward] else halves
+        return torch.cat([*parts, rest], -1).to(dtype)
+
+    return turn(q, rotation.dtypes[0]), None if k is None else turn(k, rotation.dtypes[1])
 
 
-def _rotate_pair(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation, backward: bool) -> Any:
+def _pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
+    return (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+
+
+def _rotate_pair(q: Tensor, k: Any, cos: Tensor, sin: Tensor, rotation: Rotation, backward: bool) -> Any:
     if torch.float64 in rotation.dtypes or not has_kernels(q, k, cos, sin):
         return formula(q, k, cos, sin, rotation, backward)
     from logitless.kernels.layers import rope as kernel
 
-    return kernel.turn(q, k, cos, sin, rotation.dtypes, rotation.interleaved, rotation.stepwise, backward)
+    return kernel.turn(q, k, cos, sin, rotation, backward)
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> Any:
-        ctx.back = Rotation(rotation.heads_first, rotation.interleaved, (q.dtype, k.dtype))
+    def forward(ctx: Any, q: Tensor, k: Any, cos: Tensor, sin: Tensor, rotation: Rotation) -> Any:
+        dtypes = q.dtype, q.dtype if k is None else k.dtype
+        ctx.back = Rotation(True, rotation.interleaved, dtypes, False, rotation.regroups, rotation.per_pair)
         ctx.save_for_backward(cos, sin)
         q_out, k_out = _rotate_pair(q, k, cos, sin, rotation, backward=False)
         # Eager torch gives a contiguous result for a contiguous input, and callers may view it as such.
-        q_out, k_out = (
-            q_out.contiguous() if q.is_contiguous() else q_out,
-            k_out.contiguous() if k.is_contiguous() else k_out,
-        )
+        q_out = q_out.contiguous() if q.is_contiguous() else q_out
+        if k is None:
+            return q_out, None
+        k_out = k_out.contiguous() if k.is_contiguous() else k_out
         if q.requires_grad != k.requires_grad:  # Or attention would compute a gradient for a frozen projection.
             ctx.mark_non_differentiable(k_out if q.requires_grad else q_out)
         return q_out, k_out
 
     @staticmethod
-    def backward(ctx: Any, dq: Tensor, dk: Tensor) -> Any:
+    def backward(ctx: Any, dq: Tensor, dk: Any) -> Any:
         cos, sin = ctx.saved_tensors
         return *_rotate_pair(dq, dk, cos, sin, ctx.back, backward=True), None, None, None
 

@@ -17,6 +17,7 @@ from logitless.ops.backend import has_kernels
 from logitless.ops.layers.experts.formula import formula
 from logitless.ops.layers.experts.grouped import Rows, gradient, matmul
 from logitless.ops.layers.experts.stacks import TENSORS, Stack
+from logitless.ops.layers.formulas import gradients_of_formula
 from logitless.ops.layers.saving import Deferred, apply_saving_first, now_or_later, without_autocast
 
 Gradients = list[Tensor | None]
@@ -92,15 +93,10 @@ def _backward_down(
 
 
 def _differentiate_formula(ctx: Any, inputs: Sequence[Any], routing: Routing, dy: Tensor) -> Gradients:
-    """For a second derivative, or a gradient that no kernel can read."""
-    needs, is_recorded = ctx.needs_input_grad[2:], torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Views, since the router's weights depend on x, and that path is not this node's to add.
-        inputs = [each.view_as(each) if need else each for each, need in zip(inputs, needs, strict=True)]
-        y = formula(inputs[0], routing, inputs[1], *_stacks(ctx.specs, inputs[2:]), ctx.gate)
-    wanted = [each for each, need in zip(inputs, needs, strict=True) if need]
-    found = iter(torch.autograd.grad(y, wanted, dy, create_graph=is_recorded))
-    return [next(found) if need else None for need in needs]
+    def compute(x: Tensor, weights: Tensor, *tensors: Any) -> Tensor:
+        return formula(x, routing, weights, *_stacks(ctx.specs, tensors), ctx.gate)
+
+    return gradients_of_formula(compute, inputs, ctx.needs_input_grad[2:], dy)
 
 
 def _stacks(specs: Sequence[Any], tensors: Sequence[Any]) -> tuple[Stack, Stack]:
