@@ -1,6 +1,7 @@
 """Fused experts under each engine, with ranks whose tokens go to different experts."""
 
 import contextlib
+import importlib
 from dataclasses import dataclass
 
 import pytest
@@ -16,6 +17,8 @@ from tests.hf.layers import experts_models as models
 from tests.ops import setups
 
 pytestmark = models.needs_stacked_experts
+# Now, since a class that is first imported under zero.Init loses the decorators of its __init__.
+importlib.import_module("transformers.models.qwen3_moe.modeling_qwen3_moe")
 _UNTIL_EXIT = contextlib.ExitStack()
 
 
@@ -35,7 +38,9 @@ class Routed(Case):
 
 
 def routed(name, family="qwen3_moe", **options):
-    return Routed(name, family, {**models.FAMILIES[family], "num_hidden_layers": 1, "num_experts_per_tok": 2}, **options)
+    return Routed(
+        name, family, {**models.FAMILIES[family], "num_hidden_layers": 1, "num_experts_per_tok": 2}, **options
+    )
 
 
 class WithFourBits(DDP):
@@ -47,11 +52,11 @@ class WithFourBits(DDP):
 FULL = routed("experts, routed apart")
 BIASED = routed("biased experts, routed apart, checkpointing", "gpt_oss", checkpointing=True)
 LORA = routed("LoRA on experts, routed apart", lora={"target_parameters": models.TARGETS})
+# Under FSDP1, PEFT's own `target_parameters` fails.
 MATRIX = [
     (DDP("DDP"), [FULL, LORA]),
     (WithFourBits("DDP, 4-bit experts"), [LORA]),
     (FSDP1("FSDP1, head in the root"), [FULL, BIASED]),
-    (FSDP1("FSDP1, head alone", head_alone=True), [LORA]),
     (FSDP1("FSDP1, flat parameters", use_orig_params=False), [FULL]),
     (FSDP2("FSDP2, head in the root"), [FULL, BIASED, LORA]),
     (ZeRO("ZeRO-3"), [FULL, BIASED, LORA]),
