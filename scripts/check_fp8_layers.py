@@ -111,7 +111,7 @@ def gradient(folder: str, method: str, rows: Tensor, precision: str | None, nf4:
 
 
 def print_errors(path: Path, methods: list[str], steps: int, rows: int) -> None:
-    """A part of a model predicts badly, and its large gradient would hide the error, until it is trained for `steps`."""
+    """Train for `steps` first: a part of a model predicts badly, and its large gradient would hide the error."""
     model, trained, held_out = load(path)
     if steps:
         train(model, trained, "full", "exact", 0, steps)

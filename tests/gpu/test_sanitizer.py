@@ -10,7 +10,16 @@ import torch
 from logitless.ops.head import routes
 from tests.kernels.launched import launched_kernels
 from tests.ops.head import divergences, fp8_calls, scores
-from tests.ops.layers import test_dropout, test_four_bit, test_glu, test_lora, test_mlp, test_rms_norm, test_rope
+from tests.ops.layers import (
+    test_dropout,
+    test_four_bit,
+    test_fp8,
+    test_glu,
+    test_lora,
+    test_mlp,
+    test_rms_norm,
+    test_rope,
+)
 from tests.ops.setups import DEVICE, GENERAL, HOPPER
 
 pytestmark = pytest.mark.gpu
@@ -35,6 +44,13 @@ def fp8(setup, *shape):
     fp8_calls.check(setup.inputs(*shape))
 
 
+def fp8_layers(setup):
+    test_fp8.test_mlp(setup, (0, 0, 0), {})
+    test_fp8.test_mlp(setup, (3, 16, 40), {"tokens": (2, 131), "inner": 80})
+    test_fp8.test_four_bit(setup, "nf4", True, 64)
+    test_fp8.test_the_norm_rounds_to_the_bits_of_a_pass_of_its_own(setup, torch.bfloat16)
+
+
 def divergence(setup):
     divergences.check(setup, divergences.inputs(setup, 5, 4099)[0], kind="jsd")
 
@@ -46,6 +62,7 @@ PARTS = {
         for run in (mean_loss, token_losses, token_scores)
     },
     "fp8": (HOPPER, lambda setup: fp8(setup, 37, 1040, 2100)),
+    "fp8_layers": (HOPPER, fp8_layers),
     "large_fp8": (HOPPER, lambda setup: fp8(setup, 131, 1040, 4099)),
     "divergence": (BF16, divergence),
     "norm": (BF16, lambda setup: test_rms_norm.test_rms_norm(setup, (3, 50, 96), 0.0)),
