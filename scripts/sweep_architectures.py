@@ -51,6 +51,8 @@ class Finding(NamedTuple):
     """The kinds of swapped layers that ran."""
     padded: str | None = None
     """Why the padded batch with shared prompts was computed whole. Empty if it was unpadded, None if not fused."""
+    experts: str = ""
+    """Why its experts stayed stock, if it has any that did."""
 
 
 def token_ids(rows: int) -> torch.Tensor:
@@ -151,7 +153,9 @@ def examine(auto: Any, model_type: str) -> Finding:
     if wrong := difference(padded_step(model), want_padded):
         return Finding("wrong", f"on the padded batch, {wrong}")
     padded = "" if report.tokens_computed < report.tokens_given else next(iter(report.padded_calls))
-    return Finding("fused", layers=layers, padded=" ".join(padded.split()))
+    left = [*report.stock_layers, *report.layer_fallbacks]
+    experts = next((each.partition(": ")[2] for each in left if re.match(r"\w*[Ee]xperts: ", each)), "")
+    return Finding("fused", layers=layers, padded=" ".join(padded.split()), experts=" ".join(experts.split()))
 
 
 def in_own_process(auto: Any, model_type: str) -> Finding:
@@ -183,6 +187,14 @@ def reasons(title: str, found: dict[tuple[str, str], str]) -> list[str]:
     return ["", f"## {title}", "", "| Reason | Architectures |", "|---|---|", *rows] if rows else []
 
 
+def listing(title: str, found: list[tuple[str, str]]) -> list[str]:
+    lines = ["", f"## {title}"]
+    for wanted, label in [("causal", "Causal LMs"), ("vision", "Vision-language models")]:
+        if names := [name for kind, name in found if kind == wanted]:
+            lines += ["", textwrap.fill(f"{label}: {', '.join(names)}.", 120, break_on_hyphens=False)]
+    return lines
+
+
 def page(findings: dict[tuple[str, str], Finding]) -> str:
     counts = collections.Counter((kind, finding.status) for (kind, _), finding in findings.items())
     lines = [
@@ -211,12 +223,10 @@ def page(findings: dict[tuple[str, str], Finding]) -> str:
     for status, title in [("stock", "Stock"), ("wrong", "Wrong"), ("crashed", "Crashed")]:
         lines += reasons(title, {key: each.detail for key, each in findings.items() if each.status == status})
     lines += reasons("Fused but not unpadded", {key: each.padded for key, each in findings.items() if each.padded})
+    lines += listing("Fused experts", [key for key, each in findings.items() if "experts" in each.layers])
+    lines += reasons("Stock experts", {key: each.experts for key, each in findings.items() if each.experts})
     for status, title in [("fused", "Fused"), ("probed", "Accepted but not compared"), ("not built", "Not tried")]:
-        lines += ["", f"## {title}"]
-        for wanted, label in [("causal", "Causal LMs"), ("vision", "Vision-language models")]:
-            names = [name for (kind, name), finding in findings.items() if (kind, finding.status) == (wanted, status)]
-            if names:
-                lines += ["", textwrap.fill(f"{label}: {', '.join(names)}.", 120, break_on_hyphens=False)]
+        lines += listing(title, [key for key, each in findings.items() if each.status == status])
     return "\n".join(lines) + "\n"
 
 

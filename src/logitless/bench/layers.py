@@ -1,6 +1,7 @@
 """Each memory-bound layer kernel at a 7B model's sizes, against a plain copy of as many bytes, and against Liger's.
 
 A call is recorded in a CUDA graph and replayed, so that its time is the device's. The host's is measured apart.
+The experts are bound by their matmuls, and `experts.py` times them.
 """
 
 import statistics
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 import logitless
+from logitless.bench import experts
 from logitless.bench.failures import failure_noted
 from logitless.bench.results import FLOOR, OURS, Report, Result, Row
 from logitless.bench.timing import round_order, time_calls
@@ -79,12 +81,12 @@ def _kernels() -> dict[str, Kernel]:
     }
 
 
-KERNELS = _kernels()
+KERNELS: dict[str, Kernel | experts.Layer] = {**_kernels(), **experts.LAYERS}
 
 
 def run(device: torch.device) -> Iterator[Result]:
     for name, kernel in KERNELS.items():
-        yield _measure(name, kernel, device)
+        yield _measure(name, kernel, device) if isinstance(kernel, Kernel) else experts.measure(CASE, name, device)
 
 
 def _measure(name: str, kernel: Kernel, device: torch.device) -> Result:
@@ -144,9 +146,10 @@ def _host_ms(step: Callable[[], Any]) -> float:
 def markdown(report: Report) -> str:
     lines = [f"{report.machine()}.", "", "| Kernel | Contender | ms | Share of a copy's bandwidth | Host ms |"]
     lines.append("| --- | --- | ---: | ---: | ---: |")
-    for result in report.results:
+    mixtures = [result for result in report.results if result.shape in experts.LAYERS]
+    for result in [each for each in report.results if each not in mixtures]:
         for index, row in enumerate(result.rows[1:]):
             figures = f"{row.ms:.3f} | {1 / row.floor_ratio:.0%} | {row.host_ms:.3f}" if row.floor_ratio else None
             name = "" if index else f"{result.shape}, {result.title}"
             lines.append(f"| {name} | {row.contender} | {figures or f'{row.problem} | |'} |")
-    return "\n".join(lines)
+    return "\n".join([*lines, *experts.table(mixtures)])
