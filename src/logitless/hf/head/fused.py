@@ -55,7 +55,7 @@ def _fuse(call: Call, linear: Any, hidden: Tensor, weight: Any) -> Tensor:
     device, count = head.hidden.device, call.aligned.numel()
     dtype = autocast_dtype(device) or weight.dtype
     call.sent = call.report.count_fused_call(placeholder_values(count, device, dtype), len(weight) * dtype.itemsize)
-    fp8 = call.report.precision == "fp8"
+    fp8 = call.report.precision != "exact"
     call.result = call.request.answer(head, call.targets, call.sent.view(*hidden.shape[:-1], 1), fp8)
     call.report.record_route(call.result.route)
     placeholder = call.result.placeholder
