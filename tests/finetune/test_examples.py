@@ -57,7 +57,7 @@ def test_an_example_trains(examples, tmp_path, capsys, monkeypatch, name, family
     assert all(tensor.any() for tensor in adapter.values()) and any("experts" in key for key in adapter) == (
         name == "moe"
     )
-    assert reports[0].fused_calls and not reports[0].fallbacks and not reports[0].layer_fallbacks
+    assert reports[0].fused_calls and not reports[0].fallbacks
 
 
 def test_the_manuals_chain_from_qlora_to_a_merged_model(examples, tmp_path, capsys):

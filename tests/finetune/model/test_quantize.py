@@ -138,6 +138,7 @@ def test_experts_that_stay_as_they_are_are_reported(qlora, tokenizer, tmp_path, 
     shape = {"hidden_size": 32, "moe_intermediate_size": 32, "num_experts": 8, "num_experts_per_tok": 2}
     architecture = Qwen3MoeConfig(**shape, vocab_size=512, num_hidden_layers=1, num_attention_heads=4)
     moe = save_random_model(tmp_path / "moe", architecture, tokenizer)
+    in_four_bits(moe).save_pretrained(moe)  # bitsandbytes' own loading leaves the experts out.
     findings = run_check(qlora(model=moe, lora={"target_modules": ["q_proj"]}), capsys)[1]
     assert ["experts" in each["message"] for each in findings if each["code"] == "not-quantized"] == [True]
     assert "not-quantized" not in [each["code"] for each in run_check(qlora(), capsys)[1]]

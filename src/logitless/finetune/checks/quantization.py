@@ -11,6 +11,7 @@ from logitless.finetune.errors import InputError
 from logitless.finetune.findings import Findings, Place
 from logitless.finetune.model.quantize import stored_quantization
 from logitless.finetune.parallel.engines import deepspeed_settings
+from logitless.hf.layers.experts.loading import stacked_weights
 
 MOST_LEFT = 0.25
 """The share of the weights between the two tables that may stay unquantised without a warning."""
@@ -54,16 +55,18 @@ def check_quantization(config: Config, model: Any, findings: Findings) -> None:
     left, total = sizes_left(model)
     if sum(left.values()) > MOST_LEFT * total:
         message = (
-            f"bitsandbytes quantises only linear layers, so {sum(left.values()):,} of the decoder's {total:,} weights "
+            f"{sum(left.values()):,} of the decoder's {total:,} weights are not quantised, and "
             f"stay as they are, such as {max(left, key=left.__getitem__)}."
         )
         findings.warn("not-quantized", place, message, "Allow 2 bytes for each of those, or 4 without bf16.")
 
 
 def sizes_left(model: Any) -> tuple[dict[str, int], int]:
-    """Return the sizes of the weights that no linear layer holds, and of all weights, both without the tables."""
+    """Return the sizes of the weights that are not quantised, and of all weights, both without the tables."""
     tables = {id(each.weight) for each in (model.get_input_embeddings(), model.get_output_embeddings()) if each}
     linear = {id(module.weight) for module in model.modules() if isinstance(module, (nn.Linear, Conv1D))}
+    if not stored_quantization(model.config):  # A 4-bit checkpoint's experts stay as it has them.
+        linear |= {id(getattr(module, name)) for module, name in stacked_weights(model).values()}
     weights = {name: weight for name, weight in model.named_parameters() if id(weight) not in tables}
     left = {name: weight.numel() for name, weight in weights.items() if id(weight) not in linear}
     return left, sum(weight.numel() for weight in weights.values())
