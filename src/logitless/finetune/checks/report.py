@@ -101,6 +101,8 @@ class CheckReport:
     previews: list[Preview]
     totals: dict[str, dict[str, int]]
     markers: list[str]
+    memory: dict[str, Any] | None = None
+    """The fields of a `MemoryEstimate`."""
 
     @property
     def errors(self) -> list[Finding]:
@@ -121,7 +123,8 @@ class CheckReport:
             for each in self.previews
         ]
         findings = [finding.as_json() for finding in self.findings]
-        return {"ok": self.ok, "findings": findings, "notes": self.notes, "data": self.totals, "samples": samples}
+        found = {"ok": self.ok, "findings": findings, "notes": self.notes, "data": self.totals, "samples": samples}
+        return found | {"memory": self.memory}
 
     def texts(self, with_samples: bool = True) -> Iterator[Text]:
         if with_samples and self.previews:

@@ -8,7 +8,11 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
+from logitless.finetune.checks.adapter import under_adapter
 from logitless.finetune.checks.embeddings import EmbeddingCheck, check_positions
+from logitless.finetune.checks.experts import check_experts, check_recurrent_layers
+from logitless.finetune.checks.memory import check_memory
+from logitless.finetune.checks.packages import check_packages
 from logitless.finetune.checks.quantization import check_quantization, check_sharding
 from logitless.finetune.checks.rehearsal import rehearse
 from logitless.finetune.checks.report import CheckReport, previews
@@ -51,7 +55,10 @@ def check_config(
     will_train: bool = False,
     card: int | None = None,
 ) -> Checked:
-    """`rows` name samples to show. With `will_train` nothing is rehearsed, since the caller builds the real thing."""
+    """`rows` name samples to show, and `card` is the bytes of a GPU to fit in place of the one that is here.
+
+    With `will_train` nothing is rehearsed or estimated, since the caller builds the real thing.
+    """
     findings, source, place = Findings(), pretrained(config, "model"), Place(str(config.file))
     training = checked_training(config)
     if settings := deepspeed_settings(config):
@@ -63,11 +70,14 @@ def check_config(
     check_sharding(config)
     model = empty_model(source)
     check_quantization(config, model, findings)
-    embeddings = stored_embeddings(model, source)
+    check_packages(config, model, findings)
+    embeddings = under_adapter(stored_embeddings(model, source), config, source)
     unused = check_weights(model, source, place, findings)
     check_heads(config, model)
     check_packing(config, model, findings)
+    check_recurrent_layers(config, model, findings)
     model = with_empty_lora(model, config)
+    check_experts(config, model, findings)
     original = pretrained(config, "tokenizer" if config.tokenizer else "model").load(AutoTokenizer)
     set_chat_template(original, config)
     vocabulary = Vocabulary(original, config.fim.family, config.fim.level == "repo")
@@ -89,6 +99,9 @@ def check_config(
         check_new_rows(config, empty_model(source), new_rows)
     if not will_train:
         rehearse(config, model, tokenizer, data, findings)
+    memory, of_memory = (
+        (None, []) if will_train else check_memory(config, training, model, data.longest, card, findings)
+    )
 
     report = CheckReport(
         findings.listed(),
@@ -96,6 +109,7 @@ def check_config(
             *data.lines(),
             *(f"  {note}" for note in data.notes),
             *describe_tokens(vocabulary, has_markers, added, new_rows),
+            *of_memory,
         ],
         previews(data, tokenizer, rows),
         {
@@ -103,6 +117,7 @@ def check_config(
             for split, totals in data.totals.items()
         },
         list(vocabulary.family.triple),
+        None if memory is None else dataclasses.asdict(memory),
     )
     return Checked(report, data, tokenizer, new_rows, source, unused)
 

@@ -86,8 +86,8 @@ def _tile_backward(
     (*inputs, down), scales = projections, list[Tensor]()
     gate_up = project_all(x, inputs)
     dys, ddown = mlp_backward(gate_up, down, activation, dy, needs[-1], True, scales)
-    xas, width = [each.xa for each in gate_up], x.shape[-1] if needs_dx else None
-    dx, found = project_all_backward(inputs, needs[:-1], x, xas, dys, width, scales.pop() if scales else None)
+    xas = [each.xa for each in gate_up]
+    dx, found = project_all_backward(inputs, needs[:-1], x, xas, dys, needs_dx, scales.pop() if scales else None)
     return dx, [*found, ddown]
 
 

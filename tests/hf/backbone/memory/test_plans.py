@@ -160,7 +160,7 @@ def test_only_the_layers_inputs_are_offloaded_and_pageable_memory_serves_if_pinn
 @pytest.mark.parametrize("actions", [(O, R, K, K), (K, K, R, O), (O, O, O, O)])
 def test_layers_that_share_keys_and_values(monkeypatch, use_cache, actions):
     force(monkeypatch, *actions)
-    sizes = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 8, "sliding_window": 5}
+    sizes = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 16, "sliding_window": 5}
     sizes |= {"vocab_size_per_layer_input": tiny.VOCAB, "hidden_size_per_layer_input": 8}
     types = ["sliding_attention", "full_attention"] * 2
     stock, patched, report = twins(family="gemma4_text", use_cache=use_cache, layer_types=types, **sizes)

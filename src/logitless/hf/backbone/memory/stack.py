@@ -15,23 +15,26 @@ from logitless.hf.errors import Unsupported
 
 
 class Stack:
-    """`is_quantized` describes a model without weights as it would be with 4-bit ones."""
+    """`is_quantized` and `attention` describe a model without weights as it would be once it is loaded."""
 
-    def __init__(self, model: Any, is_quantized: bool = False) -> None:
+    def __init__(self, model: Any, is_quantized: bool = False, attention: str | None = None) -> None:
         self.is_quantized = is_quantized
         try:
-            self._read(model)
+            self._read(model, attention)
         except (AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
             raise Unsupported(f"its sizes cannot be read: {type(error).__name__}: {error}") from error
 
-    def _read(self, model: Any) -> None:
+    def _read(self, model: Any, attention: str | None) -> None:
         self.layers = list(_layers_in(model.get_decoder()))
         if not self.layers or not model.supports_gradient_checkpointing:
             raise Unsupported("transformers cannot checkpoint this model's layers")
         self.config = config = model.config.get_text_config()
         variants = dict(enumerate(getattr(config, "layer_types", None) or ()))
+        # Where layers differ in their sizes, newer versions of transformers give each a config of its own.
+        configs = dict(enumerate(config.per_layer_config if getattr(config, "is_heterogeneous", False) else ()))
+        is_eager = (attention or modules.attention_implementation(config)) == "eager"
         self.shapes = [
-            _layer_shape(layer, config, str(variants.get(index)), self.is_quantized)
+            _layer_shape(layer, configs.get(index, config), str(variants.get(index)), self.is_quantized, is_eager)
             for index, layer in enumerate(self.layers)
         ]
         self.kinds = list(dict.fromkeys(self.shapes))
@@ -62,7 +65,7 @@ def _setting(config: Any, *names: str, default: int = 0) -> int:
     return default
 
 
-def _layer_shape(layer: nn.Module, config: Any, variant: str, is_quantized: bool) -> LayerShape:
+def _layer_shape(layer: nn.Module, config: Any, variant: str, is_quantized: bool, is_eager: bool) -> LayerShape:
     parts, weights = dict(layer.named_modules()), dict(layer.named_parameters())
     hidden, heads = (
         _setting(config, "hidden_size", "d_model", default=1),
@@ -96,7 +99,7 @@ def _layer_shape(layer: nn.Module, config: Any, variant: str, is_quantized: bool
         expert_inner,
         normed=max(0, normed - 2 * hidden),
         ranks=sum(min(each.shape) for name, each in trained.items() if "lora_A" in name and "experts" not in name),
-        is_eager=modules.attention_implementation(config) == "eager",
+        is_eager=is_eager,
         gradients=sum(map(_bytes, trained.values())),
         trained_mlp=sum(each.numel() for name, each in trained.items() if "mlp" in name and "experts" not in name),
         fp32_weights=sum(count for name, count in fp32.items() if "lora_" not in name),
