@@ -34,6 +34,7 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "bamba": _MAMBA,
     "chameleon": {"vocabulary_map": {"<image>": VOCAB - 1}},
     "deepseek_v2": _MOE,
+    "deepseek_v3": {"first_k_dense_replace": 1},
     "dots1": _MOE,
     "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 4.0}},
     "falcon_h1": {"mamba_n_heads": 4},

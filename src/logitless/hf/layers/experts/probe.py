@@ -1,5 +1,6 @@
 """Learning the experts' formula by running their own forward on small synthetic weights."""
 
+import inspect
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -95,6 +96,8 @@ def probe(module: Any, snapshot: Snapshot, dtype: torch.dtype, **_: Any) -> Form
 
 
 def _layout(module: Any) -> Form:
+    if len(inspect.signature(type(module).forward).parameters) == 2:
+        raise Unsupported("it is not told which experts each token chose")
     names = stacks.names_of(module)
     others = [name for name, each in own_tensors(module).items() if each is not None]
     others += [name for name, child in module.named_children() if holds_weights(child)]
