@@ -55,7 +55,7 @@ def test_from_qlora_through_dpo_to_a_merged_model(tools, tmp_path, capsys, monke
         assert "4-bit and bfloat16 weights, bf16 autocast, on cuda" in text and "tokens/s" in text
         assert report.fused_calls and not report.fallbacks and report.tokens_computed < report.tokens_given
         assert report.replayed_calls and report.memory.planned_calls
-        assert curve(out / name, "eval_loss")[-1] < curve(out / name, "eval_loss")[0]
+        assert min(curve(out / name)) < curve(out / name)[0] - 0.04
     assert curve(out / "dpo")[0] == pytest.approx(math.log(2), abs=0.02)
 
     command(capsys, "merge", out / "dpo", out / "merged")
