@@ -48,7 +48,9 @@ def trained(model):
 
 def assert_equal(got, want):
     assert len(got) == FACTORS and all(each.dtype == torch.float32 and each.any() for each in got)
-    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    # A GPU's matmul writes these gradients in fp32, which autograd's own casts would have rounded.
+    rounding = torch.finfo(torch.bfloat16).eps if got[0].is_cuda else 0
+    torch.testing.assert_close(got, want, rtol=rounding, atol=rounding * 1e-3 * max(each.abs().max() for each in want))
 
 
 @pytest.fixture
@@ -65,8 +67,9 @@ def test_steps_equal_those_with_a_cast_for_each_use(checkpointing, counts):
     plain, model = twins(checkpointing)
     for _ in range(3):
         assert_equal(gradients(model), gradients(plain, one_by_one=True))
-        for each in trained(plain) + trained(model):
-            each.data.sub_(each.grad.sign() / 64)  # As bitsandbytes' optimizers do, this leaves the version as it is.
+        for each, twin in zip(trained(plain), trained(model), strict=True):
+            each.data.sub_(each.grad.sign() / 64)
+            twin.data.copy_(each)  # As bitsandbytes' optimizers do, this leaves the version as it is.
     assert counts["joint"] == [0, FACTORS, FACTORS]
     assert counts["all"] == 3 * FACTORS * (2 if checkpointing and checkpointing["use_reentrant"] else 1)
 
