@@ -166,3 +166,12 @@ def test_graphs_are_recorded_under_a_plan_of_their_own(monkeypatch, leave, free,
         tiny.assert_same_step(stock, patched, rows(20, 10, seed=seed))
     assert report.replayed_calls == 2, report.eager_calls
     assert (report.layer_calls["rms_norm"] - before > 7) == recomputes
+
+
+def test_a_compiled_call_stays_one_graph_and_is_reported():
+    stock, patched, report = twins(num_hidden_layers=1)
+    tiny.assert_same_step(stock, patched, dense())
+    torch.compiler.reset()
+    loss = torch.compile(lambda inputs: patched(**inputs).loss, backend="eager", fullgraph=True)(dense())
+    torch.testing.assert_close(loss, stock(**dense()).loss)
+    assert report.memory.planned_calls == 1 and "not planned: 1 x the call is compiled" in str(report)

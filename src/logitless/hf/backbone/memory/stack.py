@@ -124,11 +124,12 @@ def _head_shape(model: Any, config: Any) -> HeadShape:
     head, embedding = (
         list(each.parameters()) for each in (model.get_output_embeddings(), model.get_input_embeddings())
     )
-    gradients = (sum(_bytes(each) for each in table if each.requires_grad) for table in (head, embedding))
+    of_head, of_embedding = (sum(_bytes(each) for each in table if each.requires_grad) for table in (head, embedding))
     largest = max(head, key=torch.numel, default=torch.empty(0))
     return HeadShape(
         _setting(config, "vocab_size", default=len(largest)),
         largest.numel() if largest.dtype is torch.float32 else 0,
-        *gradients,
+        of_head,
+        of_embedding,
         is_tied=any(one is other and one.requires_grad for one in head for other in embedding),
     )
