@@ -7,13 +7,23 @@ from logitless import losses, migration
 from logitless.ops.head.cross_entropy import cross_entropy, linear_cross_entropy
 from logitless.ops.head.divergence import linear_divergence
 from logitless.ops.head.log_probs import Scores, linear_log_probs
+from logitless.ops.layers.experts.mixture import experts
 from logitless.ops.layers.glu import geglu, swiglu
 from logitless.ops.layers.rms_norm import rms_norm
 from logitless.ops.layers.rope import rope
 from logitless.ops.layers.tiled_mlp import tiled_mlp
 
 if TYPE_CHECKING:
-    from logitless.hf import Report, TokenScores, UnsupportedModelError, patch, token_scores, unpatch
+    from logitless.hf import (
+        Report,
+        TokenScores,
+        UnsupportedModelError,
+        nf4_config,
+        patch,
+        quantize_experts,
+        token_scores,
+        unpatch,
+    )
 
 __all__ = [
     "Report",
@@ -21,12 +31,15 @@ __all__ = [
     "TokenScores",
     "UnsupportedModelError",
     "cross_entropy",
+    "experts",
     "geglu",
     "linear_cross_entropy",
     "linear_divergence",
     "linear_log_probs",
     "losses",
+    "nf4_config",
     "patch",
+    "quantize_experts",
     "rms_norm",
     "rope",
     "swiglu",
@@ -38,7 +51,16 @@ __all__ = [
 migration.install()
 
 # These need transformers, which `import logitless` must neither require nor wait for.
-_FROM_HF = ("Report", "TokenScores", "UnsupportedModelError", "patch", "token_scores", "unpatch")
+_FROM_HF = (
+    "Report",
+    "TokenScores",
+    "UnsupportedModelError",
+    "nf4_config",
+    "patch",
+    "quantize_experts",
+    "token_scores",
+    "unpatch",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -85,3 +85,14 @@ def test_the_embedding_gives_zero_for_padding():
     output = layer(torch.tensor([1, 2, 1]))
     output.sum().backward()
     assert output.sum(1).tolist() == [4, 0, 4] and layer.weight.grad[:, 0].tolist() == [0, 2, 0, 0, 0]
+
+
+def test_the_experts():
+    config = transformers.Qwen3MoeConfig(
+        **SIZES, moe_intermediate_size=8, num_experts=4, experts_implementation="eager"
+    )
+    stock = getattr(transformers.models.qwen3_moe.modeling_qwen3_moe, "Qwen3MoeExperts", None)
+    if stock is None:
+        pytest.skip("this transformers does not stack experts")
+    weights, chosen = torch.rand(5, 4).topk(2)
+    assert_same_layer(liger.LigerExperts(config), stock(config), chosen, weights)

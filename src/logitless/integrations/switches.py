@@ -35,7 +35,9 @@ def check_switches(switches: Mapping[str, Any]) -> dict[str, bool]:
             raise TypeError(f"{name} must be True or False, not {value!r}")
     if switches.get("cross_entropy") and switches.get("fused_linear_cross_entropy"):
         raise ValueError("cross_entropy=True builds the logits and fused_linear_cross_entropy=True does not: pick one")
-    return {name: bool(value) for name, value in switches.items()}
+    checked = {name: bool(value) for name, value in switches.items()}
+    # Liger's switch for MLPs covers the experts too.
+    return {"experts": checked["swiglu"], **checked} if "swiglu" in checked else checked
 
 
 def check_options(options: Mapping[str, Any] | None) -> dict[str, Any]:

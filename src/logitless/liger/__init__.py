@@ -45,6 +45,7 @@ from logitless.liger.distillation import (
     LigerFusedLinearJSDLoss,
     LigerFusedLinearKLDivLoss,
 )
+from logitless.liger.experts import LigerExperts, LigerFusedMoEFunction
 from logitless.liger.grpo import LigerFusedLinearGRPOLoss
 from logitless.liger.layer_calls import (
     LigerFusedAddRMSNormFunction,
@@ -142,6 +143,7 @@ __all__ = [
     "LigerCrossEntropyLoss",
     "LigerEmbedding",
     "LigerEmbeddingFunction",
+    "LigerExperts",
     "LigerFalconH1MLP",
     "LigerFalconH1SwiGLUMLP",
     "LigerFusedAddRMSNorm",
@@ -172,6 +174,7 @@ __all__ = [
     "LigerFusedLinearScaledCrossEntropyTPFunction",
     "LigerFusedLinearSimPOFunction",
     "LigerFusedLinearSimPOLoss",
+    "LigerFusedMoEFunction",
     "LigerGEGLUMLP",
     "LigerGEGLUMLPForGemma4",
     "LigerGELUMulFunction",

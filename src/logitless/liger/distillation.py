@@ -106,7 +106,7 @@ class LigerFusedLinearJSD(Loss):
         teacher_weight: Tensor,
         shift_labels: Tensor | None,
     ) -> Tensor:
-        options = {"mask": counted_by(shift_labels, self.ignore_index), "temperature": self.temperature}
+        options: dict[str, Any] = {"mask": counted_by(shift_labels, self.ignore_index), "temperature": self.temperature}
         with accumulating(student_weight, self.accum_dtype) as weight:
             return linear_divergence(
                 student_input, weight, teacher_input, teacher_weight, **(options | kind_for(self.jsd_beta))

@@ -59,7 +59,7 @@ def _with_defaults(model_type: str, given: dict[str, Any]) -> dict[str, bool]:
     ):
         if given.get(asked):
             switches[other] = False
-    return check_switches({**switches, **given})
+    return check_switches(switches | check_switches(given))
 
 
 class AutoLigerKernelForCausalLM(AutoModelForCausalLM):
