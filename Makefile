@@ -24,7 +24,7 @@ test-transformers-%: $(VENV)/has-test $(VENV)/has-engines
 		--junitxml build/engines-$*.xml
 
 # The trainers pin different releases of transformers, so each gets an environment of its own.
-TRAINERS ?= accelerate arctic axolotl llama_factory
+TRAINERS ?= accelerate arctic axolotl llama_factory ms_swift openrlhf verl
 TRAINER_VENVS ?= .venv-trainers
 test-trainers: $(TRAINERS:%=test-trainer-%)
 

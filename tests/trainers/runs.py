@@ -42,6 +42,7 @@ CHATML = (
 WORDS = ("red", "green", "blue", "one", "two", "three", "cat", "dog", "runs", "sleeps", "over", "under")
 # Loss and gradient. In bf16 the stock head rounds its logits, and the fused one does not.
 FP32, BF16 = (1e-5, 1e-4), (2e-3, 3e-2)
+OPTIONS = {"unpad": True, "graphs": True, "memory": "1GiB", "precision": "fp8"}
 
 
 def prepare(folder, family="llama"):
@@ -120,6 +121,14 @@ def assert_same_training(patched, stock, *, ranks=1, steps=3, evaluations=0, eng
         for label, seen in (("patched", got), ("stock", want)):
             print(f"  {label:8}loss {_figures(seen['losses'])}; evaluation {_figures(seen['eval_losses'])}")
     print(report)
+
+
+def assert_has_options(patched):
+    """The report has a line for each of `OPTIONS`, whether or not a CPU can honour it."""
+    ((fused_calls, fallbacks, _, report),) = patched.ranks[0]["reports"]
+    print(report)
+    assert (fused_calls, fallbacks) == (3, {})
+    assert {"unpad", "graphs", "memory", "backward"} <= {line.split()[0] for line in report.splitlines()}
 
 
 def _figures(values):

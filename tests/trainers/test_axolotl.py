@@ -46,6 +46,11 @@ def test_alone(folder):
     runs.assert_same_training(patched, runs.run(folder, "stock", ALONE, CONFIG), engines=ADAPTERS)
 
 
+def test_the_options_of_patch(folder):
+    patched = runs.run(folder, "patched", ALONE, CONFIG | LIGER_KEYS | {"plugins": [PLUGIN], "logitless": runs.OPTIONS})
+    runs.assert_has_options(patched)
+
+
 @pytest.mark.parametrize("use_orig_params", [False, True])
 def test_under_fsdp(folder, use_orig_params):
     fsdp = {
@@ -84,7 +89,11 @@ def test_every_key_of_the_liger_plugin_is_known():
 
     from logitless.integrations.axolotl import LogitlessArgs
 
-    assert LigerArgs.model_fields.keys() ^ LogitlessArgs.model_fields.keys() == {"liger_kernel_impl", "liger_lora"}
+    assert LigerArgs.model_fields.keys() ^ LogitlessArgs.model_fields.keys() == {
+        "liger_kernel_impl",
+        "liger_lora",
+        "logitless",
+    }
 
 
 @pytest.mark.parametrize(
@@ -107,6 +116,7 @@ def test_token_scaling_applies_in_training_only():
     [
         ({"plugins": ["axolotl.integrations.liger.LigerPlugin", PLUGIN]}, "remove that from plugins"),
         ({"liger_glu_activation": True, "tiled_mlp": True}, "set only one"),
+        ({"logitless": {"graphs": True, "unpad": False}}, "needs both head and unpad"),
         ({"liger_kernel_impl": "cutile"}, "liger_kernel_impl: cutile"),
         ({"liger_cross_entropy": True, "liger_fused_linear_cross_entropy": True}, "pick one"),
         ({"liger_use_token_scaling": True, "liger_cross_entropy": True}, "token scaling needs the fused head"),

@@ -60,3 +60,9 @@ def test_a_loss_that_reads_logits_is_reported(folder):
     patched = runs.run(folder, "patched", LAUNCHER, config)
     assert patched.ranks[0]["reports"][0][0] == 0
     assert "is not fused, as Trainer's compute_loss_func reads the logits" in patched.output
+
+
+def test_the_options_of_patch_from_the_config_and_the_command_line(folder):
+    config = CONFIG | {"finetuning_type": "lora", "enable_liger_kernel": True}
+    config["logitless"] = runs.OPTIONS | {"graphs": False}
+    runs.assert_has_options(runs.run(folder, "patched", [*LAUNCHER, "logitless.graphs=true"], config))

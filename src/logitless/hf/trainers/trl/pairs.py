@@ -48,11 +48,12 @@ def from_scores(cls: Any, original: Callable[..., Any]) -> Callable[..., Any]:
     return concatenated_forward
 
 
-def _forward(trainer: Any, model: Any, batch: Any, is_orpo: bool) -> tuple[Tensor, ...]:
+def _forward(trainer: Any, model: Any, batch: Any, is_orpo: bool) -> tuple[Any, ...]:
     """Return both halves' log-probs [pairs] and mean logits, the chosen rows' cross-entropy, and any router loss."""
     padding = trainer.padding_value if is_orpo else trainer.pad_token_id
     joined = trainer.concatenated_inputs(batch, padding_value=padding, device=trainer.accelerator.device)
     ids, attention_mask, labels = (joined[f"concatenated_{name}"] for name in ("input_ids", "attention_mask", "labels"))
+    routers: dict[str, Any] = {"output_router_logits": True} if trainer.aux_loss_enabled else {}
     scores = token_scores(
         model,
         input_ids=ids,
@@ -60,7 +61,7 @@ def _forward(trainer: Any, model: Any, batch: Any, is_orpo: bool) -> tuple[Tenso
         labels=_with_chosen_prompts(labels, ids, attention_mask) if is_orpo else labels,
         outputs=("mean_logits",),
         use_cache=False,
-        **({"output_router_logits": True} if trainer.aux_loss_enabled else {}),
+        **routers,
     )
     assert scores.log_probs is not None and scores.mask is not None and scores.mean_logits is not None
     answers = (labels[:, 1:] != IGNORE_INDEX).to(scores.mask.device)
@@ -68,7 +69,7 @@ def _forward(trainer: Any, model: Any, batch: Any, is_orpo: bool) -> tuple[Tenso
     totals = totals / answers.sum(1) if is_orpo or trainer.loss_type in ("ipo", "simpo") else totals
     nll = chosen_nll(scores.log_probs, scores.mask) if is_orpo or trainer.cpo_alpha else totals.new_zeros(())
     logits = map(token_mean, pairs(scores.mean_logits.detach()), pairs(answers))
-    found: tuple[Any, ...] = (*pairs(totals), *logits, nll)
+    found = (*pairs(totals), *logits, nll)
     return (*found, scores.aux_loss) if trainer.aux_loss_enabled else found
 
 

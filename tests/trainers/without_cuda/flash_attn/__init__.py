@@ -1,0 +1,1 @@
+"""What OpenRLHF imports from flash-attn, which cannot be installed without CUDA. None of it is attention."""
