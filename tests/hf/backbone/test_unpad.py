@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import logitless
 from logitless.hf import token_scores
-from logitless.hf.backbone import unpad
+from logitless.hf.backbone import synthetic, unpad
 from logitless.ops.layers import attention
 from tests.hf import tiny
 from tests.hf.backbone.batches import SHARED, SHARED_COMPUTED, assert_unpadded, packed, padded, twins
@@ -213,6 +213,15 @@ def lora(**settings):
 def test_adapters(adapter, computed):
     inputs = padded(*(row.strip(".").ljust(len(row), ".") for row in SHARED))
     assert_unpadded(*twins(lambda model: peft.get_peft_model(model, copy.deepcopy(adapter))), inputs, computed)
+
+
+def test_trainable_tokens_in_a_table_that_is_too_large_to_copy(monkeypatch):
+    monkeypatch.setattr(synthetic, "_LARGE", 2**8)
+    monkeypatch.setattr(synthetic, "_MOST", 2**8)
+    adapter = lora(trainable_token_indices=[97, 98])
+    assert_unpadded(
+        *twins(lambda model: peft.get_peft_model(model, copy.deepcopy(adapter))), padded(*SHARED), SHARED_COMPUTED
+    )
 
 
 def test_a_model_whose_weights_are_offloaded():

@@ -59,6 +59,9 @@ class SyntheticModel:
         state[modules.CHILDREN] = {
             name: None if child is None else self._copy(child) for name, child in modules.children(module).items()
         }
+        if "trainable_tokens_delta" in state[modules.CHILDREN]:
+            # PEFT copies the whole table to put the trained rows in. One synthetic row is as good as another.
+            state[modules.CHILDREN]["trainable_tokens_delta"] = nn.ParameterDict()
         state.update({name: self._on_host(each) for name, each in state.items() if torch.is_tensor(each)})
         if modules.CHECKPOINT_FUNCTION in state:
             state[modules.CHECKPOINT_FUNCTION] = lambda function, *args, **kwargs: function(*args, **kwargs)
