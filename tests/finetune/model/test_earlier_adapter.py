@@ -5,6 +5,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
+from logitless.finetune.config import read_config
 from tests.finetune.after.commands import command, logits, refusal, trained
 from tests.finetune.tiny import curve, infill_rows, save_random_model, succeed, tiny_llama, write_rows
 
@@ -65,6 +66,13 @@ def test_a_moved_base_is_named_and_a_changed_one_refused(configure, tmp_path, to
     assert "has changed since" in refusal(capsys, "check", going_on(configure, earlier))
     succeed(going_on(configure, earlier, base="moved"), capsys)
     assert curve(tmp_path / "out", "eval_loss")[0] == pytest.approx(curve(earlier, "eval_loss")[-1], abs=1e-5)
+
+
+def test_the_templates_variables_come_with_the_adapter(configure, tmp_path, tokenizer):
+    (tmp_path / "first").mkdir()
+    earlier = first_run(tmp_path / "first", tokenizer, chat_template_kwargs={"mood": "glad"})
+    assert read_config(going_on(configure, earlier)).chat_template_kwargs == {"mood": "glad"}
+    assert read_config(going_on(configure, earlier, chat_template_kwargs={})).chat_template_kwargs == {}
 
 
 def test_a_run_does_not_resume_from_another_start(configure, earlier, tmp_path, capsys):

@@ -16,7 +16,7 @@ from logitless.finetune.config import read_config
 from logitless.finetune.data.samples import shared_length
 from logitless.finetune.errors import InputError
 from logitless.finetune.tasks.dpo_options import LOSSES, SMOOTHED
-from tests.finetune.after.commands import command, logits, random_adapter
+from tests.finetune.after.commands import command, logits, random_adapter, refusal
 from tests.finetune.chats import assistant, user
 from tests.finetune.tiny import (
     curve,
@@ -140,6 +140,22 @@ def test_a_resumed_run_scores_nothing_again(dpo, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("logitless.finetune.tasks.dpo.Reference.log_probs", None)
     assert "Resuming" in succeed(config, capsys, "--resume")
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_every_row_that_a_weighted_run_comes_to_has_been_scored(dpo, tmp_path, capsys, drop_last):
+    training = {"max_steps": 3, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    rows = [row | {"prompt": f"{n} {row['prompt']}"} for n in range(2) for row in PLAIN]
+    config = dpo(training | {"dataloader_drop_last": drop_last}, rows, data=[{"path": "pairs.jsonl", "weight": 0.3}])
+    succeed(config, capsys, "--set", "training.learning_rate=0")
+    assert curve(tmp_path / "out") == [LN2] * 3
+
+
+def test_what_the_model_rules_out_is_named_by_the_check(dpo, capsys):
+    assert "has no routers" in refusal(capsys, "check", dpo(dpo={"router_aux_loss_coef": 0.1}))
+    assert "ignores LoRA on the head" in refusal(
+        capsys, "check", dpo(patch=False, lora={"target_modules": ["lm_head"]})
+    )
 
 
 def test_qlora_in_bf16_keeps_its_adapter_in_fp32(dpo, tmp_path, capsys):

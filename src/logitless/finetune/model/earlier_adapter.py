@@ -30,14 +30,16 @@ def continued_adapter(values: dict[str, Any], file: Path) -> dict[str, Any]:
     base = values.get("base") or stored.get("base_model_name_or_path")
     if not base or (not values.get("base") and os.path.isabs(base) and not os.path.isdir(base)):
         raise InputError(f"{start} whose base, {brief(base)}, is not there. Name it as `base`.")
-    has_tokenizer = (folder / "tokenizer_config.json").is_file()
+    has_tokenizer, record = (folder / "tokenizer_config.json").is_file(), record_in(folder)
+    variables = record.get("settings", {}).get("chat_template_kwargs", {})
     return {
         "adapter": folder,
         "model": base,
         "lora": {},
         "tokenizer": values.get("tokenizer") or (str(folder) if has_tokenizer else None),
         "revision": values.get("revision") or (None if values.get("base") else stored.get("revision")),
-        "quantize": values.get("quantize", record_in(folder).get("quantize")),
+        "quantize": values.get("quantize", record.get("quantize")),
+        "chat_template_kwargs": values.get("chat_template_kwargs", {} if values.get("chat_template") else variables),
     }
 
 

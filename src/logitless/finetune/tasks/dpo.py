@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import load_file, save_file
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import DataLoader
@@ -34,8 +33,6 @@ from logitless.finetune.tasks.sft import Collator, sampler_for
 
 
 def build_trainer(config: Config, model: Any, tokenizer: Any, data: Data, args: Any) -> "DpoTrainer":
-    if not config.patch and any(isinstance(each, BaseTunerLayer) for each in model.get_output_embeddings().modules()):
-        raise InputError(f"{config.file}: with `patch: false` TRL's head runs, which ignores an adapter on the head.")
     add_options(args, config)
     if config.dpo.disable_dropout:
         disable_functional_dropout(model)
@@ -191,7 +188,8 @@ class Reference(TrainerCallback):
     def rows_trained(self) -> np.ndarray:
         """Mark the rows that the run will come to, as [rows]: a short run on much data need not wait for the rest."""
         trainer, args = self.trainer, self.trainer.args
-        if not trainer.config.has_random_order or args.ignore_data_skip or args.auto_find_batch_size:
+        is_shuffled = trainer.shuffler is not None and trainer.config.has_random_order
+        if not is_shuffled or args.ignore_data_skip or args.auto_find_batch_size:
             return np.ones(len(self.scores["train"]), bool)
         taken, (steps, in_an_epoch) = np.zeros(len(self.scores["train"]), bool), trainer.count_steps()
         in_a_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
