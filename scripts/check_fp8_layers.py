@@ -6,6 +6,7 @@ python scripts/check_fp8_layers.py training FILE   the held-out loss after 500 s
 """
 
 import argparse
+import functools
 import itertools
 import tempfile
 import warnings
@@ -25,6 +26,8 @@ from logitless.ops.head import routes
 LENGTH, ROWS = 256, 8
 LEARNING_RATES = {"full": 3e-4, "lora": 2e-3}
 PRECISIONS = "exact", "fp8-all"
+SIMULATED = {"exact-forward": (0, -1), "blocks": (32, 32)}
+"""Other ways, on the stock model: how many entries share a scale, forward and backward. 0 is bf16, and -1 a row."""
 
 
 def prepare(path: Path, layers: int | None, vocab: int | None) -> None:
@@ -53,6 +56,40 @@ def load(path: Path) -> tuple[Any, Tensor, Tensor]:
     return model.to(DEVICE).train(), trained, held_out
 
 
+def rounded(x: Tensor, block: int) -> Tensor:
+    blocks = x.bfloat16().float().unflatten(-1, (-1, block) if block > 0 else (1, -1))
+    scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448
+    return ((blocks / scales).to(torch.float8_e4m3fn).float() * scales).flatten(-2) if block else x
+
+
+class Simulated(torch.autograd.Function):
+    """A linear layer whose three matmuls have their operands rounded along the axis that is summed."""
+
+    @staticmethod
+    def forward(ctx: Any, blocks: tuple[int, int], weight: Tensor, x: Tensor) -> Tensor:
+        ctx.block = blocks[1]
+        ctx.save_for_backward(x, weight)
+        return rounded(x, blocks[0]).bfloat16() @ rounded(weight, blocks[0]).bfloat16().T
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        def matmul(left: Tensor, right: Tensor) -> Tensor:
+            return rounded(left, ctx.block).bfloat16() @ rounded(right, ctx.block).bfloat16().T
+
+        x, weight = ctx.saved_tensors
+        dweight = matmul(dy.flatten(0, -2).T, x.flatten(0, -2).T) if ctx.needs_input_grad[1] else None
+        return None, dweight, matmul(dy, weight.T)
+
+
+def patch(model: Any, precision: str) -> Any:
+    if precision not in SIMULATED:
+        return logitless.patch(model, precision=precision)
+    for name, module in model.named_modules():
+        if type(module) is torch.nn.Linear and ".layers." in name and "lora_" not in name:
+            module.forward = functools.partial(Simulated.apply, SIMULATED[precision], module.weight)
+    return logitless.patch(model, layers=False)
+
+
 def with_lora(model: Any, seed: int) -> Any:
     torch.manual_seed(seed)
     return peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
@@ -70,7 +107,7 @@ def require_precision(report: Any, precision: str) -> None:
 
 def train(model: Any, rows: Tensor, method: str, precision: str, seed: int, steps: int) -> None:
     """The seed orders the rows, of which none is seen twice, and starts the adapters."""
-    report = logitless.patch(model, precision=precision)
+    report = patch(model, precision)
     trained = [each for each in model.parameters() if each.requires_grad]
     optimiser = torch.optim.AdamW(trained, LEARNING_RATES[method], fused=True)
     schedule = transformers.get_cosine_schedule_with_warmup(optimiser, steps // 10, steps)
@@ -83,6 +120,9 @@ def train(model: Any, rows: Tensor, method: str, precision: str, seed: int, step
         optimiser.zero_grad()
     require_precision(report, precision)
     logitless.unpatch(model)
+    for module in model.modules() if precision in SIMULATED else ():
+        if isinstance(module, torch.nn.Linear):
+            vars(module).pop("forward", None)
 
 
 def print_training(path: Path, methods: list[str], precisions: list[str], seeds: list[int], steps: int) -> None:
@@ -92,7 +132,7 @@ def print_training(path: Path, methods: list[str], precisions: list[str], seeds:
         train(model, trained, method, precision, seed, steps)
         with torch.no_grad():
             loss = sum(loss_of(model.eval(), rows) * len(rows) for rows in held_out.split(32)) / len(held_out)
-        print(f"{method:5} {precision:8} seed {seed}: held-out loss {loss:.4f}", flush=True)
+        print(f"{method:5} {precision:13} seed {seed}: held-out loss {loss:.4f}", flush=True)
 
 
 def gradient(folder: str, method: str, rows: Tensor, precision: str | None, nf4: bool) -> tuple[float, Tensor]:
@@ -102,7 +142,7 @@ def gradient(folder: str, method: str, rows: Tensor, precision: str | None, nf4:
     options = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, **settings)} if nf4 else {}
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=DEVICE, **options).train()
     model = with_lora(model, 0) if method == "lora" else model
-    report = precision and logitless.patch(model, precision=precision)
+    report = precision and patch(model, precision)
     loss = loss_of(model, rows, autocast=precision is not None and method == "lora")
     loss.backward()
     if precision:
@@ -121,7 +161,8 @@ def print_errors(path: Path, methods: list[str], steps: int, rows: int) -> None:
         for method in methods:
             loss, want = gradient(folder, method, batch, None, False)
             print(f"{method:5} fp32: loss {loss:.4f}")
-            for nf4, precision in itertools.product((False, True)[: 1 + (method == "lora")], PRECISIONS):
+            cases = [(False, each) for each in (*PRECISIONS, *SIMULATED)]
+            for nf4, precision in cases + [(True, each) for each in PRECISIONS if method == "lora"]:
                 loss, got = gradient(folder, method, batch, precision, nf4)
                 name, error = f"{'NF4' if nf4 else 'bf16'}, {precision}", (got - want).norm() / want.norm()
                 print(f"{method:5} {name}: loss {loss:.4f}, gradient error {error:.3f}", flush=True)
@@ -140,7 +181,7 @@ def main() -> None:
         command.add_argument("--methods", nargs="+", choices=LEARNING_RATES, default=list(LEARNING_RATES))
         command.add_argument("--steps", type=int, default=steps)
     errors.add_argument("--rows", type=int, default=ROWS)
-    training.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
+    training.add_argument("--precisions", nargs="+", choices=(*PRECISIONS, *SIMULATED), default=PRECISIONS)
     training.add_argument("--seeds", nargs="+", type=int, default=range(3))
     options = vars(parser.parse_args())
     routes.FP8_LEAST, fp8.LEAST = (

@@ -6,7 +6,7 @@ import torch
 from logitless.hf.layers import fp8
 from logitless.ops.layers import fp8 as ops
 from tests.hf import tiny
-from tests.hf.models import batch, with_lora
+from tests.hf.models import with_lora
 from tests.ops.setups import DEVICE, HOPPER
 
 FP8_ERROR = 0.25
@@ -32,7 +32,8 @@ def matmuls(monkeypatch):
 
 
 def build(lora=False, **changes):
-    model = tiny.model("qwen2", num_hidden_layers=1, **changes).to(DEVICE, torch.bfloat16)
+    sizes = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    model = tiny.model("qwen2", **sizes | changes).to(DEVICE, torch.bfloat16)
     model.enable_input_require_grads()
     return with_lora(model) if lora else model
 
@@ -41,7 +42,7 @@ def step(model, inputs=None):
     """The loss and every gradient. PEFT's adapters are fp32, so they take autocast."""
     model.zero_grad()
     with torch.autocast(DEVICE.type, torch.bfloat16, enabled=hasattr(model, "peft_config")):
-        loss = model(**inputs or batch()).loss
+        loss = model(**inputs or tiny.batch(rows=1, length=9, device=DEVICE)).loss
     loss.backward()
     found = {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
     return found | {"loss": loss.detach()}

@@ -86,8 +86,8 @@ def dropout_tile(rank: int, backward: bool) -> ThinTile:
     return ThinTile(_power_of_two(rank), 32 if backward else 64, 64, 4, 4)
 
 
-FP8_CAST, FP8_TRANSPOSE, FOUR_BIT_TRANSPOSE = MatrixTile(8, 512, 4), MatrixTile(128, 64, 4), MatrixTile(64, 128, 4)
-FP8_LORA, FP8_LORA_BOTH = ThinTile(16, 64, 128, 4, 4), ThinTile(16, 256, 64, 8, 2)
+FP8_CAST, FP8_TRANSPOSE, FOUR_BIT_TRANSPOSE = MatrixTile(8, 512, 4), MatrixTile(64, 128, 4), MatrixTile(64, 64, 4)
+FP8_LORA, FP8_LORA_BOTH = ThinTile(16, 64, 128, 4, 2), ThinTile(16, 256, 128, 8, 1)
 WIDEST_FP8_GLU = 32768
 """A row is held whole."""
 
@@ -105,7 +105,8 @@ def fp8_glu_tile(width: int) -> RowTile:
 @functools.cache
 def fp8_lora_tile(rank: int, both: bool) -> ThinTile:
     """With `both` matmuls, each band of rows writes a part of the second, so the bands are tall."""
-    return (FP8_LORA_BOTH if both else FP8_LORA)._replace(ranks=max(_power_of_two(rank), 16))
+    tile = FP8_LORA_BOTH if both else FP8_LORA
+    return tile if rank <= 16 else tile._replace(ranks=_power_of_two(rank), columns=64)
 
 
 class NormTile(NamedTuple):

@@ -37,14 +37,12 @@ def test_the_norms_round_for_the_projections_unless_a_hook_could_edit_their_resu
     model, taken, take = build(), [], fp8._take_from_norm
     logitless.patch(model, precision="fp8-all")
     monkeypatch.setattr(fp8, "_take_from_norm", lambda *each: taken.append(take(*each)) or taken[-1])
-    first, second = step(model), step(model)
-    assert [each is not None for each in taken] == [False, False, False, True, False, True]
-    assert tiny.largest_error(second, first)[0] == 0
+    want = step(model)
     layer = model.model.layers[0]
     layer.input_layernorm.register_forward_hook(lambda *_: None)
     layer.mlp.register_forward_pre_hook(lambda *_: None)
-    step(model)
-    assert taken[6:] == [None] * 3
+    assert tiny.largest_error(step(model), want)[0] == 0
+    assert [each is not None for each in taken] == [True, False, True, False, False, False]
 
 
 def test_a_weight_that_is_changed_through_data_is_rounded_anew():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from logitless.kernels.layers.types import Dropout
 from logitless.ops.layers.dropout import dropout_grads, dropout_matmul
 from logitless.ops.layers.linear import linear
 from tests.ops import setups
@@ -32,6 +33,14 @@ def test_mlp(setup, ranks):
 def test_any_one_tensor_alone_can_be_trained(half, trained):
     ours, eager, tensors = mlp_case(half, (4, 4, 4), tokens=(2, 9), inner=20, p=0.5)
     check(half, ours, eager, *(each.requires_grad_(at == trained) for at, each in enumerate(tensors)))
+
+
+def test_lora_s_part_of_the_product_s_gradient_is_added_before_it_is_rounded(half, monkeypatch):
+    """With these masks, which a GPU draws, rounding that part by itself gave A's gradient 2.4 times eager's error."""
+    seeds = [1634321805, 1888317098, 914515801, 1695157948, -1031641930, 216909267, -11681793, 1295001479, -1806670170]
+    seeds = torch.tensor(seeds, dtype=torch.int32, device=setups.DEVICE)
+    monkeypatch.setattr(cases, "seeded_dropout", lambda p, at: Dropout(p, seeds[3 * at : 3 * at + 3].clone()))
+    test_any_one_tensor_alone_can_be_trained(half, 2)
 
 
 @pytest.mark.parametrize(("tokens", "inputs", "rank"), [(1, 7, 1), (900, 24, 16), (5, 3500, 64)])

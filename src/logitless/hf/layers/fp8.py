@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from logitless.compat.autograd import count_dispatch_modes, version
+from logitless.compat.autograd import version
 from logitless.compat.cuda import has_scaled_mm
 from logitless.hf import probing
 from logitless.hf.errors import Unsupported
@@ -51,12 +51,12 @@ class _Normed(NamedTuple):
 
 class _Local(threading.local):
     normed: _Normed | None = None
-    """The result of the thread's last norm."""
+    """The last result that a norm has rounded in this thread."""
 
 
 _local = _Local()
-_feeding: weakref.WeakSet[Swap] = weakref.WeakSet()
-"""The norms whose results have gone straight into joined projections."""
+DECODER_NORMS: weakref.WeakSet[Swap] = weakref.WeakSet()
+"""Those beside an attention module, whose results mostly go straight into projections."""
 
 
 def choose(swap: Swap, given: Tensor, x: Tensor, projections: list[Projection]) -> list[Projection]:
@@ -72,13 +72,12 @@ def choose(swap: Swap, given: Tensor, x: Tensor, projections: list[Projection]) 
 
 
 def normalise_for_fp8(swap: Swap, x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
-    """Have the norm's kernel also round its result, if that is likely to be used. Either way gives the same bits."""
+    """Have the norm's kernel also round its result, where that is likely to be used."""
     is_large = x.shape[-1] >= LEAST.width and x.numel() >= LEAST.tokens * x.shape[-1]
-    # Selective checkpointing, which is a dispatch mode, must see the same ops in both passes.
-    is_wanted = is_large and swap in _feeding and swap.module.training and not count_dispatch_modes()
-    rounded = list[Fp8Rows]()
-    y = normalise(x, weight, norm, rounded=rounded if is_wanted and _device_reason(x.device) is None else None)
-    _local.normed = _Normed(swap, weakref.ref(y), version(y), rounded)
+    if not (is_large and swap in DECODER_NORMS and swap.module.training) or _device_reason(x.device):
+        return normalise(x, weight, norm)
+    y = normalise(x, weight, norm, rounded=(rounded := list[Fp8Rows]()))
+    _local.normed = _Normed(swap, weakref.ref(y, lambda _: rounded.clear()), version(y), rounded)
     return y
 
 
@@ -86,7 +85,6 @@ def _take_from_norm(swap: Swap, x: Tensor) -> Fp8Rows | None:
     normed, _local.normed = _local.normed, None
     if normed is None or normed.y() is not x:
         return None
-    _feeding.add(normed.swap)
     is_fresh = normed.rounded and normed.version is not None and normed.version == version(x)
     return normed.rounded[0] if is_fresh and _is_unhooked(normed.swap) and _is_unhooked(swap) else None
 

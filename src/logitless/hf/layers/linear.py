@@ -26,6 +26,7 @@ def swap_linears(model: Any, report: Report) -> int:
     for name, module in model.get_decoder().named_modules():
         if module in skipped:
             continue
+        _note_norms(module)
         if hasattr(module, "base_layer") or (SWAP in vars(module) and vars(module)[SWAP].kind != "rope"):
             skipped.update(module.modules())
         elif isinstance(module, nn.Linear) and _may_gain(name, module) and _has_own_forward(module):
@@ -33,6 +34,12 @@ def swap_linears(model: Any, report: Report) -> int:
             binding.bind(module, forward)
             count += 1
     return count
+
+
+def _note_norms(layer: nn.Module) -> None:
+    swaps = [vars(each)[SWAP] for each in layer.children() if SWAP in vars(each)]
+    if any(each.kind == "rope" for each in swaps):
+        fp8.DECODER_NORMS.update(each for each in swaps if each.kind == "rms_norm")
 
 
 def _may_gain(name: str, module: nn.Linear) -> bool:

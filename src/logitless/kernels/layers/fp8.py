@@ -130,17 +130,23 @@ def _cast_and_multiply(
 
 
 def cast_and_multiply(
-    x: Tensor, out: Fp8Rows | None, factor: Tensor, by_rank: bool, other: Tensor | None, scale: float
+    x: Tensor,
+    out: Fp8Rows | None,
+    factor: Tensor,
+    by_rank: bool,
+    other: Tensor | None,
+    scale: float,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Round a contiguous matrix into any `out` by its scales, and return `scale` times `x @ factor` and `x.T @ other`.
 
-    `factor` is `[width, rank]`, or with `by_rank` its transpose, and the second result has that layout too.
+    `factor` is `[width, rank]`, or with `by_rank` its transpose. The second result has that layout, and any `dtype`.
     """
     (height, width), rank = x.shape, factor.shape[0 if by_rank else 1]
     *shape, warps, per_multiprocessor = tiles.fp8_lora_tile(rank, both=other is not None)
     down = -(-height // shape[1])
     count, steps = split(x, down, -(-width // shape[2]), per_multiprocessor)
-    product, dfactor = x.new_empty((height, rank)), None if other is None else x.new_empty(factor.shape)
+    product, dfactor = x.new_empty((height, rank)), None if other is None else x.new_empty(factor.shape, dtype=dtype)
     parts, dparts = room_for(count, product), None if dfactor is None else room_for(down, dfactor)
     rounded, stride = ((None, None), 0) if out is None else (out[::-1], out.values.stride(0))
     thin = factor.contiguous(), parts, None if other is None else other.contiguous(), dparts, float(scale)

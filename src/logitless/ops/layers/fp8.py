@@ -8,6 +8,7 @@ The library's FP8 matmul cannot add to its result. So projections that share an 
 of their gradients side by side.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,13 +19,15 @@ from logitless.compat.cuda import scaled_mm
 from logitless.kernels import tiles
 from logitless.kernels.layers.types import FP8, Fp8Rows
 from logitless.ops.backend import has_kernels
-from logitless.ops.layers.lora import scaled_matmul
-from logitless.ops.layers.projection import Lora, PerTensor, Projection, grad_a_together
+from logitless.ops.layers.lora import factor_gradient
+from logitless.ops.layers.parameters import tracked
+from logitless.ops.layers.projection import Lora, PerTensor, Projection, grad_a_together, grad_xa
 from logitless.ops.layers.weights import Weight
 
 MULTIPLE = 16
 """Of every size that the library's FP8 matmul sums over, and of its result's width."""
-FAST = {"forward": True, "input": True, "weight": False}
+LONGEST_FAST_SUM = 16384
+"""In tokens. Hopper's fast accumulator keeps 14 bits, and a longer sum of terms of one sign would lose too much."""
 
 
 class Fp8(NamedTuple):
@@ -52,9 +55,8 @@ class Fp8(NamedTuple):
         return Fp8(self.exact.with_tensor(tensor), self.scales)
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if not has_kernels(x):
-            return self.exact.forward(x, bias)
-        return multiply(rounded(x, self), Projection(self, bias), x)
+        projection = Projection(self, bias)
+        return multiply(rounded(x, self), projection, x) if applies(projection, x) else self.exact.forward(x, bias)
 
     def grad_input(self, dy: Tensor, add_to: Tensor | None = None) -> Tensor:
         return self.exact.grad_input(dy, add_to)
@@ -76,8 +78,8 @@ def in_fp8(projection: Projection, given: tuple[Tensor, Fp8Rows] | None = None) 
 
 
 def applies(projection: Projection, x: Tensor, *others: Tensor | None) -> bool:
-    """Tell whether the functions below can run on these activations."""
-    return type(projection.weight) is Fp8 and has_kernels(x, *others)
+    """Tell whether the functions below can run on these activations. cuBLAS has no such matmul for one token."""
+    return type(projection.weight) is Fp8 and x.numel() > x.shape[-1] and has_kernels(x, *others)
 
 
 def rounded(x: Tensor, weight: Any) -> Fp8Rows:
@@ -89,7 +91,7 @@ def multiply(x: Fp8Rows, projection: Projection, like: Tensor) -> Tensor:
     """Return `x @ weight.T + bias`, in the dtype of `like` and with its leading dimensions."""
     weight, bias, _ = projection
     matrix, out = weight.to_fp8(), like.new_empty((*like.shape[:-1], weight.outputs))
-    _matmul(x, matrix, out.view(-1, weight.outputs), FAST["forward"], None if bias is None else bias.to(out.dtype))
+    _matmul(x, matrix, out.view(-1, weight.outputs), None if bias is None else bias.to(out.dtype))
     return out
 
 
@@ -120,7 +122,7 @@ def backward(
 def room_for(dys: Sequence[Tensor], scales: Tensor) -> tuple[Fp8Rows, Sequence[Tensor]]:
     """Allocate a matrix for the gradients side by side, and return it and each one's columns."""
     widths = [each.shape[1] for each in dys]
-    values = dys[0].new_empty((len(scales), sum(widths)), dtype=FP8)
+    values = dys[0].new_empty((scales.shape[0], sum(widths)), dtype=FP8)
     return Fp8Rows(values, scales), _columns(values, widths)
 
 
@@ -130,10 +132,10 @@ def grad_input(dys: Fp8Rows, projections: Sequence[Projection], like: Tensor) ->
     inputs = weights[0].inputs
     scales = [each.scales[0] if each.scales else each.to_fp8().scales for each in weights]
     scale = (scales[0] if len(scales) == 1 else torch.cat(scales)).amax()
-    transposed, dx = dys.values.new_empty((inputs, dys.values.shape[1])), like.new_empty((len(like), inputs))
+    transposed, dx = dys.values.new_empty((inputs, dys.values.shape[1])), like.new_empty((like.shape[0], inputs))
     for weight, out in zip(weights, _columns(transposed, [each.outputs for each in weights]), strict=True):
         weight.transpose_to_fp8(scale, out)
-    _matmul(dys, Fp8Rows(transposed, scale.expand(inputs).contiguous()), dx, FAST["input"])
+    _matmul(dys, Fp8Rows(transposed, scale.expand(inputs).contiguous()), dx)
     return dx
 
 
@@ -165,15 +167,15 @@ def from_gradient(
     """Do all that reads a contiguous dy: round it into any `out`, and return dxa and the gradients but for A's."""
     kernel, lora, dweight, dxa, db = _kernel(), projection.lora, None, None, None
     if lora is not None and is_thin(lora):
-        target, out = None if out is None else Fp8Rows(out, scales), None
-        dxa, db = kernel.cast_and_multiply(dy, target, lora.b, False, xa if needs.b else None, lora.scale)
+        target, out, dtype = None if out is None else Fp8Rows(out, scales), None, tracked(lora.b).dtype
+        dxa, db = kernel.cast_and_multiply(dy, target, lora.b, False, xa if needs.b else None, lora.scale, dtype)
     elif lora is not None:
-        dxa, db = scaled_matmul(dy, lora.b, lora.scale), scaled_matmul(dy.T, xa, lora.scale) if needs.b else None
+        dxa, db = grad_xa(projection, dy), factor_gradient(lora.b, dy.T, xa, lora.scale) if needs.b else None
     if needs.weight:
         transposed, (x, scale, x_scales) = _room_to_transpose(dy), pairing
         kernel.cast_tiles(dy, scales, out, kernel.Transposed(transposed, scale, x_scales))
-        dweight = dy.new_empty((len(transposed), len(x)))
-        scaled_mm(transposed, x.T, scale, scale, out_dtype=dy.dtype, use_fast_accum=FAST["weight"], out=dweight)
+        dweight, is_short = dy.new_empty((dy.shape[1], x.shape[0])), dy.shape[0] <= LONGEST_FAST_SUM
+        scaled_mm(transposed, x.T, scale, scale, out_dtype=dy.dtype, use_fast_accum=is_short, out=dweight)
     elif out is not None:
         kernel.cast_tiles(dy, scales, out)
     return dxa, PerTensor(dweight, dy.sum(0) if needs.bias else None, None, db)
@@ -181,13 +183,13 @@ def from_gradient(
 
 def is_thin(lora: Lora) -> bool:
     """Tell whether the kernel that rounds can also multiply by a factor of this rank."""
-    return len(lora.a) <= tiles.HIGHEST_FP8_RANK
+    return lora.a.shape[0] <= tiles.HIGHEST_FP8_RANK
 
 
-def _matmul(left: Fp8Rows, right: Fp8Rows, out: Tensor, fast: bool, bias: Tensor | None = None) -> None:
+def _matmul(left: Fp8Rows, right: Fp8Rows, out: Tensor, bias: Tensor | None = None) -> None:
     """`out = left @ right.T + bias`."""
     scales = left.scales[:, None], right.scales[None]
-    scaled_mm(left.values, right.values.T, *scales, bias, out_dtype=out.dtype, use_fast_accum=fast, out=out)
+    scaled_mm(left.values, right.values.T, *scales, bias, out_dtype=out.dtype, use_fast_accum=True, out=out)
 
 
 def _columns(matrix: Tensor, widths: list[int]) -> Sequence[Tensor]:
@@ -195,9 +197,10 @@ def _columns(matrix: Tensor, widths: list[int]) -> Sequence[Tensor]:
 
 
 def _room_to_transpose(x: Tensor) -> Tensor:
-    return x.new_empty((x.shape[1], -(-len(x) // MULTIPLE) * MULTIPLE), dtype=FP8)
+    return x.new_empty((x.shape[1], -(-x.shape[0] // MULTIPLE) * MULTIPLE), dtype=FP8)
 
 
+@functools.cache
 def _kernel() -> Any:
     from logitless.kernels.layers import fp8  # It imports Triton.
 

@@ -10,7 +10,8 @@ from logitless.kernels import tiles
 from logitless.kernels.layers import fp8 as kernel
 from logitless.kernels.layers.types import LoraOutput
 from logitless.ops.layers import fp8, glu
-from logitless.ops.layers.lora import scaled_matmul
+from logitless.ops.layers.lora import factor_gradient
+from logitless.ops.layers.parameters import tracked
 from logitless.ops.layers.projection import (
     Lora,
     PerTensor,
@@ -64,10 +65,11 @@ def backward(
     if lora is None or not (needs.a or needs.b):
         return dgate_up, grads
     if _is_fused(lora):
-        xa, da = kernel.cast_and_multiply(rows(product), None, lora.a, True, dxa if needs.a else None, 1.0)
+        other, dtype = dxa if needs.a else None, tracked(lora.a).dtype
+        xa, da = kernel.cast_and_multiply(rows(product), None, lora.a, True, other, 1.0, dtype)
     else:
         xa, da = times_a(rows(product), lora), grad_a(lora, rows(product) if needs.a else None, dxa, False)[1]
-    return dgate_up, grads._replace(a=da, b=scaled_matmul(dy.T, xa, lora.scale) if needs.b else None)
+    return dgate_up, grads._replace(a=da, b=factor_gradient(lora.b, dy.T, xa, lora.scale) if needs.b else None)
 
 
 def _new_scales(like: Tensor) -> Tensor:

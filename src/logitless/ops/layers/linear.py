@@ -13,7 +13,7 @@ from torch import Tensor
 from logitless.compat.autograd import direct_apply
 from logitless.kernels.layers.types import LoraOutput
 from logitless.ops.layers import fp8
-from logitless.ops.layers.lora import scaled_matmul, total
+from logitless.ops.layers.lora import factor_gradient, total
 from logitless.ops.layers.parameters import save, saved
 from logitless.ops.layers.projection import (
     PerTensor,
@@ -79,7 +79,7 @@ def project_all_backward(
     dx, das = grad_a_together(projections, needs, x, list(map(grad_xa, projections, dys)), needs_dx)
     found = []
     for (weight, _, lora), need, xa, dy, da in zip(projections, needs, xas, dys, das, strict=True):
-        db = scaled_matmul(dy.T, xa, lora.scale) if need.b and lora else None
+        db = factor_gradient(lora.b, dy.T, xa, lora.scale) if need.b and lora else None
         found.append(
             PerTensor(weight.grad_weight(dy, x) if need.weight else None, dy.sum(0) if need.bias else None, da, db)
         )

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from logitless.kernels import hardware
 from logitless.kernels.layers.types import LoraOutput
 from logitless.ops.backend import has_kernels
+from logitless.ops.layers.parameters import tracked
 from logitless.ops.layers.saving import Compute, VersionGuard, deferred_output
 from logitless.ops.matmul import as_matrix
 
@@ -51,6 +53,15 @@ def output_grads(output: LoraOutput, needs: LoraOutput, dy: Tensor) -> tuple[Ten
 def scaled_matmul(left: Tensor, right: Tensor, scale: float) -> Tensor:
     """Scale before rounding, so that a small scale cannot come too late for fp16."""
     return torch.addmm(left.new_empty(()), left, right, beta=0, alpha=scale)
+
+
+def factor_gradient(factor: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:
+    """Multiply into the dtype of the parameter that `factor` stands in for, if that saves autograd a cast."""
+    is_cast = tracked(factor).dtype is torch.float32 is not factor.dtype
+    if not (is_cast and has_kernels(left, right) and hardware.has_fp32_output(left.device, left.dtype)):
+        return scaled_matmul(left, right, scale)
+    out = left.new_empty((left.shape[0], right.shape[1]), dtype=torch.float32)
+    return torch.addmm(out, left, right, out_dtype=torch.float32, beta=0, alpha=scale, out=out)
 
 
 class _Update(torch.autograd.Function):

@@ -14,7 +14,7 @@ from logitless.compat.autograd import direct_apply, retains_graph, saves_private
 from logitless.kernels.layers.types import LoraOutput
 from logitless.ops.layers import fp8, glu
 from logitless.ops.layers.linear import project_together
-from logitless.ops.layers.lora import scaled_matmul, total
+from logitless.ops.layers.lora import factor_gradient, total
 from logitless.ops.layers.parameters import save, saved
 from logitless.ops.layers.projection import (
     PerTensor,
@@ -79,7 +79,7 @@ def mlp_backward(
     product = rows(product)
     if lora is not None:
         da = grad_a(lora, product, dxa, needs_dx=False)[1] if needs.a else None
-        db = scaled_matmul(dy.T, times_a(product, lora), lora.scale) if needs.b else None
+        db = factor_gradient(lora.b, dy.T, times_a(product, lora), lora.scale) if needs.b else None
     dweight = weight.grad_weight(dy, product) if needs.weight else None
     return dgate_up, PerTensor(dweight, dy.sum(0) if needs.bias else None, da, db)
 

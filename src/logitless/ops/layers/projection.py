@@ -9,7 +9,7 @@ from torch import Tensor
 
 from logitless.kernels.layers.types import Dropout, LoraOutput
 from logitless.ops.layers.dropout import dropout_grads, dropout_matmul
-from logitless.ops.layers.lora import scaled_matmul
+from logitless.ops.layers.lora import factor_gradient, scaled_matmul
 from logitless.ops.layers.parameters import tracked
 from logitless.ops.layers.weights import Dense, Weight
 
@@ -97,7 +97,8 @@ def grad_a(lora: Lora, x: Any, dxa: Tensor, needs_dx: bool, dx: Any = None) -> t
     The activations have one row for each token, and `dx` may be overwritten.
     """
     if lora.dropout is None:
-        return Dense(lora.a).grad_input(dxa, dx) if needs_dx else dx, None if x is None else dxa.T @ x
+        da = None if x is None else factor_gradient(lora.a, dxa.T, x)
+        return Dense(lora.a).grad_input(dxa, dx) if needs_dx else dx, da
     return dropout_grads(dxa, lora.a, lora.dropout, x, needs_dx, dx) if needs_dx or x is not None else (dx, None)
 
 
@@ -110,7 +111,8 @@ def grad_a_together(
     if len(loras) > 1 and all([each.dropout is None and needs[at].a for at, each in loras.items()]):  # noqa: C419
         factors, dxa = [each.a for each in loras.values()], torch.cat([dxas[at] for at in loras], 1)
         dx = Dense(torch.cat(factors)).grad_input(dxa, dx) if needs_dx else dx
-        for at, da in zip(loras, (dxa.T @ x).split_with_sizes([each.shape[0] for each in factors]), strict=True):
+        stacked = factor_gradient(factors[0], dxa.T, x)
+        for at, da in zip(loras, stacked.split_with_sizes([each.shape[0] for each in factors]), strict=True):
             das[at] = da
         return dx, das
     for at, lora in loras.items():
