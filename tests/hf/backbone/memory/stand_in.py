@@ -14,7 +14,7 @@ K, A, R, O = Action  # noqa: E741
 class CpuCard(Card):
     """Its copies are as late as they may be: each happens only once it, or a later one, is waited for."""
 
-    limit, in_use = 2**40, 0
+    limit = 2**40
 
     def __init__(self, device):
         super().__init__(device)
@@ -25,7 +25,10 @@ class CpuCard(Card):
         pass
 
     def allocated(self):
-        return self.in_use
+        return 0, 0
+
+    def defragment(self):
+        return True
 
     def capacity(self):
         return self.limit

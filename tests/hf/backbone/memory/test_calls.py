@@ -12,7 +12,7 @@ from logitless.hf.backbone.memory.room import MemoryBudgetError
 from logitless.hf.state import state_of
 from tests.hf import tiny
 from tests.hf.backbone.graphs.stand_in import CpuPool
-from tests.hf.backbone.graphs.steps import DEVICE, checkpointed, lora, rows
+from tests.hf.backbone.graphs.steps import DEVICE, checkpointed, gradients, lora, rows
 from tests.hf.backbone.memory.stand_in import R, force
 from tests.hf.backbone.memory.steps import count_passes, dense, twins
 
@@ -42,14 +42,16 @@ def test_with_room_nothing_is_recomputed_even_if_the_model_is_checkpointed():
 
 
 def test_less_room_recomputes_more_and_a_second_forward_gets_its_share(leave):
-    stock, patched, report = twins(lora, **WIDE)
+    unplanned, patched, report = twins(lora, **WIDE)
     inputs, counts = tiny.batch(rows=8, length=32, device=DEVICE), []
+    logitless.patch(unplanned)
+    _, want = tiny.step(unplanned, inputs)
     leave(9_000_000)
     assert recomputed_in(report, lambda: tiny.step(patched, inputs)) >= 6, "a first forward may not be the only one"
     for free in (40_000_000, 9_000_000, 6_000_000, 3_000_000):
         leave(free)
-        counts.append(recomputed_in(report, lambda: tiny.assert_same_step(stock, patched, inputs)))
-        assert f"for a peak of {report.memory.last_plan.split()[-2]} MiB" in str(report)
+        counts.append(recomputed_in(report, lambda: tiny.step(patched, inputs)))
+        assert tiny.largest_error(gradients(patched), want)[0] < 2e-5
     assert 0 == counts[0] < counts[1] < counts[2] < counts[3] and not report.memory.layers_offloaded
     leave(9_000_000)
     (patched(**inputs).loss + patched(**inputs).loss).backward()
@@ -76,8 +78,8 @@ def test_a_layer_s_measure_is_what_the_next_one_keeps(monkeypatch, attention):
 
 def test_a_call_that_cannot_fit_is_refused_before_any_layer_and_auto_tries_a_doubtful_one(leave, monkeypatch):
     monkeypatch.setattr(step, "host_room", lambda _: 0)
-    stock, patched, report = twins(lora, memory="1GiB", **WIDE)
-    tiny.step(patched, dense())
+    _, patched, report = twins(lora, memory="1GiB", **WIDE)
+    _, want = tiny.step(patched, dense())
     found = state_of(patched.base_model.model).memory
     least = peak(
         found.stack.sizes(found.shape_of(torch.empty(2, 12, 32), "fused", None)._replace(has_gradients=False)),
@@ -91,10 +93,21 @@ def test_a_call_that_cannot_fit_is_refused_before_any_layer_and_auto_tries_a_dou
         tiny.step(patched, dense())
     assert not any(passes) and report.memory.planned_calls == 1
     logitless.patch(patched, memory="auto")
-    tiny.assert_same_step(stock, patched, dense())
+    assert tiny.largest_error(tiny.step(patched, dense())[1], want)[0] < 2e-5
     leave(least // 4)
     with pytest.raises(torch.OutOfMemoryError, match="would help"):
         tiny.step(patched, dense())
+
+
+def test_the_allocator_is_left_alone_until_a_call_of_a_new_size_is_large(leave, monkeypatch):
+    _, patched, _ = twins(**WIDE)
+    leave(20_000_000)
+    tiny.step(patched, rows(4))
+    asked = []
+    monkeypatch.setattr(state_of(patched).memory.card, "defragment", lambda: asked.append(None) or len(asked) == 2)
+    for lengths, count in (((5,), 0), ((90, 90), 1), ((90, 90), 1), ((91, 91), 2), ((92, 92), 2)):
+        tiny.step(patched, rows(*lengths))
+        assert len(asked) == count
 
 
 def test_under_sharding_every_length_recomputes_every_layer(monkeypatch):

@@ -54,7 +54,7 @@ def test_kept_attention_is_computed_once_and_is_gone_after_the_backward_pass(mon
     counts = []
     for action in (K, A, R):
         force(monkeypatch, action, action, action)
-        stock, patched, _ = twins()
+        stock, patched, _ = twins(num_key_value_heads=4)  # In fp32, a GPU has no fused kernel for grouped heads.
         tiny.assert_same_step(stock, patched, inputs())
         with AttentionCalls() as calls:
             loss = patched(**inputs()).loss

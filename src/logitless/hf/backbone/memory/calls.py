@@ -32,16 +32,19 @@ def within_budget(
     if torch.compiler.is_compiling():
         _count_compiled(state.key)
         return run(model, *args, **kwargs)
+    named = state.name_arguments(args)
     try:
         memory = _memory_of(model, state)
-        kwargs = _without_cache(model, memory, state.name_arguments(args), kwargs)
+        kwargs = _without_cache(memory, named, kwargs)
     except Unsupported as error:
         state.report.count(report.unplanned_calls, str(error))
         memory = None
     if memory is None:
         return run(model, *args, **kwargs)
     with memory.lock:
-        return _run_planned(memory, call, functools.partial(run, model, *args, **kwargs))
+        return _run_planned(
+            memory, call, _positions(call, named | kwargs), functools.partial(run, model, *args, **kwargs)
+        )
 
 
 @runs_while_tracing
@@ -71,7 +74,7 @@ def _is_checkpointed(stack: Examined) -> bool:
     return any(vars(each).get(SWITCH) for each in stack.layers)
 
 
-def _without_cache(model: Any, memory: Memory, named: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _without_cache(memory: Memory, named: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A recomputation would append to a cache again. So, as under checkpointing, the config's default makes none."""
     inputs = named | kwargs
     if inputs.get("use_cache") or any(inputs.get(name) is not None for name in _CACHES):
@@ -85,9 +88,18 @@ def _without_cache(model: Any, memory: Memory, named: dict[str, Any], kwargs: di
     return kwargs | {"use_cache": False}
 
 
-def _run_planned(memory: Memory, call: Call | None, forward: Callable[[], Any]) -> Any:
+def _positions(call: Call | None, inputs: dict[str, Any]) -> tuple[int, int] | None:
+    """Return how many positions the batch has as it was given, and its width."""
+    given = inputs.get("input_ids") if call is None else call.aligned
+    return (given.numel(), given.shape[-1]) if torch.is_tensor(given) and given.dim() else None
+
+
+def _run_planned(
+    memory: Memory, call: Call | None, positions: tuple[int, int] | None, forward: Callable[[], Any]
+) -> Any:
     head = "logits" if call is None or not call.modules else "fused" if call.report.precision == "exact" else "fp8"
-    step = Step(memory, head, None if call is None else (call.aligned.numel(), call.aligned.shape[-1]))
+    memory.prepare(head, positions)
+    step = Step(memory, head, positions)
     takeover = Takeover(memory.stack.layers, step.run_layer)
     outer, local.memory = local.memory, Running(step, takeover)
     try:

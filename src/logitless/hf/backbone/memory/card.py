@@ -10,6 +10,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from logitless.hf.backbone.memory.segments import make_expandable
 from logitless.hf.errors import Unsupported
 
 HOST_SHARE = 3 / 4
@@ -29,9 +30,17 @@ class Card:
         if device.type != "cuda":
             raise Unsupported("the model is not on a CUDA device")
 
-    def allocated(self) -> int:
+    def allocated(self) -> tuple[int, int]:
+        """Return the bytes in use, and those in gaps between them, which only smaller tensors can use."""
         # A tenth of the time of `memory_allocated`, which flattens and sorts all the statistics.
-        return torch.cuda.memory_stats_as_nested_dict(self.device)["allocated_bytes"]["all"]["current"]
+        found = torch.cuda.memory_stats_as_nested_dict(self.device)
+        return found["allocated_bytes"]["all"]["current"], found["inactive_split_bytes"]["all"]["current"]
+
+    def defragment(self) -> bool:
+        """Prepare the allocator for a call that fills the card. Tell whether that serves all later calls too."""
+        if not (is_for_good := make_expandable(self.device)):
+            torch.cuda.empty_cache()
+        return is_for_good
 
     def capacity(self) -> int:
         """Return what torch's allocator could reserve: the card less what others hold, and within any cap."""

@@ -28,7 +28,7 @@ class Examined(Stack):
         snapshot.field(first, "is_cuda")
         snapshot.field(first, "dtype")
         Card.require_device(first.device)
-        self.device = first.device
+        self.device, self.item = first.device, first.element_size()
         super().__init__(model)
         self.is_sharded = any(map(is_sharded, model.modules()))
         """Recomputing a layer may then gather its weights again, so all ranks must recompute the same layers."""

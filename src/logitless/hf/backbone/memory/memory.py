@@ -39,6 +39,8 @@ class Memory:
         self._waiting: weakref.WeakSet[Callable[..., None]] = weakref.WeakSet()
         """A hook in the graph of each forward that has not had its backward pass."""
         self._most_waiting = 0
+        self._last_call: CallShape | None = None
+        self._is_defragmented = False
         self._reaches_attention = False
         with contextlib.suppress(Unsupported):
             attention.install()
@@ -71,10 +73,24 @@ class Memory:
 
     def room(self, counted: int = 0) -> Room:
         """`counted` are allocated bytes that the plan will count itself."""
-        capacity = self.card.capacity()
-        held = self.card.allocated() - counted + self._whole_report.graph_bytes
-        held += _GATHERED_LAYERS * self.stack.gathered_bytes
-        return Room(capacity if isinstance(self.budget, str) else min(self.budget, capacity), held)
+        capacity, (allocated, gaps), graphs = (
+            self.card.capacity(),
+            self.card.allocated(),
+            self._whole_report.graph_bytes,
+        )
+        held = allocated - counted + graphs + _GATHERED_LAYERS * self.stack.gathered_bytes
+        return Room(capacity if isinstance(self.budget, str) else min(self.budget, capacity), held, gaps)
+
+    def prepare(self, head: str, positions: tuple[int, int] | None) -> None:
+        """Before a forward has allocated anything, see to it that a large one finds the free memory in one piece."""
+        if self._is_defragmented or positions is None:
+            return
+        item, device = self.stack.item, self.card.device
+        autocast = autocast_dtype(device)
+        call = CallShape(positions[0], *positions, item, autocast.itemsize if autocast else item, bool(autocast), head)
+        is_new, self._last_call = call != self._last_call, call
+        if is_new and not self.surely_fits(call, 2, self.room().plannable):
+            self._is_defragmented = self.card.defragment()
 
     def expected(self, call: CallShape) -> dict[LayerShape, Sample]:
         found = {kind: self._sample(kind, call) for kind in self.stack.kinds}

@@ -20,6 +20,8 @@ class Room(NamedTuple):
     limit: int
     held: int
     """Weights, optimizer state, gradients, graphs, earlier calls' activations and whatever else is on the card."""
+    gaps: int = 0
+    """Between those. A plan does not count on them, but a call is not refused for them."""
 
     @property
     def free(self) -> int:
@@ -28,7 +30,7 @@ class Room(NamedTuple):
     @property
     def plannable(self) -> int:
         """In steps, so that like calls find their plan cached."""
-        return int((self.free - SPARE_BYTES) * (1 - SPARE_SHARE)) // _STEP * _STEP
+        return int((self.free - self.gaps - SPARE_BYTES) * (1 - SPARE_SHARE)) // _STEP * _STEP
 
 
 def with_spare(planned: int) -> int:

@@ -27,7 +27,7 @@ SURELY_NEEDED = 1 / 2
 
 
 class Step:
-    """`head` is as in `CallShape`, and `positions` the shape of the batch as it was given, if that is known."""
+    """`head` is as in `CallShape`, and `positions` the size and the width of the batch as it was given."""
 
     def __init__(self, memory: Memory, head: str, positions: tuple[int, ...] | None) -> None:
         self.memory, self.stack, self._head, self._positions = memory, memory.stack, head, positions
