@@ -9,6 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 from logitless.finetune.checks.adapter import under_adapter
+from logitless.finetune.checks.dpo import check_dpo
 from logitless.finetune.checks.embeddings import EmbeddingCheck, check_positions
 from logitless.finetune.checks.experts import check_experts, check_recurrent_layers
 from logitless.finetune.checks.memory import check_memory
@@ -97,6 +98,7 @@ def check_config(
     new_rows = tables.run(read_rows or config.repair_tokens)
     if config.lora is not None and new_rows != NewRows():
         check_new_rows(config, empty_model(source), new_rows)
+    check_dpo(config, model, new_rows)
     if not will_train:
         rehearse(config, model, tokenizer, data, findings)
     memory, of_memory = (
