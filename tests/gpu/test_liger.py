@@ -73,6 +73,13 @@ def test_each_name_is_there_or_says_why_not(theirs):
     assert set(ours.__all__) <= vars(theirs).keys()
 
 
+def skip_if_liger_cannot(case):
+    if DEVICE == "cpu" and cases.CASES[case][0] in (cases.linear_jsd, cases.linear_kl):
+        pytest.skip("Liger's kernel does not run under the interpreter")
+    if DEVICE == "cuda" and case == "scaled_ce":
+        pytest.importorskip("cutlass")
+
+
 def errors(got, want):
     assert got.keys() == want.keys()
     return {name: cases.error(name, got[name], want[name]) for name in want}
@@ -80,8 +87,7 @@ def errors(got, want):
 
 @pytest.mark.parametrize("case", cases.CASES)
 def test_fp32(theirs, case):
-    if DEVICE == "cpu" and cases.CASES[case][0] in (cases.linear_jsd, cases.linear_kl):
-        pytest.skip("Liger's kernel does not run under the interpreter")
+    skip_if_liger_cannot(case)
     found = errors(*(cases.results(case, library, torch.float32, DEVICE) for library in (ours, theirs)))
     assert max(found.values()) < 1e-4, found
 
@@ -90,6 +96,7 @@ def test_fp32(theirs, case):
 @pytest.mark.parametrize("case", cases.CASES)
 def test_bf16(theirs, case):
     """Against Liger's fp32 result too, which shows whose rounding a difference is."""
+    skip_if_liger_cannot(case)
     exact = cases.results(case, theirs, torch.float32, DEVICE)
     got, want = (cases.results(case, library, torch.bfloat16, DEVICE) for library in (ours, theirs))
     own, apart, ligers = errors(got, exact), errors(got, want), errors(want, exact)

@@ -1,5 +1,8 @@
 """verl's own FSDP engine on one CPU rank, without Ray: a step from its logits, and from our scores."""
 
+from unittest import mock
+
+import accelerate
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,7 +19,7 @@ from logitless.hf.state import STATE
 from tests.hf import tiny
 from tests.trainers import runs
 
-STOCK_PREPARE, STOCK_SCORES = transformer_impl.apply_monkey_patch, torch_functional.FusedLinearForPPO.forward
+STOCK_BUILD, STOCK_SCORES = transformer_impl.FSDPEngine._build_module, torch_functional.FusedLinearForPPO.forward
 LINE = {"external_lib": "logitless.integrations.verl", "use_fused_kernels": True}
 PROMPT, ANSWERS = 24, (5, 9, 2, 7)
 
@@ -35,13 +38,22 @@ def one_cpu_rank(tmp_path_factory):
         dist.destroy_process_group()
 
 
-def engine_for(folder, **settings):
+def unbuilt(folder, **settings):
     config = HFModelConfig(
         path=str(folder), load_tokenizer=False, override_config={"attn_implementation": "sdpa"}, **settings
     )
     options = FSDPEngineConfig(strategy="fsdp2", use_torch_compile=False)
-    engine = transformer_impl.FSDPEngineWithLMHead(config, options, FSDPOptimizerConfig(), CheckpointConfig())
-    module = engine._build_module()
+    return transformer_impl.FSDPEngineWithLMHead(config, options, FSDPOptimizerConfig(), CheckpointConfig())
+
+
+def engine_for(folder, **settings):
+    engine = unbuilt(folder, **settings)
+    config, options, module = engine.model_config, engine.engine_config, engine._build_module()
+    if any(each.is_meta for each in module.parameters()):
+        buffers = dict(module.named_buffers())
+        module.to_empty(device="cpu")
+        for name, each in module.named_buffers():
+            each.copy_(buffers[name])
     module = tiny.fill(engine._build_lora_module(module) if config.lora_rank else module).train()
     mixed = torch.distributed.fsdp.MixedPrecisionPolicy(cast_forward_inputs=True)
     if "lm_head" not in config.target_modules:  # verl cannot shard an adapter on the head.
@@ -95,7 +107,7 @@ def report_of(model):
 def test_a_step_is_that_from_the_logits(tmp_path, monkeypatch, packed, family, changes, settings):
     tiny.model(family, **changes).save_pretrained(tmp_path)
     with monkeypatch.context() as stock:
-        stock.setattr(transformer_impl, "apply_monkey_patch", STOCK_PREPARE)
+        stock.setattr(transformer_impl.FSDPEngine, "_build_module", STOCK_BUILD)
         want, want_gradients = step(engine_for(tmp_path, use_remove_padding=packed, **settings))
     engine = engine_for(tmp_path, use_remove_padding=packed, **settings, **LINE)
     (got, gradients), report = step(engine), report_of(engine.module)
@@ -105,22 +117,27 @@ def test_a_step_is_that_from_the_logits(tmp_path, monkeypatch, packed, family, c
     assert (report.fused_calls, report.fallbacks, report.tokens_computed) == (1, {}, PROMPT + sum(ANSWERS))
 
 
-@pytest.fixture
-def prepare():
-    from logitless.integrations import verl
+def test_a_rank_that_builds_the_model_without_data(tmp_path, monkeypatch):
+    tiny.model().save_pretrained(tmp_path)
+    want = step(engine_for(tmp_path, **LINE))
+    monkeypatch.setattr(transformer_impl, "get_init_weight_context_manager", lambda **_: accelerate.init_empty_weights)
+    assert unbuilt(tmp_path, **LINE)._build_module().lm_head.weight.is_meta
+    engine = engine_for(tmp_path, **LINE)
+    torch.testing.assert_close(step(engine), want)
+    report = report_of(engine.module)
+    assert report.fused_calls == 1 and report.layer_calls.keys() == {"rms_norm", "rope", "swiglu"}
 
-    yield transformer_impl.apply_monkey_patch
-    verl.install()
 
-
-def test_a_vision_model_keeps_verls_forward_with_our_op(prepare, monkeypatch):
+def test_a_vision_model_keeps_verls_forward_with_our_op(tmp_path, monkeypatch):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.LlavaConfig(
         vision_config=transformers.CLIPVisionConfig(**sizes), text_config=tiny.config(), image_token_index=0
     )
-    model, ids = transformers.LlavaForConditionalGeneration(config), tiny.batch()["input_ids"]
-    monkeypatch.setattr(type(model), "forward", type(model).forward)
-    prepare(model=model, use_fused_kernels=True, fused_kernels_backend="triton")
+    cls = transformers.LlavaForConditionalGeneration
+    cls(config).save_pretrained(tmp_path)
+    monkeypatch.setattr(cls, "forward", cls.forward)
+    model = unbuilt(tmp_path, **LINE, fused_kernel_options={"impl_backend": "triton"})._build_module()
+    ids = tiny.batch()["input_ids"]
     got = model(input_ids=ids, temperature=0.7, return_dict=True)
     assert "FusedLinearForPPO" in report_of(model).head and "FusedHead" in got.entropy.grad_fn.name()
     monkeypatch.setattr(torch_functional.FusedLinearForPPO, "forward", STOCK_SCORES)
@@ -130,22 +147,30 @@ def test_a_vision_model_keeps_verls_forward_with_our_op(prepare, monkeypatch):
     torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, leaves)] for loss in losses), rtol=1e-4, atol=1e-4)
 
 
-def test_without_use_fused_kernels_there_is_a_warning(prepare):
+def test_without_use_fused_kernels_there_is_a_warning(tmp_path):
+    tiny.model().save_pretrained(tmp_path)
     with pytest.warns(FallbackWarning, match="use_fused_kernels=True"):
-        prepare(model=tiny.model())
+        unbuilt(tmp_path, **LINE | {"use_fused_kernels": False})._build_module()
 
 
-def test_a_critic_is_left_alone(prepare):
-    critic = transformers.AutoModelForTokenClassification.from_config(tiny.config())
-    prepare(model=critic, use_fused_kernels=False)
-    assert STATE not in vars(critic)
+def test_a_critic_is_left_alone(tmp_path):
+    tiny.model().save_pretrained(tmp_path)
+    engine = unbuilt(tmp_path, external_lib=LINE["external_lib"], model_type="value_model")
+    with mock.patch(
+        "verl.utils.model.load_valuehead_model", lambda **_: tiny.model()
+    ):  # It insists on flash attention.
+        assert STATE not in vars(engine._build_module())
 
 
-def test_sequence_parallelism_turns_unpadding_off(prepare):
+def test_sequence_parallelism_turns_unpadding_off(tmp_path, request):
     from logitless.integrations import verl
 
-    prepare(model=(model := tiny.model()), ulysses_sp_size=2, use_fused_kernels=True)
-    assert report_of(model).fused and not report_of(model).unpad
+    tiny.model().save_pretrained(tmp_path)
+    engine = unbuilt(tmp_path, **LINE)
+    engine.ulysses_sequence_parallel_size = 2
+    report = report_of(engine._build_module())
+    assert report.fused and not report.unpad
+    request.addfinalizer(verl.install)
     verl.install(graphs=True)
     with pytest.raises(ValueError, match="cannot be combined with verl's sequence parallelism"):
-        prepare(model=tiny.model(), ulysses_sp_size=2, use_fused_kernels=True)
+        engine._build_module()

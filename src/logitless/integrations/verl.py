@@ -4,20 +4,23 @@ verl imports that module in each worker, and importing it calls `install`.
 """
 
 import inspect
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from logitless.compat import wrapping
+from logitless.compat.verl import BUILD_MODULE
 from logitless.hf import FallbackWarning
 from logitless.hf.scores import Scoring
 from logitless.integrations.scoring import keep_own_attention, next_real_tokens
 from logitless.integrations.switches import check_options, switch_on
 from logitless.ops.head.log_probs import linear_log_probs
 
+_ENGINE, _PATCHES = "verl.workers.engine.fsdp.transformer_impl", "verl.models.transformers.monkey_patch"
+_STOCK_HEAD = {"fused_linear_cross_entropy": False}
 _options: dict[str, Any] = {}
 
 
@@ -28,9 +31,12 @@ def install(**options: Any) -> None:
     head = wrapping.require("verl.utils.experimental.torch_functional", "FusedLinearForPPO").FusedLinearForPPO
     wrapping.require_parameters("verl", head.forward, *inspect.signature(_linear_scores).parameters, exactly=True)
     head.forward = _linear_scores
-    engine = wrapping.require("verl.workers.engine.fsdp.transformer_impl", "apply_monkey_patch")
-    wrapping.require_parameters("verl", engine.apply_monkey_patch, "model", "ulysses_sp_size", "use_fused_kernels")
-    wrapping.wrap_once(engine, "apply_monkey_patch", _patching)
+    engine = wrapping.require(_ENGINE, "FSDPEngine", "apply_monkey_patch")
+    wrapping.require(_PATCHES, "patch_forward_with_backends")
+    wrapping.require_parameters("verl", engine.apply_monkey_patch, "use_fused_kernels")
+    if not hasattr(engine.FSDPEngine, BUILD_MODULE):
+        raise wrapping.moved("verl", f"FSDPEngine has no {BUILD_MODULE}")
+    wrapping.wrap_once(engine.FSDPEngine, BUILD_MODULE, _patching)
 
 
 def _linear_scores(
@@ -41,31 +47,39 @@ def _linear_scores(
     return scores.log_probs, scores.entropy
 
 
-def _patching(prepare: Callable[..., None]) -> Callable[..., None]:
-    def prepare_and_patch(*args: Any, **kwargs: Any) -> None:
-        given = inspect.signature(prepare).bind(*args, **kwargs).arguments
-        model = given["model"]
-        if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:  # A critic.
-            prepare(**given)
-        elif not given.get("use_fused_kernels"):
-            prepare(**given)
-            switch_on(model, {"fused_linear_cross_entropy": False}, why_no_head="use_fused_kernels is off")
-            warnings.warn("logitless: verl builds the logits without use_fused_kernels=True", FallbackWarning, 1)
-        elif hasattr(model.config, "vision_config"):
-            # verl's own forward for these also splits images over ranks.
-            prepare(**given | {"fused_kernels_backend": "torch"})
-            reason = "verl's own forward for a vision model calls FusedLinearForPPO, which is linear_log_probs"
-            switch_on(model, {"fused_linear_cross_entropy": False}, why_no_head=reason, options=_options)
-        else:
-            prepare(**given | {"use_fused_kernels": False})
-            if not switch_on(model, {}, options=_options).fused:
-                prepare(**given | {"fused_kernels_backend": "torch"})
-                return
-            if given.get("ulysses_sp_size", 1) > 1:
-                keep_own_attention(model, "verl's sequence parallelism")
-            model.forward = wrapping.wrapped_once(model.forward, _answering)
+def _patching(build: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Patch once the model is built. Until then verl silences warnings, and most ranks make tensors without data."""
 
-    return prepare_and_patch
+    def build_and_patch(self: Any) -> Any:
+        if self.model_config.model_type != "language_model":
+            return build(self)
+        engine = sys.modules[_ENGINE]
+        prepare = engine.apply_monkey_patch
+        # Its fused kernels replace the forward of the model's class.
+        with wrapping.rebound(
+            engine, "apply_monkey_patch", lambda **given: prepare(**given | {"use_fused_kernels": False})
+        ):
+            model = build(self)
+        if self.model_config.use_fused_kernels:
+            _fuse(model, self.ulysses_sequence_parallel_size)
+        else:
+            switch_on(model, _STOCK_HEAD, why_no_head="use_fused_kernels is off")
+            warnings.warn("logitless: verl builds the logits without use_fused_kernels=True", FallbackWarning, 1)
+        return model
+
+    return build_and_patch
+
+
+def _fuse(model: Any, sequence_parallel_size: int) -> None:
+    # verl's own forwards for vision models also split their inputs over ranks.
+    switches = _STOCK_HEAD if hasattr(model.config, "vision_config") else {}
+    reason = "verl's own forward for a vision model calls FusedLinearForPPO, which is linear_log_probs"
+    if not switch_on(model, switches, why_no_head=reason, options=_options).fused:
+        sys.modules[_PATCHES].patch_forward_with_backends(model, use_fused_kernels=True, fused_kernels_backend="torch")
+        return
+    if sequence_parallel_size > 1:
+        keep_own_attention(model, "verl's sequence parallelism")
+    model.forward = wrapping.wrapped_once(model.forward, _answering)
 
 
 def _answering(forward: Callable[..., Any]) -> Callable[..., Any]:
