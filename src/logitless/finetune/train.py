@@ -86,8 +86,8 @@ def wants_graphs(config: Config, args: Any) -> bool:
 
 def patched(model: Any, config: Config, args: Any) -> Any:
     """Patch `model` as the config asks, and return the report."""
-    options = {"unpad": None if config.unpad else False, "graphs": wants_graphs(config, args)}
-    return logitless.patch(model, precision=config.precision, memory=config.memory_budget, **options)
+    unpad, graphs = None if config.unpad else False, wants_graphs(config, args)
+    return logitless.patch(model, precision=config.precision, unpad=unpad, graphs=graphs, memory=config.memory_budget)
 
 
 def run(config: Config, checked: Checked, args: Any, output: Output, display: Display) -> RunTrainer:

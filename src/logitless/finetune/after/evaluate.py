@@ -142,7 +142,7 @@ def score(model: Any, groups: list[list[Sample]], pad_id: int) -> dict[Sample, t
         rows = [{"input_ids": sample.input_ids.tolist(), "labels": sample.labels.tolist()} for sample in group]
         batch = {name: tensor.to(model.device) for name, tensor in Collator(pad_id)(rows).items()}
         scores = logitless.token_scores(model, **batch, outputs=("is_top1",), use_cache=False)
-        assert scores.log_probs is not None and scores.is_top1 is not None
+        assert scores.log_probs is not None and scores.is_top1 is not None and scores.mask is not None
         losses = -scores.log_probs.where(scores.mask, 0.0).cpu().double().sum(1)
         correct = scores.is_top1.logical_and(scores.mask).sum(1)
         results.update(zip(group, zip(losses.tolist(), correct.tolist(), strict=True), strict=True))

@@ -38,7 +38,7 @@ def copy_other_files(source: Pretrained, folder: Path) -> list[str]:
     patterns = [*OTHER_FILES, *(["*.py"] if source.trust_remote_code else [])]
     try:
         # With the config, which is there already, the client does not warn that nothing matched.
-        wanted = {"allow_patterns": ["config.json", *patterns], "revision": source.revision}
+        wanted: dict[str, Any] = {"allow_patterns": ["config.json", *patterns], "revision": source.revision}
         origin = Path(source.location if source.is_local else snapshot_download(source.location, **wanted))
     except Exception as error:  # The hub's client has many kinds, and none is worth a trained model.
         return [f"Warning: the licence and the processor of {source.location} could not be fetched: {error}"]
