@@ -95,6 +95,20 @@ def test_a_step_between_a_forward_and_its_backward_leaves_the_gradients_of_that_
 
 
 @CHECKPOINTING
+def test_a_teacher_s_factors_may_be_swapped_in_between_a_forward_and_its_backward(checkpointing):
+    plain, model = twins(checkpointing)
+    want, loss = gradients(plain, one_by_one=True), forward(model)
+    for each in trained(model):
+        each.data.mul_(2)
+    teachers = [forward(model), forward(model)]
+    for each in trained(model):
+        each.data.div_(2)
+    loss.backward()
+    assert_equal([each.grad for each in trained(model)], want)
+    assert all(each != loss for each in teachers)
+
+
+@CHECKPOINTING
 def test_a_loss_that_is_kept_keeps_no_cast(checkpointing):
     _, model = twins(checkpointing)
     losses = [forward(model), forward(model)]
@@ -102,7 +116,7 @@ def test_a_loss_that_is_kept_keeps_no_cast(checkpointing):
     for loss in losses:
         loss.backward()
     gc.collect()
-    assert not any(key[0] in set(map(id, trained(model))) for key in casts._latest)
+    assert not any(key[0] in set(map(id, trained(model))) for key in casts._pending)
 
 
 def test_a_second_derivative_reaches_the_factors():

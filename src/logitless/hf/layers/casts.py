@@ -6,6 +6,7 @@ No cast outlives its call's graph, since an optimizer may change a parameter wit
 import contextlib
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,8 +24,16 @@ from logitless.ops.layers.parameters import stand_in
 
 Factors = dict[nn.Module, None]
 """The modules of A and B, as an ordered set."""
-_latest: weakref.WeakValueDictionary[tuple[Any, ...], Tensor] = weakref.WeakValueDictionary()
-"""The casts of the last checkpointed forward, for its recomputation."""
+
+
+class _Pending:
+    """The checkpointed forwards that have cast one factor. It lives as long as any of their casts."""
+
+    only: Callable[[], Tensor | None]
+    """The cast, if there was one such forward. Between two, the factor may have been swapped through `.data`."""
+
+
+_pending: weakref.WeakValueDictionary[tuple[Any, ...], _Pending] = weakref.WeakValueDictionary()
 
 
 class JointCast:
@@ -52,17 +61,22 @@ class JointCast:
 
 def cast_factor(factor: nn.Module, parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:
     """Return a stand-in in `dtype` for the factor's weight. See `ops/layers/parameters.py`."""
-    key, cast = _key(parameter, dtype), None
+    key, cast, is_recomputed = _key(parameter, dtype), None, is_in_backward()
     if not count_dispatch_modes():  # Selective checkpointing must see the same ops in both passes.
-        if is_in_backward():
-            cast = _latest.get(key) if is_checkpointed() else None
+        if is_recomputed:
+            cast = pending.only() if is_checkpointed() and (pending := _pending.get(key)) else None
         elif local.call is not None and local.call.casts is not None:
             cast = local.call.casts.take(factor, key, dtype)
     if cast is None:
         cast = stand_in(parameter.detach().to(dtype), parameter)
-    if is_checkpointed():
-        _latest[key] = cast
+    if not is_recomputed and is_checkpointed():
+        _keep_for_recomputation(key, cast)
     return cast
+
+
+def _keep_for_recomputation(key: tuple[Any, ...], cast: Tensor) -> None:
+    pending = cast.__dict__["pending"] = _pending.setdefault(key, first := _Pending())
+    pending.only = weakref.ref(cast) if pending is first else lambda: None
 
 
 def _key(parameter: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
