@@ -85,7 +85,7 @@ def error(name, got, want):
 
 
 def linear_ce(library, x, weighted=False, biased=True, **options):
-    loss = library.LigerFusedLinearCrossEntropyLoss(x.class_weight if weighted else None, **options)
+    loss = library.LigerFusedLinearCrossEntropyLoss(weighted * x.class_weight if weighted else None, **options)
     return loss(x.weight, x.hidden.flatten(0, 1), x.target.flatten(), x.bias if biased else None)
 
 
@@ -247,6 +247,7 @@ CASES = {
     "linear_ce": (linear_ce, {}),
     "linear_ce_without_bias": (linear_ce, {"biased": False}),
     "linear_ce_weighted": (linear_ce, {**EXTRAS, "weighted": True, "label_smoothing": 0.1}),
+    "linear_ce_negative_weights": (linear_ce, {**EXTRAS, "weighted": -1, "label_smoothing": 0.1}),
     "linear_ce_each": (linear_ce, {**EXTRAS, "reduction": "none"}),
     "linear_ce_capped": (linear_ce, {"softcap": 5.0, "accum_dtype": torch.float32}),
     "linear_ce_scaled": (linear_ce, {**EXTRAS, "use_token_scaling": True, "label_smoothing": 0.1}),

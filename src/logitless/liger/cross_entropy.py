@@ -127,7 +127,9 @@ def _z_loss_by_count(options: LossOptions, head: Head, targets: Targets) -> Loss
     checks.check_options(head, options, (), None)
     weights = options.class_weight[targets.valid_tokens(head.vocab, options.class_weight.device).labels]
     mean = weights.to(hardware.widest_float(weights.device)).sum().item() / max(len(weights), 1)
-    return dataclasses.replace(options, z_loss=options.z_loss * mean)
+    # A weighted mean is the same with every weight negated, and so the z-loss need not be.
+    class_weight = options.class_weight if mean >= 0 else -options.class_weight
+    return dataclasses.replace(options, class_weight=class_weight, z_loss=options.z_loss * abs(mean))
 
 
 def _add_statistics(
