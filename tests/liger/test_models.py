@@ -228,3 +228,14 @@ def test_a_strict_patch_stays_strict():
     liger._apply_liger_kernel_to_instance(model, fused_linear_cross_entropy=False)
     with pytest.raises(UnsupportedModelError, match="bypassed"):
         model(tiny.batch()["input_ids"]).logits.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("switches", "fused"), [({}, True), ({"swiglu": False}, False), ({"swiglu": False, "experts": True}, True)]
+)
+def test_the_experts_follow_the_switch_for_mlps(switches, fused):
+    model = tiny.model("mixtral", num_local_experts=4, num_experts_per_tok=2)
+    if not hasattr(model.model.layers[0], "mlp"):
+        pytest.skip("this transformers does not stack experts")
+    report = liger.apply_liger_kernel_to_mixtral(model=model, **switches)
+    assert ("experts" in report.fused_layers) == fused
