@@ -21,6 +21,7 @@ from logitless.compat.autograd import (
     may_hook_saving,
 )
 from logitless.compat.graphs import is_sharded
+from logitless.compat.subclasses import WithoutStorage
 from logitless.hf import binding
 from logitless.hf.errors import Unsupported
 from logitless.hf.hooks import Trust, require_unhooked
@@ -83,7 +84,7 @@ class Weights:
             snapshot.size(state := vars(module))
             for name in [name for name in state if _may_be_read(name)]:
                 _note(snapshot.item(state, name), snapshot, found, _DEPTH)
-        self.tensors = [each for each in found.values() if isinstance(each, Tensor)]
+        self.tensors = [t for t in found.values() if isinstance(t, Tensor) and not isinstance(t, WithoutStorage)]
         if not all(has_storage(each) and not hasattr(each, "__tensor_flatten__") for each in self.tensors):
             raise Unsupported("a weight is sharded, or is a tensor subclass that wraps others")
         self._places = self._locate()
