@@ -81,6 +81,14 @@ def test_a_changed_model_is_recorded_again(change):
     assert twins.report.recorded_sizes == [16]
 
 
+def test_the_second_call_is_replayed_though_the_first_had_nothing_to_unpad():
+    model = tiny.model("llama", num_hidden_layers=1).to(DEVICE).train()
+    report = logitless.patch(model, graphs=True)
+    for _ in range(3):
+        tiny.step(model, rows(5, 5))
+    assert report.replayed_calls == 2 and list(report.eager_calls) == ["it is the first call of its kind"]
+
+
 def test_replaced_code_is_recorded_again(monkeypatch):
     twins = Twins()
     twins.assert_replays()

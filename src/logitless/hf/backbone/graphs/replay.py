@@ -1,5 +1,6 @@
 """Deciding for each fused call whether its decoder is replayed, recorded first, or run eagerly, and reporting why."""
 
+import contextlib
 import functools
 import threading
 import time
@@ -90,10 +91,13 @@ class _Mode:
 
     def _examine(self, model: Any, form: Form, memo: Memo, device: torch.device, snapshot: Snapshot) -> Recipe:
         if self.weights is None:
+            # The probe finds the backbone, and binding that would at once outdate a snapshot taken before.
+            with contextlib.suppress(Unsupported):
+                frozen.require_replayable(model, Snapshot())
+                binding.bind(find_recipe(model, form, memo).backbone, flat.forward)
             self._or_refuse(frozen.require_replayable, model, snapshot)
         recipe = find_recipe(model, form, memo, snapshot)
         if self.weights is None:
-            binding.bind(recipe.backbone, flat.forward)
             self.weights = self._or_refuse(frozen.Weights, model, recipe.backbone, device, snapshot)
         return recipe
 
