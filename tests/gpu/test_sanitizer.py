@@ -45,7 +45,8 @@ def fp8(setup, *shape):
 
 
 def fp8_layers(setup):
-    test_fp8.test_mlp(setup, (0, 0, 0), {})
+    for bias in (True, False):
+        test_fp8.test_mlp(setup, (0, 0, 0), {"bias": bias})
     test_fp8.test_mlp(setup, (3, 16, 40), {"tokens": (2, 131), "inner": 80})
     test_fp8.test_four_bit(setup, "nf4", True, 64)
     test_fp8.test_the_norm_rounds_to_the_bits_of_a_pass_of_its_own(setup, torch.bfloat16)

@@ -88,6 +88,7 @@ def dropout_tile(rank: int, backward: bool) -> ThinTile:
 
 FP8_CAST, FP8_TRANSPOSE, FOUR_BIT_TRANSPOSE = MatrixTile(8, 512, 4), MatrixTile(64, 128, 4), MatrixTile(64, 64, 4)
 FP8_LORA, FP8_LORA_BOTH = ThinTile(16, 64, 128, 4, 2), ThinTile(16, 256, 128, 8, 1)
+FP8_GLU_BACKWARD = MatrixTile(64, 64, 4)
 WIDEST_FP8_GLU = 32768
 """A row is held whole."""
 

@@ -8,8 +8,6 @@ Every kernel reads its input from memory once, and writes one byte an entry for 
 scales itself. The others are given them, and `_cast_and_multiply` does LoRA's two thin matmuls on the unrounded tile.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -18,8 +16,8 @@ from torch import Tensor
 from logitless.kernels import tiles
 from logitless.kernels.launch import launch
 from logitless.kernels.layers.partial_sums import finish, room_for, split
-from logitless.kernels.layers.rounding import fp8_scale, to_fp8
-from logitless.kernels.layers.types import Fp8Rows, new_fp8_rows
+from logitless.kernels.layers.rounding import fp8_scale, paired_gain, to_fp8
+from logitless.kernels.layers.types import Fp8Rows, Transposed, new_fp8_rows
 
 
 @triton.jit
@@ -57,17 +55,6 @@ def row_scales(*matrices: Tensor) -> Tensor:
     return scales
 
 
-class Transposed(NamedTuple):
-    """Where a transposed copy goes, and how it is scaled."""
-
-    out: Tensor
-    """`[width, height]`, with contiguous rows. If it is wider, the rest is filled with zeros."""
-    scale: Tensor
-    """The one scale."""
-    partner: Tensor | None = None
-    """The other operand's row scales. Row t is also multiplied by sqrt(partner[t] / scales[t]), which that undoes."""
-
-
 @triton.jit(do_not_specialize=["height"])
 def _cast_tiles(
     x_ptr, scales_ptr, out_ptr, transposed_ptr, scale_ptr, partner_ptr, out_stride, transposed_stride, padded,
@@ -83,9 +70,10 @@ def _cast_tiles(
     if out_ptr is not None:
         tl.store(out_ptr + rows[:, None] * out_stride + columns[None, :], to_fp8(x, 1.0 / scales), inside)
     if transposed_ptr is not None:
-        gain = 1.0 / tl.load(scale_ptr)
-        if partner_ptr is not None:
-            gain = gain * tl.sqrt(tl.load(partner_ptr + rows, rows < height, 0.0)[:, None]) * tl.rsqrt(scales)
+        if partner_ptr is None:
+            gain = 1.0 / tl.load(scale_ptr)
+        else:
+            gain = paired_gain(scale_ptr, partner_ptr, scales, rows[:, None], height)
         at = columns[:, None] * transposed_stride + rows[None, :]
         tl.store(transposed_ptr + at, tl.trans(to_fp8(x, gain)), (columns < width)[:, None] & (rows < padded)[None, :])
 

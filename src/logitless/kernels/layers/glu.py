@@ -4,8 +4,8 @@ The forward reads gate and up and writes the output. The backward reads those tw
 writes two gradients and, if asked, the output again. Each input can come with a LoRA update, which is added as it
 is read. A tensor is contiguous, or a matrix whose rows are, so the halves of a packed one need no copy.
 
-For FP8 matmuls, a forward without LoRA writes the FP8 operand alone. LoRA's updates need tiles of many rows, which
-never see a whole row, and the backward's results are read unrounded too. So those kernels leave the rows' scales.
+LoRA's thin matmuls read the results unrounded. So for FP8 matmuls these kernels leave the rows' scales, and the one
+that does those thin matmuls rounds.
 """
 
 from typing import Any
@@ -17,8 +17,8 @@ from torch import Tensor
 from logitless.kernels import tiles
 from logitless.kernels.launch import launch
 from logitless.kernels.layers.lora import lora_matmul, prefetch, tile_indices, with_lora
-from logitless.kernels.layers.rounding import fp8_scale, raise_scales, to_fp8
-from logitless.kernels.layers.types import Fp8Rows, LoraOutput, new_fp8_rows
+from logitless.kernels.layers.rounding import raise_scales
+from logitless.kernels.layers.types import LoraOutput
 from logitless.kernels.math import exp
 
 
@@ -50,13 +50,6 @@ def _share_and_slope(gate, ACTIVATION: tl.constexpr, STORED: tl.constexpr):
 
 
 @triton.jit
-def _product(gate, up, ACTIVATION: tl.constexpr):
-    wide = gate.to(tl.float32)
-    share, _ = _share_and_slope(wide, ACTIVATION, gate.dtype)
-    return (wide * share).to(gate.dtype).to(tl.float32) * up.to(tl.float32)
-
-
-@triton.jit
 def _with_lora_fp32(base, prefetched, xa_ptr, b_ptr, scale, where, RANK: tl.constexpr, BY_RANK: tl.constexpr):
     """Add the update in fp32: the backward has no bits of eager torch's to match."""
     total = base.to(tl.float32)
@@ -80,30 +73,12 @@ def _glu(
     up_pre = prefetch(up_xa_ptr, up_b_ptr, where, UP_RANK, False)
     gate = with_lora(gate, gate_pre, gate_xa_ptr, gate_b_ptr, gate_scale, where, GATE_RANK, False)
     up = with_lora(up, up_pre, up_xa_ptr, up_b_ptr, up_scale, where, UP_RANK, False)
-    out = _product(gate, up, ACTIVATION)
+    gate, up = gate.to(tl.float32), up.to(tl.float32)
+    share, _ = _share_and_slope(gate, ACTIVATION, gate_ptr.dtype.element_ty)
+    out = (gate * share).to(out_ptr.dtype.element_ty).to(tl.float32) * up
     tl.store(out_ptr + rows * width + columns, out, inside)
     if scales_ptr is not None:
         raise_scales(scales_ptr, tl.abs(out), rows, inside, height)
-
-
-@triton.jit
-def _glu_to_fp8(
-    gate_ptr, up_ptr, out_ptr, scales_ptr, gate_stride, up_stride,
-    ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """A program keeps one row's product in registers until it has the scale."""
-    row, steps = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    largest, parts = tl.zeros((BLOCK,), tl.float32), ()
-    for start in tl.static_range(0, WIDTH, BLOCK):
-        gate = tl.load(gate_ptr + row * gate_stride + start + steps, start + steps < WIDTH, 0.0)
-        up = tl.load(up_ptr + row * up_stride + start + steps, start + steps < WIDTH, 0.0)
-        part = _product(gate, up, ACTIVATION)
-        largest, parts = tl.maximum(largest, tl.abs(part)), parts + (part,)  # noqa: RUF005
-    scale = fp8_scale(tl.max(largest))
-    tl.store(scales_ptr + row, scale)
-    for at in tl.static_range((WIDTH + BLOCK - 1) // BLOCK):
-        columns = at * BLOCK + steps
-        tl.store(out_ptr + row * WIDTH + columns, to_fp8(parts[at], 1.0 / scale), columns < WIDTH)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -163,15 +138,6 @@ def forward(gate: LoraOutput, up: LoraOutput, out: Tensor, activation: str, scal
     (programs, extent), strides = _extent(out, activation, tile), (_row_stride(gate.base), _row_stride(up.base))
     inputs = *_arguments(gate), *_arguments(up)
     launch(_glu, programs, *inputs, out, scales, *strides, *extent, warps=tile.warps, fuse=is_plain)
-
-
-def forward_to_fp8(gate: Tensor, up: Tensor, activation: str) -> Fp8Rows:
-    """For rows no wider than `tiles.WIDEST_FP8_GLU`."""
-    out, width = new_fp8_rows(gate), gate.shape[-1]
-    height, tile = gate.numel() // width, tiles.fp8_glu_tile(width)
-    numbers = _row_stride(gate), _row_stride(up), activation, width, tile.columns
-    launch(_glu_to_fp8, height, gate, up, *out, *numbers, warps=tile.warps)
-    return out
 
 
 def backward(

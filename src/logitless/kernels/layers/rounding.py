@@ -20,6 +20,12 @@ def to_fp8(x, gain):
 
 
 @triton.jit
+def paired_gain(scale_ptr, partner_ptr, scales, rows, height):
+    """Return what rows with these scales are multiplied by for a `Transposed` copy that has a partner."""
+    return tl.sqrt(tl.load(partner_ptr + rows, rows < height, 0.0)) * tl.rsqrt(scales) * (1.0 / tl.load(scale_ptr))
+
+
+@triton.jit
 def raise_scales(scales_ptr, magnitudes, rows, inside, height):
     """Make the rows' scales cover this tile. Positive floats are ordered as their bits are."""
     scales = fp8_scale(tl.max(tl.where(inside, magnitudes, 0.0), 1, keep_dims=True)).to(tl.int32, bitcast=True)

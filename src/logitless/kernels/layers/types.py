@@ -33,6 +33,17 @@ class Fp8Rows(NamedTuple):
     scales: Tensor
 
 
+class Transposed(NamedTuple):
+    """Where a transposed copy goes, and how it is scaled."""
+
+    out: Tensor
+    """`[width, height]`, with contiguous rows. If it is wider, the rest is filled with zeros."""
+    scale: Tensor
+    """The one scale."""
+    partner: Tensor | None = None
+    """The other operand's row scales. Row t is also multiplied by sqrt(partner[t] / scales[t]), which that undoes."""
+
+
 def new_fp8_rows(like: Tensor) -> Fp8Rows:
     """Allocate a row for each token of `like` `[..., width]`."""
     height = like.numel() // like.shape[-1]

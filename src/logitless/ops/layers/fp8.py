@@ -17,7 +17,7 @@ from torch import Tensor
 
 from logitless.compat.cuda import scaled_mm
 from logitless.kernels import tiles
-from logitless.kernels.layers.types import FP8, Fp8Rows
+from logitless.kernels.layers.types import FP8, Fp8Rows, Transposed
 from logitless.ops.backend import has_kernels
 from logitless.ops.layers.lora import factor_gradient
 from logitless.ops.layers.parameters import tracked
@@ -35,7 +35,7 @@ class Fp8(NamedTuple):
 
     exact: Weight
     scales: list[Tensor]
-    """The forward pass leaves the weight's row scales here, which saves the backward pass one read of it."""
+    """The last matmul's row scales, the weight's and then the input's. The backward pass need not find them again."""
     given: tuple[Tensor, Fp8Rows] | None = None
     """An input, and its rounded copy from the kernel that wrote it."""
 
@@ -65,9 +65,7 @@ class Fp8(NamedTuple):
         return self.exact.grad_weight(dy, x)
 
     def to_fp8(self) -> Fp8Rows:
-        matrix = self.exact.to_fp8()
-        self.scales[:] = [matrix.scales]
-        return matrix
+        return self.exact.to_fp8()
 
     def transpose_to_fp8(self, scale: Tensor, out: Tensor) -> None:
         self.exact.transpose_to_fp8(scale, out)
@@ -89,8 +87,10 @@ def rounded(x: Tensor, weight: Any) -> Fp8Rows:
 
 def multiply(x: Fp8Rows, projection: Projection, like: Tensor) -> Tensor:
     """Return `x @ weight.T + bias`, in the dtype of `like` and with its leading dimensions."""
-    weight, bias, _ = projection
+    weight: Any = projection.weight
+    bias = projection.bias
     matrix, out = weight.to_fp8(), like.new_empty((*like.shape[:-1], weight.outputs))
+    weight.scales[:] = matrix.scales, x.scales
     _matmul(x, matrix, out.view(-1, weight.outputs), None if bias is None else bias.to(out.dtype))
     return out
 
@@ -117,6 +117,28 @@ def backward(
     dx = None if side_by_side is None else grad_input(side_by_side, projections, dys[0])
     dx, das = grad_a_together(projections, needs, x, [dxa for dxa, _ in found], needs_dx, dx)
     return dx, [grads._replace(a=da) for (_, grads), da in zip(found, das, strict=True)]
+
+
+class Rounded(NamedTuple):
+    """The gradients of projections without LoRA or bias, side by side, from a kernel that has rounded them."""
+
+    rows: Fp8Rows
+    transposed: Transposed
+
+
+def backward_from_rounded(
+    projections: Sequence[Projection], x: Tensor, dys: Rounded, needs_dx: bool
+) -> tuple[Any, list[PerTensor]]:
+    """Compute `project_all_backward`, where every weight is trained."""
+    (transposed, scale, x_scales), x_transposed = dys.transposed, room_to_transpose(x)
+    _kernel().cast_tiles(x.contiguous(), x_scales, None, Transposed(x_transposed, scale, dys.rows.scales))
+    parts = transposed.split_with_sizes([each.weight.outputs for each in projections])
+    found = [PerTensor(_grad_weight(each, x_transposed, scale), None, None, None) for each in parts]
+    return grad_input(dys.rows, projections, x) if needs_dx else None, found
+
+
+def room_to_transpose(x: Tensor) -> Tensor:
+    return x.new_empty((x.shape[1], -(-x.shape[0] // MULTIPLE) * MULTIPLE), dtype=FP8)
 
 
 def room_for(dys: Sequence[Tensor], scales: Tensor) -> tuple[Fp8Rows, Sequence[Tensor]]:
@@ -156,9 +178,13 @@ def pair(x: Tensor, dy_scales: Tensor, x_scales: Tensor | None = None) -> Pairin
     """
     kernel = _kernel()
     x_scales = kernel.row_scales(x) if x_scales is None else x_scales
-    pairing = Pairing(_room_to_transpose(x), (x_scales * dy_scales).amax().sqrt_(), x_scales)
-    kernel.cast_tiles(x, x_scales, None, kernel.Transposed(*pairing[:2], dy_scales))
+    pairing = Pairing(room_to_transpose(x), paired_scale(x_scales, dy_scales), x_scales)
+    kernel.cast_tiles(x, x_scales, None, Transposed(*pairing[:2], dy_scales))
     return pairing
+
+
+def paired_scale(x_scales: Tensor, dy_scales: Tensor) -> Tensor:
+    return (x_scales * dy_scales).amax().sqrt_()
 
 
 def from_gradient(
@@ -172,10 +198,9 @@ def from_gradient(
     elif lora is not None:
         dxa, db = grad_xa(projection, dy), factor_gradient(lora.b, dy.T, xa, lora.scale) if needs.b else None
     if needs.weight:
-        transposed, (x, scale, x_scales) = _room_to_transpose(dy), pairing
-        kernel.cast_tiles(dy, scales, out, kernel.Transposed(transposed, scale, x_scales))
-        dweight, is_short = dy.new_empty((dy.shape[1], x.shape[0])), dy.shape[0] <= LONGEST_FAST_SUM
-        scaled_mm(transposed, x.T, scale, scale, out_dtype=dy.dtype, use_fast_accum=is_short, out=dweight)
+        transposed = room_to_transpose(dy)
+        kernel.cast_tiles(dy, scales, out, Transposed(transposed, pairing.scale, pairing.x_scales))
+        dweight = _grad_weight(transposed, pairing.transposed, pairing.scale)
     elif out is not None:
         kernel.cast_tiles(dy, scales, out)
     return dxa, PerTensor(dweight, dy.sum(0) if needs.bias else None, None, db)
@@ -192,12 +217,15 @@ def _matmul(left: Fp8Rows, right: Fp8Rows, out: Tensor, bias: Tensor | None = No
     scaled_mm(left.values, right.values.T, *scales, bias, out_dtype=out.dtype, use_fast_accum=True, out=out)
 
 
+def _grad_weight(dy: Tensor, x: Tensor, scale: Tensor) -> Tensor:
+    """Multiply the transposed operands."""
+    out, is_short = dy.new_empty((dy.shape[0], x.shape[0]), dtype=torch.bfloat16), dy.shape[1] <= LONGEST_FAST_SUM
+    scaled_mm(dy, x.T, scale, scale, out_dtype=out.dtype, use_fast_accum=is_short, out=out)
+    return out
+
+
 def _columns(matrix: Tensor, widths: list[int]) -> Sequence[Tensor]:
     return [matrix] if len(widths) == 1 else matrix.split_with_sizes(widths, 1)
-
-
-def _room_to_transpose(x: Tensor) -> Tensor:
-    return x.new_empty((x.shape[1], -(-x.shape[0] // MULTIPLE) * MULTIPLE), dtype=FP8)
 
 
 @functools.cache

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from logitless.kernels import tiles
 from logitless.kernels.layers import fp8 as kernel
-from logitless.kernels.layers.types import LoraOutput
+from logitless.kernels.layers import glu_fp8
+from logitless.kernels.layers.types import FP8, LEAST_SCALE, Fp8Rows, LoraOutput, Transposed
 from logitless.ops.layers import fp8, glu
 from logitless.ops.layers.lora import factor_gradient
 from logitless.ops.layers.parameters import tracked
@@ -26,11 +27,14 @@ from logitless.ops.layers.projection import (
 _NOTHING = PerTensor(False, False, False, False)
 
 
-def forward(gate_up: Sequence[LoraOutput], down: Projection, activation: str) -> LoraOutput:
+def forward(gate_up: Sequence[LoraOutput], down: Projection, activation: str, notes: list[Tensor] | None) -> LoraOutput:
     like, lora = gate_up[0].base, down.lora
     is_narrow = down.weight.inputs <= tiles.WIDEST_FP8_GLU
     if is_narrow and lora is None and all(each.xa is None for each in gate_up):
-        return LoraOutput(fp8.multiply(glu.product_in_fp8(gate_up, activation), down, like))
+        rounded, factors = glu_fp8.forward(*[each.base for each in glu.gate_and_up(gate_up)], activation)
+        if notes:
+            notes += rounded.scales, factors
+        return LoraOutput(fp8.multiply(rounded, down, like))
     scales = _new_scales(like)
     product = rows(glu.product(gate_up, activation, scales))
     rounded, _ = fp8.room_for([product], scales)
@@ -50,7 +54,7 @@ def backward(
     dy: Tensor,
     needs: PerTensor,
     reuse_inputs: bool,
-    scales: list[Tensor] | None,
+    scales: list[Any] | None,
 ) -> tuple[list[Tensor], PerTensor]:
     like, lora, dy = gate_up[0].base, down.lora, dy.contiguous()
     dout, dxa, dy_scales = _grad_product(down, dy, like.shape[:-1])
@@ -70,6 +74,22 @@ def backward(
     else:
         xa, da = times_a(rows(product), lora), grad_a(lora, rows(product) if needs.a else None, dxa, False)[1]
     return dgate_up, grads._replace(a=da, b=factor_gradient(lora.b, dy.T, xa, lora.scale) if needs.b else None)
+
+
+def backward_to_rounded(
+    gate_up: Sequence[LoraOutput], down: Projection, activation: str, dy: Tensor, needs: PerTensor, notes: list[Tensor]
+) -> tuple[fp8.Rounded, PerTensor]:
+    """Compute `backward` for a full fine-tune. `notes` are the row scales of x and of the product, and the factors."""
+    (x_scales, scales, factors), dy = notes, dy.contiguous()
+    dout, _, dy_scales = _grad_product(down, dy, dy.shape[:1])
+    dscales = kernel.row_scales(dout.base).mul_(factors).clamp_(min=LEAST_SCALE)
+    both = Fp8Rows(dy.new_empty((dy.shape[0], 2 * down.weight.inputs), dtype=FP8), dscales)
+    d = fp8.Rounded(both, Transposed(fp8.room_to_transpose(both.values), fp8.paired_scale(x_scales, dscales), x_scales))
+    pairing = fp8.Pairing(fp8.room_to_transpose(dout.base), fp8.paired_scale(scales, dy_scales), scales)
+    product = scales, Transposed(pairing.transposed, pairing.scale, dy_scales)
+    glu_fp8.backward(*[each.base for each in glu.gate_and_up(gate_up)], dout.base, activation, d, product)
+    del dout
+    return d, fp8.from_gradient(down, needs, dy, dy_scales, None, None, pairing)[1]
 
 
 def _new_scales(like: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from logitless.kernels.layers.types import Fp8Rows, LoraOutput
+from logitless.kernels.layers.types import LoraOutput
 from logitless.ops import checks
 from logitless.ops.backend import has_kernels, is_traced, upcast
 from logitless.ops.layers.lora import total
@@ -66,17 +66,10 @@ def product(inputs: Sequence[LoraOutput], activation: str, scales: Tensor | None
         return formula(*_totals(inputs), activation)
     from logitless.kernels.layers import glu as kernel
 
-    gate, up = _gate_and_up(inputs)
+    gate, up = gate_and_up(inputs)
     out = gate.base.new_empty((*inputs[0].base.shape[:-1], gate.base.shape[-1]))
     kernel.forward(gate, up, out, activation, scales)
     return out
-
-
-def product_in_fp8(inputs: Sequence[LoraOutput], activation: str) -> Fp8Rows:
-    """Gate without LoRA, and write only the rounded product."""
-    from logitless.kernels.layers import glu as kernel
-
-    return kernel.forward_to_fp8(*[each.base for each in _gate_and_up(inputs)], activation)
 
 
 def gradients(
@@ -108,7 +101,7 @@ def gradients(
     else:
         results = [each.new_empty(each.shape) for each in bases]
     out = None if not recompute_output else dout.base if reuse_dout else torch.empty_like(dout.base)
-    (first, second), (dgate, dup) = _gate_and_up(inputs), results if len(results) == 2 else _halves(results[0])
+    (first, second), (dgate, dup) = gate_and_up(inputs), results if len(results) == 2 else _halves(results[0])
     kernel.backward(first, second, dout, dgate, dup, out, activation, scales)
     return results, out
 
@@ -143,7 +136,7 @@ def _halves(packed: Tensor) -> Sequence[Tensor]:
     return as_matrix(packed).chunk(2, 1)
 
 
-def _gate_and_up(inputs: Sequence[LoraOutput]) -> list[LoraOutput]:
+def gate_and_up(inputs: Sequence[LoraOutput]) -> list[LoraOutput]:
     """Make views with one contiguous row for each token, or copies where there is no such view."""
     halves = inputs[0].halves() if len(inputs) == 1 else inputs
     return [each if each.base.is_contiguous() else each._replace(base=_in_rows(each.base)) for each in halves]

@@ -45,7 +45,7 @@ def linears(x: Tensor, projections: Sequence[Projection], guard: VersionGuard | 
 
 
 def project_together(
-    x: Tensor, projections: Sequence[Projection], guard: VersionGuard | None, scales: list[Tensor]
+    x: Tensor, projections: Sequence[Projection], guard: VersionGuard | None, scales: list[Any]
 ) -> list[LoraOutput]:
     """Apply `project_all`. For autograd each base stands for its total, so whoever adds the update must detach it.
 
@@ -67,13 +67,15 @@ def project_all_backward(
     xas: Sequence[Any],
     dys: Sequence[Tensor],
     needs_dx: bool,
-    scales: Tensor | None = None,
+    scales: Tensor | fp8.Rounded | None = None,
 ) -> tuple[Any, list[PerTensor]]:
     """Return x's gradient, with `needs_dx`, and the tensors' gradients that are needed.
 
     The activations have one row for each token. x is needed only for a weight or an A, and xa only for a B. `scales`
-    are any FP8 scales that `mlp_backward` has found for `dys`.
+    are any FP8 scales that `mlp_backward` has found for `dys`, or the rounded gradients that those only stand for.
     """
+    if isinstance(scales, fp8.Rounded):
+        return fp8.backward_from_rounded(projections, x, scales, needs_dx)
     if fp8.applies(projections[0], *dys, x):
         return fp8.backward(projections, needs, x, xas, dys, needs_dx, scales)
     dx, das = grad_a_together(projections, needs, x, list(map(grad_xa, projections, dys)), needs_dx)

@@ -4,6 +4,7 @@ The forward keeps only gate and up. The backward writes their gradients in their
 projection's gradient needs, in place of the product's own gradient. So three such tensors exist at a time.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,18 +40,25 @@ def mlp(x: Tensor, projections: Sequence[Projection], activation: str, guard: Ve
     `projections` are gate, up and down, or one that packs gate and up in that order, and down.
     """
     # Two autograd nodes and not one: a second derivative reaches x through the first, which then need not save x.
-    scales, down = list[Tensor](), projections[-1]
+    scales, down = list[Any](), projections[-1]
     gate_up = project_together(x, projections[:-1], guard, scales)
     bases = [each.base for each in gate_up]
-    return apply_saving_first(_apply, activation, gate_up, down, scales, *flatten(down), *bases)
+    notes = _first_notes(projections) if type(down.weight) is fp8.Fp8 else []
+    return apply_saving_first(_apply, activation, gate_up, down, (scales, notes), *flatten(down), *bases)
 
 
-def mlp_forward(gate_up: Sequence[LoraOutput], down: Projection, activation: str) -> Tensor:
-    """Map gate and up `[..., intermediate]` to the MLP's output `[..., hidden]`."""
+def _first_notes(projections: Sequence[Any]) -> list[Tensor]:
+    """Return x's FP8 scales if gate's and up's gradients will be read only by FP8 matmuls, as in a full fine-tune."""
+    is_full = all(each.lora is None and getattr(each.weight.tensor, "requires_grad", False) for each in projections)
+    return projections[0].weight.scales[1:] if is_full and all(each.bias is None for each in projections[:-1]) else []
+
+
+def mlp_forward(
+    gate_up: Sequence[LoraOutput], down: Projection, activation: str, notes: list[Tensor] | None = None
+) -> Tensor:
+    """Map gate and up `[..., intermediate]` to `[..., hidden]`. `notes` are for `backward_to_rounded`."""
     if fp8.applies(down, *[each.base for each in gate_up]):
-        from logitless.ops.layers import fp8_mlp  # It imports Triton.
-
-        return total(fp8_mlp.forward(gate_up, down, activation))
+        return total(_fp8_mlp().forward(gate_up, down, activation, notes))
     return total(project(glu.product(gate_up, activation), down))
 
 
@@ -68,9 +76,7 @@ def mlp_backward(
     In FP8, the scales of the first two are appended to `scales`, which saves `project_all_backward` a pass over them.
     """
     if fp8.applies(down, dy, *[each.base for each in gate_up]):
-        from logitless.ops.layers import fp8_mlp
-
-        return fp8_mlp.backward(gate_up, down, activation, dy, needs, reuse_inputs, scales)
+        return _fp8_mlp().backward(gate_up, down, activation, dy, needs, reuse_inputs, scales)
     (weight, _, lora), dxa, da, db = down, grad_xa(down, dy), None, None
     dout = grad_product(down, weight.grad_input(dy), dxa, gate_up[0].base.shape[:-1])
     dgate_up, product = glu.gradients(
@@ -89,17 +95,18 @@ class _GateAndProject(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, later: Deferred, activation: str, gate_up: Any, down: Projection, scales: Any, *tensors: Any
+        ctx: Any, later: Deferred, activation: str, gate_up: Any, down: Projection, shared: Any, *tensors: Any
     ) -> Any:
-        like, ctx.call = tensors[-1], (activation, [each.scale for each in gate_up], spec_of(down), scales)
+        like, ctx.call = tensors[-1], (activation, [each.scale for each in gate_up], spec_of(down), *shared)
         ctx.device, ctx.may_overwrite, ctx.is_only_reader = like.device, saves_privately(), True
         save(ctx, (*operands(down), *[part for each in gate_up for part in each[:3]]))
-        return (now_or_later(later, lambda: mlp_forward(gate_up, down, activation), like, down.weight.outputs),)
+        compute = functools.partial(mlp_forward, gate_up, down, activation, shared[1])
+        return (now_or_later(later, compute, like, down.weight.outputs),)
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, dy: Tensor) -> Any:
-        (activation, lora_scales, spec, scales), kept = ctx.call, saved(ctx)
+        (activation, lora_scales, spec, scales, notes), kept = ctx.call, saved(ctx)
         left, needs = iter(kept[4:]), PerTensor(*ctx.needs_input_grad[5:9])
         gate_up = [LoraOutput(next(left), next(left), next(left), scale) for scale in lora_scales]
         scales.clear()
@@ -107,11 +114,22 @@ class _GateAndProject(torch.autograd.Function):
             # The graph of a second derivative saves gate and up itself, adds to their gradients, and may outlast this.
             ctx.is_only_reader, gate_up = False, list(map(_with_constant_update, gate_up))
         ctx.may_overwrite = ctx.may_overwrite and ctx.is_only_reader and saves_privately()
-        reuse_inputs, scales = ctx.may_overwrite and not retains_graph(), scales if ctx.is_only_reader else None
-        dbases, ddown = mlp_backward(
-            gate_up, unflatten(spec, kept[:4]), activation, rows(dy), needs, reuse_inputs, scales
-        )
+        operation = gate_up, unflatten(spec, kept[:4]), activation, rows(dy), needs
+        if len(notes) > 1 and ctx.is_only_reader and fp8.applies(operation[1], dy, *[each.base for each in gate_up]):
+            rounded, ddown = _fp8_mlp().backward_to_rounded(*operation, notes)
+            scales.append(rounded)
+            dbases = [dy.new_zeros(()).expand(gate_up[0].base.shape)] * len(gate_up)
+        else:
+            reuse_inputs = ctx.may_overwrite and not retains_graph()
+            dbases, ddown = mlp_backward(*operation, reuse_inputs, scales if ctx.is_only_reader else None)
         return None, None, None, None, None, *ddown, *dbases
+
+
+@functools.cache
+def _fp8_mlp() -> Any:
+    from logitless.ops.layers import fp8_mlp  # It imports Triton.
+
+    return fp8_mlp
 
 
 def _with_constant_update(output: LoraOutput) -> LoraOutput:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import torch.nn.functional as F
 from torch import Tensor
 
-from logitless.kernels.layers.types import Fp8Rows
+from logitless.kernels.layers.types import Fp8Rows, Transposed
 from logitless.ops.backend import is_readable
 
 
@@ -75,4 +75,4 @@ class Dense(NamedTuple):
     def transpose_to_fp8(self, scale: Tensor, out: Tensor) -> None:
         from logitless.kernels.layers import fp8 as kernel
 
-        kernel.cast_tiles(self.tensor.contiguous(), None, None, kernel.Transposed(out, scale))
+        kernel.cast_tiles(self.tensor.contiguous(), None, None, Transposed(out, scale))
