@@ -56,6 +56,7 @@ def sized(family):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "head_dim": 32}
     torch.manual_seed(0)
     options = {**models.FAMILIES[family], **sizes, "num_hidden_layers": 2, "num_experts_per_tok": 2}
+    options.pop("layer_types", None)
     return AutoModelForCausalLM.from_config(tiny.config(family, **options)).cuda().train()
 
 
@@ -86,12 +87,12 @@ def test_200_bf16_steps_on_real_text_track_the_stock_curve(family):
 @pytest.mark.parametrize("four_bits", [False, True])
 def test_graphs_replay_lora_on_experts_as_the_routing_changes(four_bits):
     def train(**options):
-        base = sized("qwen3_moe").bfloat16()
-        base.gradient_checkpointing_enable({"use_reentrant": False})
+        (base := sized("qwen3_moe").bfloat16()).gradient_checkpointing_enable({"use_reentrant": False})
+        model = models.with_lora(base)
         if four_bits:
             pytest.importorskip("bitsandbytes")
-            quantize_experts(base)
-        report = logitless.patch(model := models.with_lora(base), **options)
+            quantize_experts(model)
+        report = logitless.patch(model, **options)
         return curve(model, 20), report
 
     (want, _), (got, report) = train(), train(graphs=True)

@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 
 THIN_MATMULS = "_dropout_matmul", "_grouped", "_cast_and_multiply"  # Thin ones are bound by memory either way.
 SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
-EXPERTS = "_grouped_matmul", "_grouped_gradient", "_gate", "_gate_backward", "_combine"
+EXPERTS = "_index", "_grouped_matmul", "_grouped_gradient", "_gate", "_gate_backward", "_combine"
 
 
 @pytest.mark.parametrize("target", SHARED_KIB)

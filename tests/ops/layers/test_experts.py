@@ -46,6 +46,15 @@ def test_runs_and_widths_of_several_tiles(kernels, poisoned):
     check_case(kernels, ranks=(0, 4), sizes=(150, 72, 260, 3, 1))
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_hopper_s_tiles_and_descriptors(transposed, poisoned, monkeypatch):
+    from logitless.kernels.layers import experts_types
+
+    monkeypatch.setattr(experts_types, "matmul_tile", lambda *_: experts_types.GroupedTile(128, 256, 64, 8, 3))
+    with setups.HOPPER.active() as setup:
+        check_case(setup, ranks=(4, 0), bias=True, transposed=transposed, sizes=(150, 72, 136, 4, 2))
+
+
 def test_all_tokens_go_to_one_expert_twice(route, poisoned):
     chosen = torch.full((37, 2), 3, device=DEVICE)
     ours, eager, tensors = experts_case(route, ranks=(2, 2), bias=True, chosen=chosen)

@@ -1,21 +1,59 @@
-"""The passes between the experts' matmuls: the gating, its backward, and the sum over each token's experts.
+"""The passes around the experts' matmuls: their tables, the gating, its backward, and the sum over a token's experts.
 
-All three compute in fp32 and round once. The gating's backward also gives the router its gradient, as the dot product
-of the gating's output with that output's gradient before the router's weight. So no expert's output is ever kept.
-Every tensor is contiguous.
+The last three compute in fp32 and round once. The gating's backward also gives the router its gradient, as the dot
+product of the gating's output with that output's gradient before the router's weight. So no expert's output is ever
+kept. Every tensor is contiguous.
 """
 
+import functools
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from logitless.kernels.launch import launch
-from logitless.kernels.layers.experts_types import Gate, Routing
+from logitless.kernels.layers.experts_types import TILE_ROWS, Gate, Routing
 from logitless.kernels.layers.glu import _share_and_slope
 
 GATE_ROWS, GATE_COLUMNS, COMBINE_COLUMNS = 4, 256, 1024
+INDEX_ROWS = 1024
+
+
+@triton.jit
+def _count_below(ranked_ptr, bounds, height):
+    """Search the sorted keys for each bound, by halving."""
+    below, step = tl.zeros_like(bounds), 1
+    while 2 * step <= height:
+        step *= 2
+    while step > 0:
+        inside = below + step <= height
+        below += tl.where(inside & (tl.load(ranked_ptr + below + step - 1, inside, 0) < bounds), step, 0)
+        step //= 2
+    return below
+
+
+@triton.jit(do_not_specialize=["height", "experts"])
+def _index(
+    ranked_ptr, slots_ptr, rows_ptr, starts_ptr, tokens_ptr, tiles_ptr, height, experts,
+    TOP_K: tl.constexpr, EXPERTS: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    slots = tl.load(slots_ptr + rows, rows < height, 0)
+    tl.store(rows_ptr + slots, rows, rows < height)
+    tl.store(tokens_ptr + rows, slots.to(tl.int32) // TOP_K, rows < height)
+    if tl.program_id(0) == 0:
+        each = tl.arange(0, EXPERTS)
+        starts, ends = _count_below(ranked_ptr, each, height), _count_below(ranked_ptr, each + 1, height)
+        tl.store(starts_ptr + each, starts, each <= experts)
+        counts = tl.where(each < experts, tl.cdiv(ends - starts, TILE), 0)
+        entries = tiles_ptr + 1 + 3 * (tl.cumsum(counts, 0) - counts)
+        tl.store(tiles_ptr, tl.sum(counts))
+        for tile in range(0, tl.max(counts)):
+            tl.store(entries + 3 * tile, each, tile < counts)
+            tl.store(entries + 3 * tile + 1, starts + tile * TILE, tile < counts)
+            tl.store(entries + 3 * tile + 2, ends, tile < counts)
 
 
 @triton.jit
@@ -122,13 +160,22 @@ def _combine(
     columns += tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS,), tl.float32)
     for choice in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 8)):
-        row = tl.load(rows_ptr + token * TOP_K + choice)
+        row = tl.load(rows_ptr + token * TOP_K + choice).to(tl.int64)
         live = _is_routed(row, starts_ptr, experts)
         y = tl.load(y_ptr + row * WIDTH + columns, columns < tl.where(live, WIDTH, 0), 0.0).to(tl.float32)
         if weights_ptr is not None:
             y *= tl.load(weights_ptr + token * TOP_K + choice, live, 0.0).to(tl.float32)
         total += y
     tl.store(out_ptr + token * WIDTH + columns, total, columns < WIDTH)
+
+
+def index(ranked: Tensor, slots: Tensor, top_k: int, experts: int) -> Routing:
+    """Complete a routing from the slots in their sorted order, and each one's expert in `ranked`."""
+    height, new = len(slots), functools.partial(slots.new_empty, dtype=torch.int32)
+    tables = new((height // top_k, top_k)), new(experts + 1), new(height), new(1 + 3 * (height // TILE_ROWS + experts))
+    sizes = height, experts, top_k, 1 << experts.bit_length(), TILE_ROWS, INDEX_ROWS
+    launch(_index, -(-height // INDEX_ROWS), ranked, slots, *tables, *sizes)
+    return Routing(slots, *tables)
 
 
 def _gating(z: Tensor, routing: Routing, gate: Gate) -> tuple[Any, ...]:

@@ -3,6 +3,9 @@
 An operand with one row for each token is gathered as it is loaded, so no copy with `top_k` times the rows exists.
 LoRA's update and the bias go into the same fp32 accumulator, which is rounded once. Each result has one writer and a
 fixed order of additions. Rows outside every run are neither read nor written.
+
+On Hopper a large matmul has one program for each multiprocessor, whose next tile loads while the last is stored, and
+takes the weight through the copy engine. That is at least as fast as torch's grouped matmul, which cannot gather.
 """
 
 from typing import Any
@@ -12,72 +15,66 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from logitless.kernels.launch import launch
+from logitless.kernels import hardware
+from logitless.kernels.launch import FUSED, launch
 from logitless.kernels.layers import experts_types
-from logitless.kernels.layers.experts_types import Routing
+from logitless.kernels.layers.experts_types import GroupedTile, Routing
 
 BAND = tl.constexpr(8)  # row tiles that run together, so that they share the weight's tiles in L2
+RANKS = tl.constexpr(16)  # of LoRA that are added at a time
 
 
 @triton.jit
-def _find_run(starts_ptr, row_tile, experts, EXPERTS: tl.constexpr, ROWS: tl.constexpr):
-    """Expert e's tiles are numbered from `starts[e] // ROWS + e`. That leaves room for each, and needs no scan."""
-    each = tl.arange(0, EXPERTS)
-    firsts = tl.load(starts_ptr + each, each < experts, 0) // ROWS + each
-    expert = tl.maximum(tl.sum(((firsts <= row_tile) & (each < experts)).to(tl.int32)) - 1, 0)
-    start, end = tl.load(starts_ptr + expert), tl.load(starts_ptr + expert + 1)
-    within = row_tile - start // ROWS - expert
-    return expert.to(tl.int64), tl.where(within < 0, end, start + within * ROWS), end
-
-
-@triton.jit
-def _sources(slots_ptr, rows, live, TOP_K: tl.constexpr):
-    """Name the rows to read: those of their tokens with `slots_ptr`, or else themselves."""
-    if slots_ptr is not None:
-        rows = tl.load(slots_ptr + rows, live, 0).to(tl.int32) // TOP_K
+def _sources(tokens_ptr, rows, live):
+    """Name the rows to read: those of their tokens with `tokens_ptr`, or else themselves."""
+    if tokens_ptr is not None:
+        rows = tl.load(tokens_ptr + rows, live, 0)
     return rows.to(tl.int64)
 
 
 @triton.jit
-def _accumulate(
-    acc, x_ptrs, w_ptrs, w_stride, inside, SIZE: tl.constexpr, INNER: tl.constexpr, STAGES: tl.constexpr,
-    PRECISION: tl.constexpr,
-):  # fmt: skip
-    steps = tl.arange(0, INNER)
-    x_ptrs, w_ptrs = x_ptrs[:, None] + steps[None, :], w_ptrs[None, :] + steps[:, None] * w_stride
-    for done in tl.range(0, SIZE, INNER, num_stages=STAGES):
-        if SIZE % INNER == 0:
-            x, w = tl.load(x_ptrs), tl.load(w_ptrs, inside[None, :], 0.0)
-        else:
-            left = steps < SIZE - done
-            x, w = tl.load(x_ptrs, left[None, :], 0.0), tl.load(w_ptrs, left[:, None] & inside[None, :], 0.0)
-        acc = tl.dot(x, w, acc, input_precision=PRECISION)
-        x_ptrs, w_ptrs = x_ptrs + INNER, w_ptrs + INNER * w_stride
-    return acc
+def _load_step(ptr, offsets, stride, inside, done, SIZE: tl.constexpr, INNER: tl.constexpr):
+    """Load `INNER` entries from `done` on, of each vector of `SIZE` that starts at one of `offsets`."""
+    steps = done + tl.arange(0, INNER)[None, :]
+    live = inside[:, None] if SIZE // INNER * INNER == SIZE else inside[:, None] & (steps < SIZE)
+    return tl.load(ptr + (offsets[:, None] + steps * stride), live, 0.0)
 
 
-@triton.jit(do_not_specialize=["experts", "row_tiles"])
+@triton.jit(do_not_specialize=["programs"])
 def _grouped_matmul(
-    out_ptr, x_ptr, slots_ptr, starts_ptr, w_ptr, w_expert, w_column, w_inner, bias_ptr,
-    xa_ptr, b_ptr, b_expert, b_column, b_inner, RANK: tl.constexpr, scale, experts, row_tiles,
-    WIDTH: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr, EXPERTS: tl.constexpr, PRECISION: tl.constexpr,
+    out_ptr, x_ptr, tokens_ptr, tiles_ptr, w, w_expert, w_column, w_inner, bias_ptr,
+    xa_ptr, b_ptr, b_expert, b_column, b_inner, RANK: tl.constexpr, scale, programs,
+    WIDTH: tl.constexpr, SIZE: tl.constexpr, DESCRIBED: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, INNER: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    in_band = BAND * tl.cdiv(WIDTH, COLUMNS)
-    band, within = tl.program_id(0) // in_band * BAND, tl.program_id(0) % in_band
-    band_size = tl.minimum(row_tiles - band, BAND)
-    expert, first, end = _find_run(starts_ptr, band + within % band_size, experts, EXPERTS, ROWS)
-    if first < end:
-        rows, columns = first + tl.arange(0, ROWS), within // band_size * COLUMNS + tl.arange(0, COLUMNS)
+    row_tiles, column_tiles, every_row = tl.load(tiles_ptr), tl.cdiv(WIDTH, COLUMNS), tl.full((ROWS,), True, tl.int1)
+    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, programs, flatten=DESCRIBED is not None):
+        band = tl.cast(tile, tl.int32) // (BAND * column_tiles) * BAND
+        within = tile - band * column_tiles
+        band_size = tl.minimum(row_tiles - band, BAND)
+        entry, first_column = tiles_ptr + 1 + 3 * (band + within % band_size), within // band_size * COLUMNS
+        expert, rows, end = tl.load(entry), tl.load(entry + 1) + tl.arange(0, ROWS), tl.load(entry + 2)
+        columns = first_column + tl.arange(0, COLUMNS)
         inside = columns < WIDTH if WIDTH % COLUMNS else tl.full((COLUMNS,), True, tl.int1)
         read = tl.minimum(rows, end - 1)  # Past the run's end its last row is read again, which needs no mask.
-        x_ptrs = x_ptr + _sources(slots_ptr, read, read < end, TOP_K) * SIZE
+        sources = _sources(tokens_ptr, read, every_row)
         acc = tl.zeros((ROWS, COLUMNS), tl.float32)
-        if RANK > 0:
-            xa_ptrs, b_ptrs = xa_ptr + read.to(tl.int64) * RANK, b_ptr + expert * b_expert + columns * b_column
-            acc = _accumulate(acc, xa_ptrs, b_ptrs, b_inner, inside, RANK, 16, 1, PRECISION)
-        w_ptrs = w_ptr + expert * w_expert + columns * w_column
-        acc = _accumulate(acc, x_ptrs, w_ptrs, w_inner, inside, SIZE, INNER, STAGES, PRECISION)
+        for step in tl.range(tl.cdiv(SIZE, INNER), num_stages=STAGES):
+            done = step * INNER
+            if DESCRIBED is None:
+                matrix = w + expert.to(tl.int64) * w_expert
+                weight = _load_step(matrix, columns * w_column, w_inner, inside, done, SIZE, INNER).T
+            elif DESCRIBED == "by column":
+                weight = w.load([expert, first_column, done]).reshape(COLUMNS, INNER).T
+            else:
+                weight = w.load([expert, done, first_column]).reshape(INNER, COLUMNS)
+            x = _load_step(x_ptr, sources * SIZE, 1, every_row, done, SIZE, INNER)
+            acc = tl.dot(x, weight, acc, input_precision=PRECISION)
+        for rank in tl.static_range(0, RANK, RANKS):
+            xa = _load_step(xa_ptr, read.to(tl.int64) * RANK, 1, every_row, rank, RANK, RANKS)
+            factor = b_ptr + expert.to(tl.int64) * b_expert
+            b = _load_step(factor, columns * b_column, b_inner, inside, rank, RANK, RANKS)
+            acc = tl.dot(xa, b.T, acc, input_precision=PRECISION)
         if scale is not None:
             acc *= scale
         if bias_ptr is not None:
@@ -88,8 +85,8 @@ def _grouped_matmul(
 
 @triton.jit
 def _grouped_gradient(
-    out_ptr, left_ptr, left_slots_ptr, right_ptr, right_slots_ptr, starts_ptr,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr, PRECISION: tl.constexpr,
+    out_ptr, left_ptr, left_tokens_ptr, right_ptr, right_tokens_ptr, starts_ptr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, INNER: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     column_tiles = tl.cdiv(WIDTH, COLUMNS)
@@ -103,8 +100,8 @@ def _grouped_gradient(
     for first in tl.range(start, end, INNER, num_stages=STAGES):
         rows = first + tl.arange(0, INNER)
         live = rows < end
-        left_ptrs = left_ptr + _sources(left_slots_ptr, rows, live, TOP_K)[:, None] * HEIGHT + down[None, :]
-        right_ptrs = right_ptr + _sources(right_slots_ptr, rows, live, TOP_K)[:, None] * WIDTH + across[None, :]
+        left_ptrs = left_ptr + _sources(left_tokens_ptr, rows, live)[:, None] * HEIGHT + down[None, :]
+        right_ptrs = right_ptr + _sources(right_tokens_ptr, rows, live)[:, None] * WIDTH + across[None, :]
         left = tl.load(left_ptrs, live[:, None] & in_height, 0.0)
         right = tl.load(right_ptrs, live[:, None] & in_width, 0.0)
         acc = tl.dot(left.T, right, acc, input_precision=PRECISION)
@@ -115,6 +112,18 @@ def _grouped_gradient(
 def _precision(x: Tensor) -> str | None:
     """Triton's default for fp32 is TF32, and torch's is not."""
     return "ieee" if x.dtype is torch.float32 else None
+
+
+def _described(weight: Tensor, tile: GroupedTile) -> tuple[Any, str | None]:
+    """Return a descriptor of the weight and the order of its tiles, or the weight and None if it can have none."""
+    by_column = weight.stride(2) == 1
+    stored, block = (weight, [tile.columns, tile.inner]) if by_column else (weight.mT, [tile.inner, tile.columns])
+    is_aligned = stored.is_contiguous() and stored.shape[2] % 8 == 0 and stored.data_ptr() % 16 == 0
+    if tile.columns < 256 or not is_aligned:
+        return weight, None
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return TensorDescriptor.from_tensor(stored, [1, *block]), "by column" if by_column else "by row"
 
 
 def matmul(
@@ -132,15 +141,20 @@ def matmul(
     `weight` is `[experts, width, size]` and `update` is xa `[rows, rank]` with b `[experts, width, rank]`. Those two
     stacks may have any strides, and all else is contiguous. With `gather`, x has a row for each token.
     """
-    experts, width, size = weight.shape
+    _, width, size = weight.shape
     tile = experts_types.matmul_tile(width, x.device, x.dtype)
-    row_tiles = len(out) // tile.rows + experts
+    source, order = _described(weight, tile)
+    programs = hardware.multiprocessors(x.device) if order else len(routing.tiles) // 3 * -(-width // tile.columns)
     lora: tuple[Any, ...] = (*update, *update[1].stride(), update[0].shape[1]) if update else (*[None] * 5, 0)
-    launch(
-        _grouped_matmul, row_tiles * -(-width // tile.columns), out, x, routing.slots if gather else None,
-        routing.starts, weight, *weight.stride(), bias, *lora, scale, experts, row_tiles, width, size,
-        routing.rows.shape[1], 1 << (experts - 1).bit_length(), _precision(x), *tile[:3], tile.stages, warps=tile.warps,
+    arguments = (
+        out, x, routing.tokens if gather else None, routing.tiles, source, *weight.stride(), bias, *lora, scale,
+        programs, width, size, order, _precision(x), *tile[:3], tile.stages,
     )  # fmt: skip
+    if order is None:
+        launch(_grouped_matmul, programs, *arguments, warps=tile.warps)
+        return
+    with hardware.launching_on(x.device):
+        _grouped_matmul[(programs,)](*arguments, num_warps=tile.warps, num_stages=tile.stages, **FUSED)
 
 
 def gradient(out: Tensor, left: Tensor, right: Tensor, routing: Routing, gather: tuple[bool, bool]) -> None:
@@ -148,9 +162,9 @@ def gradient(out: Tensor, left: Tensor, right: Tensor, routing: Routing, gather:
     experts, height, width = out.shape
     tile = experts_types.gradient_tile(height, width, out.device, out.dtype)
     stages = tile.stages + (tile.stages - 1) * any(gather)  # Half of them go to the indices of what is gathered.
-    left_slots, right_slots = (routing.slots if each else None for each in gather)
+    left_tokens, right_tokens = (routing.tokens if each else None for each in gather)
     launch(
-        _grouped_gradient, experts * -(-height // tile.rows) * -(-width // tile.columns), out, left, left_slots, right,
-        right_slots, routing.starts, height, width, routing.rows.shape[1], _precision(out), *tile[:3], stages,
+        _grouped_gradient, experts * -(-height // tile.rows) * -(-width // tile.columns), out, left, left_tokens, right,
+        right_tokens, routing.starts, height, width, _precision(out), *tile[:3], stages,
         warps=tile.warps,
     )  # fmt: skip

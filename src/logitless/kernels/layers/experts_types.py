@@ -1,12 +1,15 @@
 """How the experts' kernels take a routing and a gating, and their launch shapes. This file needs no Triton."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from logitless.kernels import hardware
+
+TILE_ROWS = 128
+"""The rows of a grouped matmul's tile. A run's last tile may have fewer."""
 
 
 class Routing(NamedTuple):
@@ -18,6 +21,10 @@ class Routing(NamedTuple):
     """Each slot's row, `[tokens, top_k]`."""
     starts: Tensor
     """Each expert's first row, and then the end of the last one's. Slots that name no expert lie outside."""
+    tokens: Any = None
+    """For the kernels: each row's token."""
+    tiles: Any = None
+    """For the kernels: how many tiles of rows there are, and then each one's expert, first row and run's end."""
 
 
 class Gate(NamedTuple):
@@ -51,23 +58,24 @@ def _block(size: int, most: int) -> int:
 
 def _largest(device: torch.device, dtype: torch.dtype) -> GroupedTile:
     if dtype.itemsize > 2:
-        return GroupedTile(64, 64, 16, 4, 2)
+        return GroupedTile(TILE_ROWS, 64, 16, 8, 2)
     if hardware.is_hopper(device):
-        return GroupedTile(128, 256, 64, 8, 3)
-    return GroupedTile(128, 128, 32, 8, 2 if hardware.is_amd() else 4)
+        return GroupedTile(TILE_ROWS, 256, 64, 8, 4)
+    return GroupedTile(TILE_ROWS, 128, 32, 8, 2 if hardware.is_amd() else 4)
 
 
 @functools.cache
 def matmul_tile(width: int, device: torch.device, dtype: torch.dtype) -> GroupedTile:
     """Choose a tile for results of `width` columns. A thin one is bound by memory, and wants many programs."""
     tile = _largest(device, dtype)
-    return tile if width > 64 else GroupedTile(64, _block(width, 64), 2 * tile.inner, 4, tile.stages)
+    return tile if width > 64 else tile._replace(columns=_block(width, 64), warps=4 if dtype.itemsize == 2 else 8)
 
 
 @functools.cache
 def gradient_tile(height: int, width: int, device: torch.device, dtype: torch.dtype) -> GroupedTile:
     """Choose a tile for a weight's gradient `[height, width]`."""
     tile = _largest(device, dtype)
+    tile = tile._replace(stages=min(tile.stages, 3))
     if min(height, width) > 64:
         return tile
     return GroupedTile(_block(height, tile.rows), _block(width, tile.rows), tile.inner, 4, tile.stages)

@@ -49,15 +49,15 @@ def mix(
     x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Stack, down: Stack, gate: Gate, dtype: torch.dtype
 ) -> Tensor:
     """Compute `experts` for x `[tokens, hidden]` without the checks, with matmuls in `dtype`."""
-    routing, rows, gate_up, down = route(chosen, down.shape[0]), x.to(dtype), _cast(gate_up, dtype), _cast(down, dtype)
-    if _has_kernels(rows, weights, *gate_up[:TENSORS], *down[:TENSORS]):
-        return with_kernels(rows.contiguous(), routing, weights.contiguous(), gate_up, down, gate).to(x.dtype)
-    return formula(rows, routing, weights, gate_up, down, gate).to(x.dtype)
+    rows, gate_up, down = x.to(dtype), _cast(gate_up, dtype), _cast(down, dtype)
+    has_kernels = _has_kernels(rows, weights, *gate_up[:TENSORS], *down[:TENSORS])
+    routing, compute = route(chosen, down.shape[0], has_kernels), with_kernels if has_kernels else formula
+    return compute(rows.contiguous(), routing, weights.contiguous(), gate_up, down, gate).to(x.dtype)
 
 
 def bytes_per_token(hidden: int, inner: int, top_k: int, itemsize: int) -> tuple[int, int]:
     """Return what the kernels keep for the backward pass beside x, and the most that either pass needs on top."""
-    return top_k * (2 * inner * itemsize + 20), (top_k * (hidden + inner) + hidden) * itemsize
+    return top_k * (2 * inner * itemsize + 17), (top_k * (hidden + inner) + hidden) * itemsize
 
 
 def _cast(stack: Stack, dtype: torch.dtype) -> Stack:

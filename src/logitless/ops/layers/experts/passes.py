@@ -111,14 +111,15 @@ class _Experts(torch.autograd.Function):
         (gate_up, down), tokens = _stacks(specs, tensors), Rows(x, gather=True)
         xa = _times_a(tokens, gate_up, routing)
         z = _project(tokens, xa, gate_up, routing)
-        ctx.save_for_backward(z, xa, *routing, x, weights, *tensors)
+        ctx.save_for_backward(*routing, z, xa, x, weights, *tensors)
         return (now_or_later(later, lambda: _finish(z, weights, down, routing, gate), x, down.shape[1]),)
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, dy: Tensor) -> Any:
-        z, xa, slots, rows, starts, x, weights, *tensors = ctx.saved_tensors
-        routing, (gate_up, down) = Routing(slots, rows, starts), _stacks(ctx.specs, tensors)
+        saved, split = ctx.saved_tensors, len(Routing._fields)
+        z, xa, x, weights, *tensors = saved[split:]
+        routing, (gate_up, down) = Routing(*saved[:split]), _stacks(ctx.specs, tensors)
         if not has_kernels(dy):
             return None, None, *_differentiate_formula(ctx, [x, weights, *tensors], routing, dy)
         needs_dx, needs_dweights, *needs = ctx.needs_input_grad[2:]

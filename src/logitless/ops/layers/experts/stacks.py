@@ -40,11 +40,15 @@ TENSORS = 4
 """How many of a `Stack`'s fields autograd sees."""
 
 
-def route(chosen: Tensor, experts: int) -> Routing:
+def route(chosen: Tensor, experts: int, for_kernels: bool) -> Routing:
     """Sort the slots of `chosen` `[tokens, top_k]` by expert, without reading anything from the device."""
     # A radix sort makes one pass for each byte of its keys.
     keys = chosen.clamp(-1, experts).to(torch.int16 if experts < 2**15 else torch.int32)
     ranked, slots = keys.flatten().sort(stable=True)
+    if for_kernels:
+        from logitless.kernels.layers import experts as kernel
+
+        return kernel.index(ranked, slots, chosen.shape[1], experts)
     starts = torch.searchsorted(ranked, torch.arange(experts + 1, dtype=keys.dtype, device=keys.device), out_int32=True)
     rows = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(slots), device=slots.device))
     return Routing(slots, rows.view(chosen.shape), starts)
