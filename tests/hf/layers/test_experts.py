@@ -119,6 +119,13 @@ def test_a_hook_that_reads_the_weights_sees_lora_in_them():
     assert any("watches the experts under its LoRA" in each for each in report.layer_fallbacks)
 
 
+def test_lora_on_experts_that_are_compiled_by_themselves():
+    stock, patched, report = twins(prepare=with_lora)
+    experts_of(patched).compile(backend="eager")
+    assert_same_step(stock, patched)
+    assert any("is compiled by itself" in each for each in report.layer_fallbacks)
+
+
 def test_inference_is_stock():
     stock, patched, report = twins(prepare=lambda base: with_lora(base.eval()))
     ids = tiny.batch(device=DEVICE)["input_ids"]

@@ -91,13 +91,34 @@ def test_the_adapter_loads_on_the_stock_model_and_merges_into_the_dequantised_on
     torch.testing.assert_close(peft.get_peft_model_state_dict(stock), peft.get_peft_model_state_dict(model))
     merged = peft.PeftModel.from_pretrained(load(folder).dequantize(), tmp_path).merge_and_unload()
     torch.testing.assert_close(merged(**inputs).loss, model(**inputs).loss)
-    with pytest.raises(RuntimeError, match="load it on the 16-bit model"):
-        model.merge_and_unload()
+
+
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_a_merge_into_4_bits_is_quantised_again(folder, safe_merge):
+    model, want = with_adapter(load(folder)), with_adapter(with_decoded_experts(load(folder))).merge_and_unload()
+    with pytest.warns(UserWarning, match="quantised again"):
+        got = experts_of(model.merge_and_unload(safe_merge=safe_merge)).down_proj
+    torch.testing.assert_close(got.decoded(), quantized(experts_of(want).down_proj).decoded())
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_training_the_codes_is_refused(foreach):
+    weight = quantized(torch.randn(3, 8, 24, device=DEVICE)).requires_grad_()
+    weight.square().sum().backward()
+    with pytest.raises(RuntimeError, match="cannot be trained"):
+        torch.optim.SGD([weight], foreach=foreach).step()
+
+
+def test_the_config_as_a_dict(folder):
+    assert isinstance(experts_of(load(folder, nf4_config().to_dict())).down_proj, FourBitStack)
 
 
 def test_the_base_is_not_saved_in_part(folder, tmp_path):
     with pytest.raises(ValueError, match="not serializable"):
         load(folder).save_pretrained(tmp_path)
+    logitless.hf.quantize_experts(model := AutoModelForCausalLM.from_pretrained(folder))
+    with pytest.raises(RuntimeError, match="no checkpoint format"):
+        model.save_pretrained(tmp_path)
 
 
 def test_a_checkpoint_of_another_shape_is_refused(folder):
@@ -111,8 +132,8 @@ def test_casts_copies_and_broadcasts_keep_the_codes():
     want = module[0].decoded()
     with torch.no_grad():
         module[0].copy_(want)
-        with pytest.raises(RuntimeError, match="cannot be changed in place"):
-            module[0].copy_(2 * want)
+        with pytest.warns(UserWarning, match="quantised again"):
+            module[0].double().mul_(2)
     for each in (copy.deepcopy(module), pickle.loads(pickle.dumps(module)), module.cpu().bfloat16()):
         assert isinstance(each[0], FourBitStack) and each[0].codes.device == each[0].device
         torch.testing.assert_close(each[0] + 0, want.to(each[0].device, each[0].dtype))

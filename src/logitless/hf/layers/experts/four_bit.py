@@ -5,15 +5,21 @@ operator gets it decoded, so packed bytes never reach a stock matmul. Only our k
 """
 
 import copy
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from logitless.compat.autograd import tensors_in
 from logitless.compat.subclasses import WithoutStorage, is_cast, operator_name, written_by
 
 MOST_VALUES = 2**31 - 1
 """bitsandbytes counts a tensor's values in 32 bits."""
+_CANNOT_TRAIN = (
+    "logitless: 4-bit experts cannot be trained. Put LoRA on them, or keep them in 16 bits with "
+    "nf4_config(llm_int8_skip_modules=['lm_head', 'experts'])."
+)
 
 
 class FourBitStack(WithoutStorage):
@@ -31,46 +37,54 @@ class FourBitStack(WithoutStorage):
     @data.setter
     def data(self, value: Tensor) -> None:
         """This is how `Module.to` moves a parameter."""
-        if not isinstance(value, FourBitStack):
-            raise _frozen_error("data =")
-        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-        self.codes, self.state = value.codes, value.state
+        if isinstance(value, FourBitStack):
+            Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+            self.codes, self.state = value.codes, value.state
+        else:
+            self.detach().copy_(value)
+
+    def untyped_storage(self) -> Any:
+        raise RuntimeError("logitless: no checkpoint format has 4-bit experts. Save an adapter, and not its base.")
 
     def decoded(self) -> Tensor:
         from bitsandbytes.functional import dequantize_4bit
 
         return dequantize_4bit(self.codes, self.state).view(self.shape).to(self.dtype)
 
-    def converted(self, dtype: torch.dtype | None = None, device: torch.device | None = None) -> "FourBitStack":
-        """Keep the codes. Nothing changes them, so copies on one device share them."""
-        codes, state = self.codes.to(device or self.device), self.state
-        if codes is not self.codes:
-            (state := copy.deepcopy(state)).to(codes.device)
+    def copied(self, dtype: torch.dtype | None = None, device: torch.device | None = None) -> "FourBitStack":
+        """Copy the codes, so that a cast or a move leaves the weight in 4 bits."""
+        codes, state = self.codes.to(device or self.device, copy=True), copy.deepcopy(self.state)
+        state.to(codes.device)
         return _stack(codes, state, dtype or self.dtype)
 
-    def require_equal(self, values: Tensor) -> None:
-        """DDP writes each weight's own values back into it, and quantising those again would change them."""
-        values = _decoded(values).to(self.device, self.dtype).expand(self.shape)
-        if not torch.equal(values, self.decoded()):
-            raise _frozen_error("copy_")
+    def change(self, operator: Any, *args: Any, **kwargs: Any) -> None:
+        """Apply an in-place operator to the decoded values and quantise them again, as PEFT merges into 4 bits."""
+        if self.requires_grad:
+            raise RuntimeError(_CANNOT_TRAIN)
+        values = operator(self.decoded(), *args, **kwargs)
+        if torch.equal(values, self.decoded()):  # DDP writes a weight's own values back, and rounding would move them.
+            return
+        warnings.warn("logitless: 4-bit experts are quantised again, which rounds a small update away", stacklevel=1)
+        new: Any = quantized(values.to(self.state.dtype), self.state.quant_type, self.state.nested)
+        for target, source in zip(_tensors(self), _tensors(new), strict=True):  # In place, for aliases and graphs.
+            target.copy_(source)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         name, kwargs, first = operator_name(func), kwargs or {}, args[0]
         if isinstance(first, cls):
-            if name in ("detach", "alias", "clone"):
+            if name in ("detach", "alias"):
                 with torch.inference_mode(first.is_inference()):
-                    return first.converted()
-            if is_cast(func) and (kwargs.get("dtype") or first.dtype).is_floating_point:
-                return first.converted(kwargs.get("dtype"), kwargs.get("device"))
+                    return _stack(first.codes, first.state, first.dtype)
+            if name == "clone" or (is_cast(func) and (kwargs.get("dtype") or first.dtype).is_floating_point):
+                return first.copied(kwargs.get("dtype"), kwargs.get("device"))
             if name == "set_" and getattr(args[1], "codes", None) is first.codes:  # As a parametrization does.
                 return first
-            if name == "copy_":
-                first.require_equal(args[1])
-                return first
-        for each in written_by(func, args, kwargs):
-            if any(isinstance(one, cls) for one in (each if isinstance(each, list) else [each])):
-                raise _frozen_error(name)
+        if written := [each for each in tensors_in(written_by(func, args, kwargs)) if isinstance(each, cls)]:
+            if len(written) > 1 or written[0] is not first:  # As by an optimizer's step on many weights.
+                raise RuntimeError(_CANNOT_TRAIN)
+            first.change(func, *_decoded(args[1:]), **{key: _decoded(value) for key, value in kwargs.items()})
+            return first
         # torch ties a view to its base, and both must be made in the same mode.
         with torch.inference_mode(first.is_inference() if func.is_view else torch.is_inference_mode_enabled()):
             result = func(*_decoded(args), **{key: _decoded(value) for key, value in kwargs.items()})
@@ -98,8 +112,6 @@ def _decoded(value: Any) -> Any:
     return value.decoded() if isinstance(value, FourBitStack) else value
 
 
-def _frozen_error(operator: str) -> RuntimeError:
-    return RuntimeError(
-        f"logitless: 4-bit experts cannot be changed in place, as by `{operator}`. To merge an adapter, load it on "
-        "the 16-bit model, or call `dequantize()` on the base first."
-    )
+def _tensors(stack: FourBitStack) -> list[Tensor]:
+    state = stack.state
+    return [stack.codes, state.absmax, *([state.offset, state.state2.absmax] if state.nested else [])]

@@ -25,9 +25,7 @@ def nf4_config(compute_dtype: torch.dtype | None = torch.bfloat16, **options: An
     settings = {f"bnb_4bit_{name}": value for name, value in defaults.items()} | options
     if transformers.__version__.startswith("4."):  # There each expert is made of linear layers.
         return BitsAndBytesConfig(load_in_4bit=True, **settings)
-    config = _Config(load_in_4bit=True, **settings)
-    vars(config)["quant_method"] = _METHOD
-    return config
+    return _Config(**settings)
 
 
 def quantize_experts(model: nn.Module) -> None:
@@ -55,6 +53,16 @@ def stacked_weights(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 @register_quantization_config(_METHOD)
 class _Config(BitsAndBytesConfig):
     """Its method's name only chooses the quantizer below."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options | {"load_in_4bit": True})
+        vars(self)["quant_method"] = _METHOD
+
+    def to_dict(self) -> dict[str, Any]:
+        """Leave out the flag by which transformers would take the dict for bitsandbytes' own."""
+        return {name: value for name, value in super().to_dict().items() if name != "load_in_4bit"}
+
+    to_diff_dict = to_dict
 
 
 @register_quantizer(_METHOD)

@@ -57,7 +57,7 @@ def _examine(module: Any, snapshot: Snapshot, **_: Any) -> list[bool]:
     for skipped in wrappers[1:]:
         require_unhooked(skipped, "an inner LoRA layer", Trust.ENGINES, snapshot)
     # Other code around the experts would expect the update in their weights.
-    require_unhooked(base, "the experts under its LoRA", Trust.LIBRARIES, snapshot)
+    require_unhooked(base, "the experts under its LoRA", Trust.ENGINES, snapshot)
     return probe_wrappers(module, snapshot)
 
 
