@@ -1,6 +1,7 @@
 """LoRA's factors are cast in one launch, and never from values that have changed since."""
 
 import gc
+import weakref
 
 import pytest
 import torch
@@ -117,6 +118,24 @@ def test_a_loss_that_is_kept_keeps_no_cast(checkpointing):
         loss.backward()
     gc.collect()
     assert not any(key[0] in set(map(id, trained(model))) for key in casts._pending)
+
+
+def test_checkpointing_keeps_no_weight_that_a_hook_streams_in():
+    (plain, model), streamed = twins({"use_reentrant": False}), []
+
+    def stream_in(layer, _):
+        for base in [each.base_layer for each in layer.modules() if hasattr(each, "base_layer")]:
+            base.weight = torch.nn.Parameter(base.weight.clone(), requires_grad=False)
+            streamed.append(weakref.ref(base.weight))
+
+    for layer in model.get_decoder().layers:
+        layer.register_forward_pre_hook(stream_in)
+    loss, used = forward(model), list(streamed)
+    for layer in model.get_decoder().layers:
+        stream_in(layer, ())
+    assert len(used) == FACTORS // 2 and not any(each() is not None for each in used)
+    loss.backward()
+    assert_equal([each.grad for each in trained(model)], gradients(plain, one_by_one=True))
 
 
 def test_a_second_derivative_reaches_the_factors():

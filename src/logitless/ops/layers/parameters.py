@@ -1,6 +1,6 @@
-"""Parameters inside the layers' Functions: cast without an autograd node, and saved without checkpointing's hooks.
+"""LoRA's factors inside the layers' Functions: cast without an autograd node, and saved without checkpointing's hooks.
 
-A decoder layer with LoRA has 14 factors and 9 other weights. A node for each cast and three hooks for each saved tensor
+A decoder layer with LoRA has 14 factors. A node for each cast and three hooks for each saved tensor
 would take the host longer than the layer's matmuls. So a cast is made outside autograd and remembers its parameter. A
 Function is given the parameter, which gets the gradient, and computes with the cast.
 """
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from logitless.compat.autograd import is_checkpointed, retains_graph
+from logitless.compat.autograd import retains_graph
 
 _PARAMETER = "logitless_parameter"
 
@@ -28,10 +28,13 @@ def tracked(tensor: Any) -> Any:
 
 
 def save(ctx: Any, tensors: Iterable[Tensor | None]) -> None:
-    """As `save_for_backward`. A recomputation would only find the same parameters again, so those are kept on `ctx`."""
-    kept, hooked, skips_hooks = [], [], is_checkpointed()
+    """As `save_for_backward`, but keep the stand-ins on `ctx`.
+
+    Not the other weights: a hook on the decoder layer may stream those in, and again for a recomputation.
+    """
+    kept, hooked = [], []
     for each in tensors:
-        is_kept = (skips_hooks and type(each) is nn.Parameter) or hasattr(each, _PARAMETER)
+        is_kept = hasattr(each, _PARAMETER)
         kept.append(each if is_kept else None)
         hooked.append(None if is_kept else each)
     ctx.kept = kept
