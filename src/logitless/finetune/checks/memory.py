@@ -121,9 +121,9 @@ def _estimate(config: Config, training: dict[str, Any], model: Any, longest: int
 def _longest_call(config: Config, training: dict[str, Any], longest: int, stream: int, autocast: bool) -> CallShape:
     rows = training.get("per_device_train_batch_size", 8) * (2 if config.task == "dpo" else 1)  # A pair is two rows.
     length = config.max_length if config.packing else max(longest, 1)
-    tokens, head = rows * length, "fused" if config.precision == "exact" else "fp8"
+    tokens, fp8 = rows * length, config.precision != "exact"
     accumulates = training.get("gradient_accumulation_steps", 1) > 1
-    return CallShape(tokens, tokens, length, stream, 2 if autocast else stream, autocast, head, accumulates)
+    return CallShape(tokens, tokens, length, stream, 2 if autocast else stream, autocast, fp8, accumulates)
 
 
 def _give_dtypes(config: Config, training: dict[str, Any], model: Any) -> tuple[int, bool]:

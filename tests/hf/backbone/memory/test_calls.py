@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from accelerate.utils.memory import should_reduce_batch_size
 
 import logitless
 from logitless.hf.backbone.graphs import buckets, replay
@@ -9,6 +10,8 @@ from logitless.hf.backbone.memory import examine, memory, room, step
 from logitless.hf.backbone.memory.card import Card
 from logitless.hf.backbone.memory.planner import Plan, peak
 from logitless.hf.backbone.memory.room import MemoryBudgetError
+from logitless.hf.backbone.memory.sizes import CallShape
+from logitless.hf.backbone.memory.stack import Stack
 from logitless.hf.state import state_of
 from tests.hf import tiny
 from tests.hf.backbone.graphs.stand_in import CpuPool
@@ -81,10 +84,8 @@ def test_a_call_that_cannot_fit_is_refused_before_any_layer_and_auto_tries_a_dou
     _, patched, report = twins(lora, memory="1GiB", **WIDE)
     _, want = tiny.step(patched, dense())
     found = state_of(patched.base_model.model).memory
-    least = peak(
-        found.stack.sizes(found.shape_of(torch.empty(2, 12, 32), "fused", None)._replace(has_gradients=False)),
-        Plan((R,) * 8, 2),
-    )
+    call = found.shape_of(24, 12, 4, memory.Given())._replace(has_gradients=False)
+    least = peak(found.stack.sizes(call), Plan((R,) * 8, 2))
     passes = count_passes(patched)
     leave(int(0.8 * least))
     with pytest.raises(
@@ -95,8 +96,34 @@ def test_a_call_that_cannot_fit_is_refused_before_any_layer_and_auto_tries_a_dou
     logitless.patch(patched, memory="auto")
     assert tiny.largest_error(tiny.step(patched, dense())[1], want)[0] < 2e-5
     leave(least // 4)
-    with pytest.raises(torch.OutOfMemoryError, match="would help"):
+    with pytest.raises(torch.OutOfMemoryError, match="would help") as caught:
         tiny.step(patched, dense())
+    assert should_reduce_batch_size(caught.value)
+
+
+def test_logits_are_planned_for_as_far_as_they_are_built_and_refuse_no_call(leave):
+    _, patched, report = twins(lora, vocab_size=20_000)
+    ids = tiny.batch(rows=4, length=64, device=DEVICE)["input_ids"]
+    leave(30_000_000)
+    runs = (lambda kept=kept: patched(input_ids=ids, logits_to_keep=kept).logits.sum().backward() for kept in (0, 1))
+    assert [recomputed_in(report, each) for each in runs] == [3, 0]
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "flex_attention", "flash_attention_2", "eager"])
+def test_only_the_output_of_torch_s_own_attention_is_kept(attention):
+    sizes = Stack(tiny.model(), attention=attention).sizes(CallShape(64, 64, 64, 2, 2, False))
+    assert bool(sizes.layers[0].attention) == (attention == "sdpa")
+
+
+def test_a_call_without_labels_returns_its_cache():
+    stock, patched, report = twins(use_cache=True)
+    ids = dense()["input_ids"]
+    losses = []
+    for model in (stock, patched):
+        cache = next(each for each in model(ids[:, :5]).values() if not torch.is_tensor(each))
+        losses.append(model(ids[:, 5:], past_key_values=cache, labels=ids[:, 5:].contiguous()).loss)
+    torch.testing.assert_close(*losses)
+    assert sum(report.memory.unplanned_calls.values()) == 2
 
 
 def test_the_allocator_is_left_alone_until_a_call_of_a_new_size_is_large(leave, monkeypatch):

@@ -12,7 +12,7 @@ from logitless.compat.compiler import runs_while_tracing
 from logitless.hf.backbone.memory.budget import AUTO
 from logitless.hf.backbone.memory.examine import Examined
 from logitless.hf.backbone.memory.layers import SWITCH, Takeover
-from logitless.hf.backbone.memory.memory import Memory
+from logitless.hf.backbone.memory.memory import Given, Memory
 from logitless.hf.backbone.memory.step import Step
 from logitless.hf.context import local
 from logitless.hf.errors import Unsupported
@@ -35,16 +35,14 @@ def within_budget(
     named = state.name_arguments(args)
     try:
         memory = _memory_of(model, state)
-        kwargs = _without_cache(memory, named, kwargs)
+        kwargs = _without_cache(memory, call is not None, named, kwargs)
     except Unsupported as error:
         state.report.count(report.unplanned_calls, str(error))
         memory = None
     if memory is None:
         return run(model, *args, **kwargs)
     with memory.lock:
-        return _run_planned(
-            memory, call, _positions(call, named | kwargs), functools.partial(run, model, *args, **kwargs)
-        )
+        return _run_planned(memory, call, _given(call, named | kwargs), functools.partial(run, model, *args, **kwargs))
 
 
 @runs_while_tracing
@@ -57,7 +55,8 @@ def _count_compiled(key: str) -> None:
 def _memory_of(model: Any, state: State) -> Memory:
     if modules.is_replica(model):
         raise Unsupported("the model is a replica of nn.DataParallel")
-    stack = state.memo.get(("memory", state.adapters), functools.partial(Examined, model))
+    key = "memory", state.adapters, modules.attention_implementation(model.config)
+    stack = state.memo.get(key, functools.partial(Examined, model))
     if not stack.layers[0].training:
         raise Unsupported("the model is in evaluation mode, in which transformers recomputes nothing")
     if not autograd.may_hook_saving() or autograd.is_in_backward() or autograd.functorch_is_active():
@@ -74,32 +73,34 @@ def _is_checkpointed(stack: Examined) -> bool:
     return any(vars(each).get(SWITCH) for each in stack.layers)
 
 
-def _without_cache(memory: Memory, named: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _without_cache(memory: Memory, has_labels: bool, named: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A recomputation would append to a cache again. So, as under checkpointing, the config's default makes none."""
     inputs = named | kwargs
     if inputs.get("use_cache") or any(inputs.get(name) is not None for name in _CACHES):
         raise Unsupported("the call passes a cache or asks for one")
     if inputs.get("use_cache") is not None or not getattr(memory.stack.config, "use_cache", False):
         return kwargs
+    # A call without labels may be made for its cache. And with a cache, transformers lets packed samples see each other.
     may_be_packed = inputs.get("position_ids") is not None and inputs.get("attention_mask") is None
-    if "use_cache" in named or (may_be_packed and not _is_checkpointed(memory.stack)):
-        # With a cache, transformers lets packed samples see each other.
+    if "use_cache" in named or ((may_be_packed or not has_labels) and not _is_checkpointed(memory.stack)):
         raise Unsupported("the result may depend on the config's use_cache", "pass use_cache=False")
     return kwargs | {"use_cache": False}
 
 
-def _positions(call: Call | None, inputs: dict[str, Any]) -> tuple[int, int] | None:
-    """Return how many positions the batch has as it was given, and its width."""
-    given = inputs.get("input_ids") if call is None else call.aligned
-    return (given.numel(), given.shape[-1]) if torch.is_tensor(given) and given.dim() else None
+def _given(call: Call | None, inputs: dict[str, Any]) -> Given:
+    if call is not None and call.modules:
+        return Given(call.aligned.numel(), call.aligned.shape[-1], 0, call.report.precision != "exact")
+    batch = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
+    if not torch.is_tensor(batch) or batch.dim() < 2:
+        return Given()
+    (rows, width), kept = batch.shape[:2], inputs.get("logits_to_keep")
+    columns = kept.numel() if torch.is_tensor(kept) else min(kept or width, width)
+    return Given(rows * width, width, rows * columns)
 
 
-def _run_planned(
-    memory: Memory, call: Call | None, positions: tuple[int, int] | None, forward: Callable[[], Any]
-) -> Any:
-    head = "logits" if call is None or not call.modules else "fused" if call.report.precision == "exact" else "fp8"
-    memory.prepare(head, positions)
-    step = Step(memory, head, positions)
+def _run_planned(memory: Memory, call: Call | None, given: Given, forward: Callable[[], Any]) -> Any:
+    memory.prepare(given)
+    step = Step(memory, given)
     takeover = Takeover(memory.stack.layers, step.run_layer)
     outer, local.memory = local.memory, Running(step, takeover)
     try:
@@ -108,7 +109,7 @@ def _run_planned(
     finally:
         local.memory = outer
     step.count()
-    nodes = [call and call.sent_node] if head != "logits" else (each.grad_fn for each in autograd.tensors_in(output))
+    nodes = [call.sent_node] if call and call.modules else (each.grad_fn for each in autograd.tensors_in(output))
     if (node := next(filter(None, nodes), None)) is not None:
         memory.wait_for_backward(node)
     return output

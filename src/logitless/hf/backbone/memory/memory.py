@@ -5,9 +5,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
-
-from torch import Tensor
+from typing import Any, NamedTuple
 
 from logitless.hf.backbone import attention
 from logitless.hf.backbone.memory import sizes
@@ -26,6 +24,16 @@ FIRST_FORWARDS = 4
 """How many forwards a loop may make before its backward pass, as long as it has not shown how many it does make."""
 _GATHERED_LAYERS = 3
 """FSDP holds a layer's whole weights, the next one's, and gradients that wait to be reduced."""
+
+
+class Given(NamedTuple):
+    """What is known of a call before its forward."""
+
+    positions: int = 0
+    width: int = 0
+    logits: int = 0
+    """For how many positions they are built."""
+    fp8_head: bool = False
 
 
 class Memory:
@@ -52,42 +60,34 @@ class Memory:
             self.stack = stack
             self._kept_peaks.cache_clear()
 
-    def shape_of(
-        self, hidden: Tensor, head: str, positions: tuple[int, ...] | None, longest: int | None = None
-    ) -> CallShape:
-        tokens, autocast, trained = hidden.shape[:-1].numel(), autocast_dtype(hidden.device), self.stack.trained
-        count, width = positions or (tokens, hidden.shape[-2])
-        item = (autocast or hidden.dtype).itemsize
-        has_gradients = bool(trained) and trained[0].grad is not None and trained[-1].grad is not None
+    def shape_of(self, tokens: int, width: int, stream: int, given: Given) -> CallShape:
+        """Describe a call whose hidden states have `stream` bytes an entry."""
+        autocast, trained = autocast_dtype(self.card.device), self.stack.trained
         return CallShape(
             tokens,
-            max(count, tokens),
-            longest or width,
-            hidden.element_size(),
-            item,
+            max(given.positions, tokens),
+            width,
+            stream,
+            autocast.itemsize if autocast else stream,
             bool(autocast),
-            head,
-            has_gradients,
-            self._reaches_attention,
+            given.fp8_head,
+            has_gradients=bool(trained) and trained[0].grad is not None and trained[-1].grad is not None,
+            may_keep_attention=self._reaches_attention,
+            logits=given.logits,
         )
 
     def room(self, counted: int = 0) -> Room:
         """`counted` are allocated bytes that the plan will count itself."""
-        capacity, (allocated, gaps), graphs = (
-            self.card.capacity(),
-            self.card.allocated(),
-            self._whole_report.graph_bytes,
-        )
+        capacity, (allocated, gaps) = self.card.capacity(), self.card.allocated()
+        graphs = self._whole_report.graph_bytes
         held = allocated - counted + graphs + _GATHERED_LAYERS * self.stack.gathered_bytes
         return Room(capacity if isinstance(self.budget, str) else min(self.budget, capacity), held, gaps)
 
-    def prepare(self, head: str, positions: tuple[int, int] | None) -> None:
+    def prepare(self, given: Given) -> None:
         """Before a forward has allocated anything, see to it that a large one finds the free memory in one piece."""
-        if self._is_defragmented or positions is None:
+        if self._is_defragmented or not given.positions:
             return
-        item, device = self.stack.item, self.card.device
-        autocast = autocast_dtype(device)
-        call = CallShape(positions[0], *positions, item, autocast.itemsize if autocast else item, bool(autocast), head)
+        call = self.shape_of(given.positions, given.width, self.stack.item, given)
         is_new, self._last_call = call != self._last_call, call
         if is_new and not self.surely_fits(call, 2, self.room().plannable):
             self._is_defragmented = self.card.defragment()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from logitless.hf.backbone.graphs.buckets import TooLarge
 from logitless.hf.backbone.memory import layers
-from logitless.hf.backbone.memory.memory import Memory
+from logitless.hf.backbone.memory.memory import Given, Memory
 from logitless.hf.backbone.memory.planner import TILINGS, Action, Plan, choose, peak
 from logitless.hf.context import Recomputed, local
 
@@ -49,7 +49,8 @@ class Recorded:
 
     def _choose(self, hidden: Tensor) -> Plan:
         memory, room = self._memory, int(self.allowance * FILLED_SHARE)
-        call = memory.shape_of(hidden, "fused", None)._replace(has_gradients=False, may_keep_attention=False)
+        call = memory.shape_of(hidden.shape[:-1].numel(), hidden.shape[-2], hidden.element_size(), Given())
+        call = call._replace(has_gradients=False, may_keep_attention=False)
         found = memory.stack.sizes(call, memory.at_most(call))
         found = found._replace(head=(0,) * len(TILINGS), after_head=0, embedding=0)  # Those stay outside the graphs.
         plan = choose(found, room, 0, (Action.KEEP,) * len(found.layers))

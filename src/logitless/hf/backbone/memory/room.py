@@ -9,6 +9,8 @@ from logitless.hf.backbone.memory.planner import Action, Plan, Sizes, peak
 
 SPARE_BYTES, SPARE_SHARE = 256 * MIB, 0.08
 """Left unplanned, for gaps in the allocator's blocks and for libraries' workspaces. The share is of what is free."""
+OUT_OF_MEMORY = "CUDA out of memory."
+"""Loops that try a smaller batch, such as Trainer's `auto_find_batch_size`, look for these words."""
 _STEP = 16 * MIB
 
 

@@ -68,11 +68,12 @@ class CallShape(NamedTuple):
     item: int
     """The same in the matmuls."""
     autocast: bool
-    head: str = "fused"
-    """Or "fp8", or "logits"."""
+    fp8_head: bool = False
     has_gradients: bool = False
     """Whether an earlier call has left them."""
     may_keep_attention: bool = True
+    logits: int = 0
+    """For how many positions they are built. With none, the head is fused."""
 
 
 class Sample(NamedTuple):
@@ -140,7 +141,7 @@ def layer_bytes(layer: LayerShape, call: CallShape, saved: Sample) -> LayerBytes
 
     gradients = 0 if call.has_gradients else layer.gradients
     # For each byte, attention's output saves the work of twice a row's length, and a projection's of twice its input's.
-    is_worth_keeping = call.may_keep_attention and call.width >= layer.hidden and not layer.is_eager
+    is_worth_keeping = call.may_keep_attention and call.width >= layer.hidden
     output = call.tokens * (layer.queries * call.item + layer.heads * _FP32) * is_worth_keeping
     return LayerBytes(stream, saved.kept, tuple(work(each.mlp_tokens) for each in TILINGS), gradients, output)
 
@@ -157,10 +158,12 @@ def call_bytes(shapes: Sequence[LayerShape], layers: Sequence[LayerBytes], head:
     states = stream + 2 * call.positions * hidden * (call.stream + (call.item if call.stream != call.item else 0))
     weights = casts + head.gradients + (head.fp32_weights * call.item if call.autocast else 0)
     stays = casts + (head.gradients if head.is_tied or not call.has_gradients else 0)
-    if call.head == "logits":  # They are returned, and the loss has three fp32 tensors of their shape.
-        peaks, stays = [states + weights + table + 3 * table // call.item * _FP32] * len(TILINGS), stays + table
+    if call.logits:  # They are returned, and a loss has three fp32 tensors of their shape.
+        entries = call.logits * head.vocab
+        peaks = [states + weights + entries * (call.item + 3 * _FP32)] * len(TILINGS)
+        stays += entries * call.item
     else:
-        limit, whole = FP8_SCRATCH if call.head == "fp8" else MAX_SCRATCH, table * (2 if call.head == "fp8" else 1)
+        limit, whole = (FP8_SCRATCH, 2 * table) if call.fp8_head else (MAX_SCRATCH, table)
         scratches = (min(each.head_scratch or limit, whole + call.positions * hidden * _FP32) for each in TILINGS)
         peaks = [states + weights + max(each, least_scratch(call)) for each in scratches]
     # Autograd adds the two gradients of a tied table into a third.

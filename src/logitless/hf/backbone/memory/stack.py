@@ -32,7 +32,8 @@ class Stack:
         variants = dict(enumerate(getattr(config, "layer_types", None) or ()))
         # Where layers differ in their sizes, newer versions of transformers give each a config of its own.
         configs = dict(enumerate(config.per_layer_config if getattr(config, "is_heterogeneous", False) else ()))
-        is_eager = (attention or modules.attention_implementation(config)) == "eager"
+        self.attention = attention or modules.attention_implementation(config)
+        is_eager = self.attention == "eager"
         self.shapes = [
             _layer_shape(layer, configs.get(index, config), str(variants.get(index)), self.is_quantized, is_eager)
             for index, layer in enumerate(self.layers)
@@ -43,6 +44,8 @@ class Stack:
 
     def sizes(self, call: CallShape, saved: dict[LayerShape, Sample] | None = None) -> Sizes:
         """Size a call from what each kind of layer has `saved`, or else from the formulas."""
+        if self.attention != "sdpa" or call.item != 2:  # Only then are the kernels sure to be torch's fused ones.
+            call = call._replace(may_keep_attention=False)
         found = {
             kind: sizes.layer_bytes(kind, call, (saved or {}).get(kind) or sizes.predict(kind, call))
             for kind in self.kinds

@@ -15,10 +15,10 @@ from logitless.hf.backbone.memory.attention import KeptAttention
 from logitless.hf.backbone.memory.budget import AUTO, in_units
 from logitless.hf.backbone.memory.card import host_room
 from logitless.hf.backbone.memory.measure import Tally
-from logitless.hf.backbone.memory.memory import Memory
+from logitless.hf.backbone.memory.memory import Given, Memory
 from logitless.hf.backbone.memory.offload import Offloaded
 from logitless.hf.backbone.memory.planner import TILINGS, Action, Plan, Sizes, choose, peak
-from logitless.hf.backbone.memory.room import MemoryBudgetError, describe_shortage
+from logitless.hf.backbone.memory.room import OUT_OF_MEMORY, MemoryBudgetError, describe_shortage
 from logitless.hf.backbone.memory.sizes import LayerShape, Sample
 from logitless.hf.context import Recomputed
 
@@ -27,10 +27,8 @@ SURELY_NEEDED = 1 / 2
 
 
 class Step:
-    """`head` is as in `CallShape`, and `positions` the size and the width of the batch as it was given."""
-
-    def __init__(self, memory: Memory, head: str, positions: tuple[int, ...] | None) -> None:
-        self.memory, self.stack, self._head, self._positions = memory, memory.stack, head, positions
+    def __init__(self, memory: Memory, given: Given) -> None:
+        self.memory, self.stack, self._given = memory, memory.stack, given
         self.plan: Plan | None = None
         self._unmeasured: set[LayerShape] = set()
         self._saved: dict[LayerShape, Sample] = {}
@@ -64,7 +62,8 @@ class Step:
     def _begin(self, hidden: Tensor, attend: Any) -> Plan:
         memory, count = self.memory, len(self.stack.layers)
         longest = getattr(getattr(attend, "sequences", None), "longest_key", None)  # In an unpadded call.
-        self._call = call = memory.shape_of(hidden, self._head, self._positions, longest)
+        tokens, width = hidden.shape[:-1].numel(), longest or self._given.width or hidden.shape[-2]
+        self._call = call = memory.shape_of(tokens, width, hidden.element_size(), self._given)
         # The plan counts the first input too, but autograd holds on to one that is a leaf.
         self._room = memory.room(0 if hidden.is_leaf and hidden.requires_grad else hidden.nbytes)
         self._forwards, self._is_guess = memory.forwards_to_come()
@@ -98,11 +97,14 @@ class Step:
 
     def _require_room(self) -> None:
         assert self.plan is not None
-        found = self.stack.sizes(self._call, self._saved)
+        # What becomes of any logits is up to the caller, so they are planned for and refuse no call.
+        found = self.stack.sizes(self._call._replace(logits=0), self._saved)
         needed = peak(found, self.plan) * (SURELY_NEEDED if self.memory.budget == AUTO else 1)
         if needed > self._room.free and not (self.stack.is_sharded and self.memory.budget == AUTO):
             plan, self.plan = self.plan, None
-            raise MemoryBudgetError(f"logitless: {describe_shortage(found, plan, self._room, self._call.tokens)}")
+            raise MemoryBudgetError(
+                f"{OUT_OF_MEMORY} logitless: {describe_shortage(found, plan, self._room, self._call.tokens)}"
+            )
 
     def _learn(self, kind: LayerShape, sample: Sample | None) -> None:
         self._unmeasured.remove(kind)
