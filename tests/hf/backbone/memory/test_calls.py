@@ -3,6 +3,7 @@
 import pytest
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import logitless
 from logitless.hf.backbone.graphs import buckets, replay
@@ -40,8 +41,27 @@ def recomputed_in(report, run):
 def test_with_room_nothing_is_recomputed_even_if_the_model_is_checkpointed():
     stock, patched, report = twins(checkpointed)
     passes = count_passes(patched)
-    tiny.assert_same_step(stock, patched, dense())
-    assert passes == [1, 1, 1] and "auto: recomputed 0% of the layers' work" in str(report)
+    for _ in range(2):
+        tiny.assert_same_step(stock, patched, dense())
+    assert passes == [3, 2, 2], "only the first call measures a layer"
+    assert "auto: recomputed 17% of the layers' work" in str(report) and "0 of 3 layers recomputed" in str(report)
+
+
+def test_a_short_first_batch_does_not_vouch_for_a_long_one(leave):
+    """Without a fused kernel, attention saves its scores, of which the formulas know nothing."""
+    _, patched, report = twins(num_hidden_layers=4)
+    leave(8_000_000)
+    with sdpa_kernel(SDPBackend.MATH):
+        tiny.step(patched, tiny.batch(rows=1, device=DEVICE))
+        assert recomputed_in(report, lambda: tiny.step(patched, tiny.batch(rows=1, length=384, device=DEVICE))) >= 2
+
+
+def test_forwards_that_once_waited_together_are_forgotten(leave):
+    _, patched, report = twins(num_hidden_layers=2)
+    leave(500_000)
+    sum(patched(**dense()).loss for _ in range(12)).backward()
+    counts = [recomputed_in(report, lambda: tiny.step(patched, dense())) for _ in range(17)]
+    assert counts[0] > counts[-1] == 0
 
 
 def test_less_room_recomputes_more_and_a_second_forward_gets_its_share(leave):
@@ -128,7 +148,7 @@ def test_a_call_without_labels_returns_its_cache():
 
 def test_the_allocator_is_left_alone_until_a_call_of_a_new_size_is_large(leave, monkeypatch):
     _, patched, _ = twins(**WIDE)
-    leave(20_000_000)
+    leave(12_000_000)
     tiny.step(patched, rows(4))
     asked = []
     monkeypatch.setattr(state_of(patched).memory.card, "defragment", lambda: asked.append(None) or len(asked) == 2)
@@ -215,3 +235,18 @@ def test_a_compiled_call_stays_one_graph_and_is_reported():
     loss = torch.compile(lambda inputs: patched(**inputs).loss, backend="eager", fullgraph=True)(dense())
     torch.testing.assert_close(loss, stock(**dense()).loss)
     assert report.memory.planned_calls == 1 and "not planned: 1 x the call is compiled" in str(report)
+
+
+def test_the_graphs_give_their_memory_to_a_call_that_needs_it(monkeypatch, leave):
+    monkeypatch.setattr(buckets, "STEP", 16)
+    if DEVICE == "cpu":
+        monkeypatch.setattr(replay, "Pool", CpuPool)
+    stock, patched, _ = twins(num_hidden_layers=1)
+    report = logitless.patch(patched, graphs=True, memory="1GiB")
+    leave(2**30)
+    for seed in range(2):
+        tiny.step(patched, rows(9, 4, seed=seed))
+    assert report.replayed_calls == 1
+    monkeypatch.setattr(memory.Memory, "room", lambda *_: room.Room(2**30, 2**30 if report.graph_bytes else 0))
+    tiny.assert_same_step(stock, patched, rows(40, 30))
+    assert not report.graph_bytes and not report.memory.layers_offloaded

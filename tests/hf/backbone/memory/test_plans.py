@@ -3,10 +3,12 @@
 import copy
 import gc
 import pickle
+import weakref
 
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import logitless
 from logitless.hf.backbone.memory import offload
@@ -166,6 +168,26 @@ def test_layers_that_share_keys_and_values(monkeypatch, use_cache, actions):
     stock, patched, report = twins(family="gemma4_text", use_cache=use_cache, layer_types=types, **sizes)
     tiny.assert_same_step(stock, patched, dense(), tolerance=1e-4)
     assert report.memory.layers_recomputed == 4 - actions.count(K)
+    patched(**dense())
+    gc.collect()
+    assert state_of(patched).memory.host.in_use == 0, "a forward without a backward pass is freed"
+
+
+def test_a_recomputed_layer_keeps_no_copy_of_its_weights_under_autocast(monkeypatch):
+    force(monkeypatch, R, R, R)
+    _, patched, _ = twins(family="gpt_neox", head_dim=8)
+    copies, alive, linear = [], [], torch.ops.aten.addmm.default
+
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is linear:
+                copies.append(weakref.ref(args[2].untyped_storage()))
+            return op(*args, **(kwargs or {}))
+
+    patched.gpt_neox.final_layer_norm.register_forward_hook(lambda *_: alive.extend(each() for each in copies))
+    with torch.autocast(DEVICE, torch.bfloat16), Copies():
+        patched(**dense())
+    assert len(alive) >= 12 and all(each is None for each in alive)
 
 
 def test_a_router_s_loss_keeps_its_gradient(monkeypatch):

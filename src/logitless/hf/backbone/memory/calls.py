@@ -42,7 +42,8 @@ def within_budget(
     if memory is None:
         return run(model, *args, **kwargs)
     with memory.lock:
-        return _run_planned(memory, call, _given(call, named | kwargs), functools.partial(run, model, *args, **kwargs))
+        memory.prepare(given := _given(call, named | kwargs))
+        return _run_planned(Step(memory, given, state.graphs), call, functools.partial(run, model, *args, **kwargs))
 
 
 @runs_while_tracing
@@ -80,7 +81,7 @@ def _without_cache(memory: Memory, has_labels: bool, named: dict[str, Any], kwar
         raise Unsupported("the call passes a cache or asks for one")
     if inputs.get("use_cache") is not None or not getattr(memory.stack.config, "use_cache", False):
         return kwargs
-    # A call without labels may be made for its cache. And with a cache, transformers lets packed samples see each other.
+    # A call without labels may be made for its cache. And with one, transformers lets packed samples see each other.
     may_be_packed = inputs.get("position_ids") is not None and inputs.get("attention_mask") is None
     if "use_cache" in named or ((may_be_packed or not has_labels) and not _is_checkpointed(memory.stack)):
         raise Unsupported("the result may depend on the config's use_cache", "pass use_cache=False")
@@ -98,9 +99,8 @@ def _given(call: Call | None, inputs: dict[str, Any]) -> Given:
     return Given(rows * width, width, rows * columns)
 
 
-def _run_planned(memory: Memory, call: Call | None, given: Given, forward: Callable[[], Any]) -> Any:
-    memory.prepare(given)
-    step = Step(memory, given)
+def _run_planned(step: Step, call: Call | None, forward: Callable[[], Any]) -> Any:
+    memory = step.memory
     takeover = Takeover(memory.stack.layers, step.run_layer)
     outer, local.memory = local.memory, Running(step, takeover)
     try:

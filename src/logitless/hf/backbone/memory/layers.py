@@ -5,11 +5,13 @@ and the trainer leave them, for `generate`, for saving and after `unpatch`.
 """
 
 import contextlib
+import copy
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -73,19 +75,35 @@ def recomputed(
     forward: Any, args: tuple[Any, ...], how: Recomputed, tally: Tally | None = None, draws: bool = True
 ) -> Any:
     """Checkpoint a layer's call. `tally` counts what its first pass saves."""
-    first_pass = [] if tally is None else [tally.counting]
+    first_pass, again = [(forward, contextlib.nullcontext() if tally is None else tally.counting())], _detached(forward)
 
     def run(*args: Any) -> Any:
+        function, counting = first_pass.pop() if first_pass else (_detached(again), contextlib.nullcontext())
         outer, local.recomputed = local.recomputed, how
         if how.attention is not None:
             how.attention.rewind()
         try:
-            with first_pass.pop()() if first_pass else contextlib.nullcontext():
-                return forward(*args)
+            with counting:
+                return function(*args)
         finally:
             local.recomputed = outer
 
-    return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=draws)
+    # Autocast's cache would keep the weights' copies until the whole forward ends.
+    caches = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=draws)
+    finally:
+        torch.set_autocast_cache_enabled(caches)
+
+
+def _detached(forward: Any) -> Any:
+    """Give `forward` copies of the tables through which layers pass each other tensors, such as shared keys.
+
+    The table itself would lead from this layer's outputs back to its checkpoint, in a cycle that Python cannot collect.
+    """
+    tables = {name: copy.copy(each) for name, each in keywords_of(forward).items() if isinstance(each, MutableMapping)}
+    return functools.partial(forward.func, *forward.args, **forward.keywords | tables) if tables else forward
 
 
 @contextlib.contextmanager

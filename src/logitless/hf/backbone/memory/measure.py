@@ -21,11 +21,13 @@ class Tally:
         # By identity and not by address, which the next tensor may have too.
         self._seen = weakref.WeakSet(filter(_is_storage, map(_storage, weights + autograd.tensors_in(given))))
         self._saved: list[tuple[int, bool]] = []
+        self._has_counted = False
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
         """Pass each saved tensor on to checkpointing's hooks, which must be the innermost."""
         inner, unpack = autograd.saving_hooks()
+        self._has_counted = inner is not None
 
         def pack(tensor: Tensor) -> Any:
             if (storage := _storage(tensor)) is not None and storage not in self._seen:
@@ -36,15 +38,15 @@ class Tally:
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack) if inner else contextlib.nullcontext():
             yield
 
-    def sample(self, hidden: Tensor, mlp: int, is_tiled: bool) -> Sample | None:
+    def sample(self, hidden: Tensor, width: int, mlp: int, is_tiled: bool) -> Sample | None:
         """`mlp` is the bytes of a joined MLP's gate and up, which were not saved if it `is_tiled`."""
-        if not self._saved:
+        if not self._has_counted:
             return None
         kept = sum(size for size, _ in self._saved) + hidden.nbytes + (mlp if is_tiled else 0)
         fixed = sum(size for size, is_like_a_weight in self._saved if is_like_a_weight)
         # A weight's copy is among these, since its gradient is as large.
         largest = max((size for size, _ in self._saved if size not in (mlp, mlp // 2)), default=0)
-        return Sample(hidden.shape[:-1].numel(), kept, fixed, largest, mlp)
+        return Sample(hidden.shape[:-1].numel(), width, kept, fixed, largest, mlp)
 
 
 def _storage(tensor: Tensor) -> Any:

@@ -1,7 +1,9 @@
 """What the planning of one model's calls carries from one call to the next."""
 
+import collections
 import contextlib
 import functools
+import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -22,6 +24,7 @@ from logitless.ops.backend import autocast_dtype
 
 FIRST_FORWARDS = 4
 """How many forwards a loop may make before its backward pass, as long as it has not shown how many it does make."""
+_STEPS_REMEMBERED = 16
 _GATHERED_LAYERS = 3
 """FSDP holds a layer's whole weights, the next one's, and gradients that wait to be reduced."""
 
@@ -46,7 +49,9 @@ class Memory:
         self.host = HostBlocks(self.card, whole_report.note)
         self._waiting: weakref.WeakSet[Callable[..., None]] = weakref.WeakSet()
         """A hook in the graph of each forward that has not had its backward pass."""
-        self._most_waiting = 0
+        self._forwards: collections.deque[int] = collections.deque(maxlen=_STEPS_REMEMBERED)
+        """How many were waiting at each of the last backward passes."""
+        self._has_new_forward = self._input_requires_grad = False
         self._last_call: CallShape | None = None
         self._is_defragmented = False
         self._reaches_attention = False
@@ -89,22 +94,26 @@ class Memory:
             return
         call = self.shape_of(given.positions, given.width, self.stack.item, given)
         is_new, self._last_call = call != self._last_call, call
-        if is_new and not self.surely_fits(call, 2, self.room().plannable):
+        if is_new and 2 * self.kept_peak(call) > self.room().plannable:
             self._is_defragmented = self.card.defragment()
 
-    def expected(self, call: CallShape) -> dict[LayerShape, Sample]:
-        found = {kind: self._sample(kind, call) for kind in self.stack.kinds}
-        return {kind: sizes.scaled(each, call.tokens) for kind, each in found.items() if each is not None}
+    def samples(self, call: CallShape) -> dict[LayerShape, Sample]:
+        found = {kind: self.stack.samples.get((kind, call.stream, call.item)) for kind in self.stack.kinds}
+        return {kind: each for kind, each in found.items() if each is not None}
 
-    def at_most(self, call: CallShape) -> dict[LayerShape, Sample]:
-        return {kind: sizes.at_most(kind, call, self._sample(kind, call)) for kind in self.stack.kinds}
+    def expected(self, call: CallShape) -> dict[LayerShape, Sample]:
+        return {kind: sizes.scaled(each, call.tokens) for kind, each in self.samples(call).items()}
+
+    def note_input(self, requires_grad: bool) -> None:
+        """Frozen layers start to save tensors when the embeddings start to need a gradient."""
+        if requires_grad != self._input_requires_grad:
+            self._input_requires_grad = requires_grad
+            self.stack.samples.clear()
+            self._kept_peaks.cache_clear()
 
     def learn(self, kind: LayerShape, call: CallShape, sample: Sample) -> None:
         self.stack.samples[kind, call.stream, call.item] = sample
         self._kept_peaks.cache_clear()
-
-    def _sample(self, kind: LayerShape, call: CallShape) -> Sample | None:
-        return self.stack.samples.get((kind, call.stream, call.item))
 
     def surely_fits(self, call: CallShape, forwards: int, room: int) -> bool:
         """Tell whether the call can keep everything without being measured."""
@@ -113,25 +122,28 @@ class Memory:
     def kept_peak(self, call: CallShape) -> int:
         return self._kept_peaks(call)[0]
 
-    def _compute_kept_peaks(self, call: CallShape) -> list[int]:
-        """Return the expected and the highest peak of a call that keeps everything."""
-        plan = Plan((Action.KEEP,) * len(self.stack.layers))
-        return [peak(self.stack.sizes(call, saved), plan) for saved in (self.expected(call), self.at_most(call))]
+    def _compute_kept_peaks(self, call: CallShape) -> tuple[int, float]:
+        """Return the expected and the highest peak of a call that keeps everything. A formula bounds nothing."""
+        plan, samples = Plan((Action.KEEP,) * len(self.stack.layers)), self.samples(call)
+        bounds = {kind: sizes.at_most(kind, call, each) for kind, each in samples.items()}
+        highest = peak(self.stack.sizes(call, bounds), plan) if len(bounds) == len(self.stack.kinds) else math.inf
+        return peak(self.stack.sizes(call, self.expected(call)), plan), highest
 
     def forwards_to_come(self) -> tuple[int, bool]:
         """Return how many forwards, from this one on, share the memory that is free, and whether that is a guess."""
-        waiting = len(self._waiting)
-        if waiting < self._most_waiting:
-            return self._most_waiting - waiting, False
-        return FIRST_FORWARDS, True
+        expected = max(self._forwards, default=0) - len(self._waiting)
+        return (expected, False) if expected > 0 else (FIRST_FORWARDS, True)
 
     def wait_for_backward(self, node: Any) -> None:
         """Count a forward as waiting until its autograd `node` runs or is dropped."""
 
         def arrived(_: Any) -> None:
-            self._most_waiting = max(self._most_waiting, len(self._waiting))
+            if self._has_new_forward:
+                self._forwards.append(len(self._waiting))
+            self._has_new_forward = False
             self._waiting.discard(itself())
 
         itself: Any = weakref.ref(arrived)
         self._waiting.add(arrived)
+        self._has_new_forward = True
         node.register_prehook(arrived)

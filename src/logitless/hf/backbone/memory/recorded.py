@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from logitless.hf.backbone.graphs.buckets import TooLarge
-from logitless.hf.backbone.memory import layers
+from logitless.hf.backbone.memory import layers, sizes
 from logitless.hf.backbone.memory.memory import Given, Memory
 from logitless.hf.backbone.memory.planner import TILINGS, Action, Plan, choose, peak
 from logitless.hf.context import Recomputed, local
@@ -51,7 +51,9 @@ class Recorded:
         memory, room = self._memory, int(self.allowance * FILLED_SHARE)
         call = memory.shape_of(hidden.shape[:-1].numel(), hidden.shape[-2], hidden.element_size(), Given())
         call = call._replace(has_gradients=False, may_keep_attention=False)
-        found = memory.stack.sizes(call, memory.at_most(call))
+        # The flat row is many sequences, so its length makes nothing grow but a mask.
+        samples = {kind: each._replace(width=call.width) for kind, each in memory.samples(call).items()}
+        found = memory.stack.sizes(call, {kind: sizes.at_most(kind, call, each) for kind, each in samples.items()})
         found = found._replace(head=(0,) * len(TILINGS), after_head=0, embedding=0)  # Those stay outside the graphs.
         plan = choose(found, room, 0, (Action.KEEP,) * len(found.layers))
         if plan.tiling or peak(found, plan) > room:

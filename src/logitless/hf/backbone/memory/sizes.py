@@ -11,8 +11,8 @@ from logitless.hf.backbone.memory.planner import TILINGS, LayerBytes, Sizes
 from logitless.ops.head.passes import FP8_SCRATCH, MAX_SCRATCH
 from logitless.ops.head.plan import TOKEN_BYTES
 
-UNMEASURED, MEASURED = 2.0, 1.1
-"""By how much a layer may exceed its formula, and a sample that was taken at another size."""
+SLACK = 1.1
+"""By how much a layer may exceed a sample that was taken at another size."""
 _FP32 = 4
 
 
@@ -80,6 +80,7 @@ class Sample(NamedTuple):
     """What one layer saved for its backward pass, in bytes."""
 
     tokens: int
+    width: int
     kept: int
     fixed: int
     """The part that may not shrink with the tokens, such as a weight's copy."""
@@ -102,7 +103,7 @@ def predict(layer: LayerShape, call: CallShape) -> Sample:
     experts = layer.routed * (2 * layer.expert_inner * call.item + 20)
     fixed = layer.fp32_weights * call.item if call.autocast else 0
     kept = call.tokens * (norms + projections + attention + mlp + experts) + fixed
-    return Sample(call.tokens, kept, fixed, call.tokens * scores, call.tokens * mlp)
+    return Sample(call.tokens, call.width, kept, fixed, call.tokens * scores, call.tokens * mlp)
 
 
 def scaled(sample: Sample, tokens: int) -> Sample:
@@ -110,14 +111,14 @@ def scaled(sample: Sample, tokens: int) -> Sample:
     ratio = tokens / sample.tokens
     fixed = int(sample.fixed * max(ratio, 1))
     kept = fixed + int((sample.kept - sample.fixed) * ratio)
-    return Sample(tokens, kept, fixed, int(sample.largest * ratio), int(sample.mlp * ratio))
+    return Sample(tokens, sample.width, kept, fixed, int(sample.largest * ratio), int(sample.mlp * ratio))
 
 
-def at_most(layer: LayerShape, call: CallShape, sample: Sample | None) -> Sample:
-    """Bound what the layer saves, from any sample of another call. Masks and scores grow with a row's length."""
-    found, slack = (predict(layer, call), UNMEASURED) if sample is None else (scaled(sample, call.tokens), MEASURED)
-    square = call.tokens * call.width * (layer.heads * _FP32 if layer.is_eager else 1)
-    return found._replace(kept=int(found.kept * slack) + 3 * square, largest=max(found.largest, square))
+def at_most(layer: LayerShape, call: CallShape, sample: Sample) -> Sample:
+    """Bound what the layer saves, from a sample of another call. Any part of it may grow with the rows' length."""
+    found, growth = scaled(sample, call.tokens), max(1, call.width / sample.width)
+    square = call.tokens * call.width * (layer.heads * _FP32 if layer.is_eager else 1)  # Scores, or else a mask.
+    return found._replace(kept=int(found.kept * growth * SLACK) + 3 * square, largest=max(found.largest, square))
 
 
 def layer_bytes(layer: LayerShape, call: CallShape, saved: Sample) -> LayerBytes:

@@ -1,7 +1,7 @@
 """One call's plan: made at its first layer, when its tokens are known, and corrected by what that layer saves.
 
-A call that fits even if its layers save the most that they might just runs. Any other recomputes and measures the first
-layer of each kind, which a plan would recompute first in any case, and plans the rest from that.
+A call that fits by a safe bound from an earlier measure just runs. Any other recomputes and measures the first layer
+of each kind, which a plan would recompute first in any case, and plans the rest from that.
 """
 
 import contextlib
@@ -27,7 +27,8 @@ SURELY_NEEDED = 1 / 2
 
 
 class Step:
-    def __init__(self, memory: Memory, given: Given) -> None:
+    def __init__(self, memory: Memory, given: Given, graphs: Any) -> None:
+        self._graphs = graphs
         self.memory, self.stack, self._given = memory, memory.stack, given
         self.plan: Plan | None = None
         self._unmeasured: set[LayerShape] = set()
@@ -43,13 +44,13 @@ class Step:
         kind, tally = self.stack.shapes[index], None
         how = Recomputed(TILINGS[plan.tiling].mlp_tokens, KeptAttention() if action is Action.KEEP_ATTENTION else None)
         # Without a gradient to pass down, a layer may save far less than the next one of its kind.
-        if kind in self._unmeasured and hidden.requires_grad:
+        if kind in self._unmeasured and (hidden.requires_grad or kind not in self.stack.shapes[index + 1 :]):
             tally = Tally(self.stack.layers[index], [hidden, others, layers.keywords_of(forward)])
         with self._offloading(hidden) if action is Action.OFFLOAD else contextlib.nullcontext():
             output = layers.recomputed(forward, (hidden, *others), how, tally)
         self._tiled |= how.was_tiled
         if tally is not None:
-            self._learn(kind, tally.sample(hidden, how.whole_bytes, how.was_tiled))
+            self._learn(kind, tally.sample(hidden, self._call.width, how.whole_bytes, how.was_tiled))
         if tally is not None or kind in self._unmeasured:
             self._choose(plan.actions[: index + 1])
         return output
@@ -64,14 +65,21 @@ class Step:
         longest = getattr(getattr(attend, "sequences", None), "longest_key", None)  # In an unpadded call.
         tokens, width = hidden.shape[:-1].numel(), longest or self._given.width or hidden.shape[-2]
         self._call = call = memory.shape_of(tokens, width, hidden.element_size(), self._given)
+        memory.note_input(hidden.requires_grad)
         # The plan counts the first input too, but autograd holds on to one that is a leaf.
-        self._room = memory.room(0 if hidden.is_leaf and hidden.requires_grad else hidden.nbytes)
+        counted = 0 if hidden.is_leaf and hidden.requires_grad else hidden.nbytes
+        self._room = memory.room(counted)
         self._forwards, self._is_guess = memory.forwards_to_come()
         self.plan = Plan((Action.KEEP,) * count)
         if not self.stack.is_sharded and memory.surely_fits(call, self._forwards, self._room.plannable):
             return self.plan
         self._saved, self._unmeasured = memory.expected(call), set(self.stack.kinds)
         self._choose(())
+        is_short = self.plan.tiling == len(TILINGS) - 1 or Action.OFFLOAD in self.plan.actions
+        if is_short and self._graphs is not None and self._graphs.recordings:
+            self._graphs.give_way()
+            self._room = memory.room(counted)
+            self._choose(())
         self._require_room()
         return self.plan
 
