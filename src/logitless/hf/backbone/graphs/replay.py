@@ -256,9 +256,14 @@ class Graphs:
             if self.pool is not None and self.recordings:
                 largest = max(bucket.tokens for _, bucket, _ in self.recordings)
                 if 2 * self.pool.bytes * tokens / largest > self.pool.spare():
-                    self._drop(list(self.recordings))
-                    for mode in self.modes.values():
-                        mode.ceiling, mode.too_large = 0, "larger calls need the memory of the graphs"
+                    self.give_way()
+
+    def give_way(self) -> None:
+        """Drop all the graphs for good."""
+        with self.lock:
+            self._drop(list(self.recordings))
+            for mode in self.modes.values():
+                mode.ceiling, mode.too_large = 0, "larger calls need the memory of the graphs"
 
     def _drop(self, keys: list[Any]) -> None:
         """A forward that waits for its backward keeps its own recording."""
