@@ -65,10 +65,16 @@ def choose(swap: Swap, given: Tensor, x: Tensor, projections: list[Projection]) 
     if (reason := _unsupported_reason(swap.module.training, x, projections)) is None:
         report.count(report.layer_precisions, "fp8")
         return [fp8.in_fp8(each, None if rounded is None else (x, rounded)) for each in projections]
-    report.count(report.layer_precisions, f"exact, as {reason}")
-    if reason is not _EVALUATING:
-        report.note(f"precision={FP8_ALL!r} leaves matmuls of the decoder exact, as {reason}")
+    leave_exact(swap, reason)
     return projections
+
+
+def leave_exact(swap: Swap, reason: str) -> None:
+    """Count a call that stays exact, and warn once of each reason why one does in training."""
+    report, is_training = swap.report, swap.module.training
+    report.count(report.layer_precisions, f"exact, as {reason if is_training else _EVALUATING}")
+    if is_training:
+        report.note(f"precision={FP8_ALL!r} leaves matmuls of the decoder exact, as {reason}")
 
 
 def normalise_for_fp8(swap: Swap, x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
