@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import logitless
 from logitless.hf.layers import qkv
@@ -41,7 +42,7 @@ def groups(monkeypatch):
 def test_one_op_gives_the_stock_step(groups, checkpointing, targets, want):
     stock, patched, report = twins(checkpointing, target_modules=targets)
     tiny.assert_same_step(stock, patched, batch())
-    assert groups == want and not report.unjoined_calls and qkv.current.waiting is None
+    assert groups == want and not report.unjoined_calls and qkv.current.call is None
 
 
 def test_a_hook_that_changes_a_weight_keeps_them_apart(groups):
@@ -50,6 +51,13 @@ def test_a_hook_that_changes_a_weight_keeps_them_apart(groups):
         attention(model).k_proj.register_forward_pre_hook(lambda layer, _: layer.scaling.update(default=5.0))
     tiny.assert_same_step(stock, patched, batch())
     assert not groups and f"not joined: 1 x qkv: a hook from {__name__}" in str(report)
+
+
+def test_a_rotation_that_falls_back_leaves_them_joined_in_the_recomputation(groups, monkeypatch):
+    (stock, patched, report), cat = twins(checkpointing=False), torch.cat
+    monkeypatch.setattr(torch, "cat", lambda *arguments, **options: cat(*arguments, **options))
+    tiny.assert_same_step(stock, patched, batch())
+    assert groups == [3, 3] and sum(count for reason, count in report.layer_fallbacks.items() if "rope" in reason) == 2
 
 
 def without_gradients(layer, x):
@@ -61,6 +69,7 @@ CALLS = {
     "another input": lambda layer, x: layer(2 * x),
     "an edited input": lambda layer, x: layer(x.mul_(2)),
     "another mode": without_gradients,
+    "a checkpoint": lambda layer, x: checkpoint(layer, x, use_reentrant=False),
     "twice": lambda layer, x: layer(x).mul_(2) + layer(x),
 }
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from logitless.compat.autograd import version
+from logitless.compat.autograd import saving_hooks, version
 from logitless.compat.modules import children
 from logitless.hf import peft
 from logitless.hf.context import local
@@ -29,18 +29,22 @@ Waiting = dict[nn.Module, tuple[Tensor, tuple[Any, ...], Tensor] | None]
 
 
 class _Local(threading.local):
-    waiting: Waiting | None = None
-    """Empty until the running attention module calls one of its projections."""
+    call: tuple[Any, Waiting] | None = None
+    """The running attention module's mode at its start, and what is waiting, which is empty until it projects."""
 
 
 current = _Local()
 
 
+def new_call() -> tuple[Any, Waiting]:
+    return _mode(), {}
+
+
 def project(swap: Swap, layer: nn.Module, x: Tensor) -> Tensor | None:
     """Return the result of a swapped projection's call, or None if that has to compute its own."""
-    if (waiting := current.waiting) is None or (attention := local.attention) is None:
+    if current.call is None or (attention := local.attention) is None or current.call[0] != _mode():
         return None
-    if not waiting:
+    if not (waiting := current.call[1]):
         _project_all(attention, layer, x, waiting)
     if (found := waiting.get(layer)) is None:
         return None
@@ -52,8 +56,13 @@ def project(swap: Swap, layer: nn.Module, x: Tensor) -> Tensor | None:
     return found[2]
 
 
+def _mode() -> tuple[Any, ...]:
+    """A checkpoint inside the attention's forward changes this, and repeats its part outside that forward."""
+    return torch.is_grad_enabled(), saving_hooks()
+
+
 def _stamp(x: Tensor) -> tuple[Any, ...]:
-    return version(x), torch.is_grad_enabled(), autocast_dtype(x.device)
+    return version(x), autocast_dtype(x.device)
 
 
 def _project_all(attention: Swap, first: nn.Module, x: Tensor, waiting: Waiting) -> None:

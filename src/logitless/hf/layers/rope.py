@@ -19,7 +19,7 @@ from logitless.hf.context import local
 from logitless.hf.errors import Unsupported
 from logitless.hf.layers import qkv, rope_forms
 from logitless.hf.layers.rope_forms import Call, Form, Signature
-from logitless.hf.layers.swap import Swap
+from logitless.hf.layers.swap import Swap, lasting_reason
 from logitless.hf.snapshot import Snapshot
 from logitless.ops.backend import is_traced
 from logitless.ops.layers.rope import rotate, shape_error
@@ -47,12 +47,12 @@ def recognise(module: nn.Module, snapshot: Snapshot) -> str:
 
 def run(swap: Swap, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     swap.memo.get("wrapped", functools.partial(_wrap_functions, swap.module))
-    outer = local.attention, qkv.current.waiting
-    local.attention, qkv.current.waiting = swap, {}
+    outer = local.attention, qkv.current.call
+    local.attention, qkv.current.call = swap, qkv.new_call()
     try:
         return binding.call_inner(module, *args, **kwargs)
     finally:
-        local.attention, qkv.current.waiting = outer
+        local.attention, qkv.current.call = outer
 
 
 def _places(cls: Any) -> list[tuple[dict[str, Any], str]]:
@@ -90,13 +90,17 @@ def _fusing(original: Callable[..., Any]) -> Callable[..., Any]:
             try:
                 return _rotate(swap, original, signature, args, kwargs)
             except Unsupported as error:
-                swap.fall_back(error)
+                # Not `stock_since`: q, k and v have been joined by now, and a recomputation must join them too.
+                swap.unjoined_since = swap.unjoined_since or lasting_reason(error)
+                swap.report.count(swap.report.layer_fallbacks, f"{swap.kind}: {error}")
         return original(*args, **kwargs)
 
     return wrapper
 
 
 def _rotate(swap: Swap, original: Any, signature: Signature | None, args: Any, kwargs: dict[str, Any]) -> Any:
+    if swap.unjoined_since is not None:
+        raise Unsupported(swap.unjoined_since)
     if signature is None:
         raise Unsupported("its rotation does not take q, k, cos and sin")
     call = signature.read(args, kwargs)
