@@ -15,7 +15,6 @@ import torch
 from logitless.compat.compiler import runs_while_tracing
 from logitless.hf.backbone.memory.report import MemoryReport
 from logitless.hf.errors import FallbackWarning, UnsupportedModelError
-from logitless.ops.checks import FP8_ALL
 from logitless.ops.head.routes import Choice, why_exact
 
 _LOCK = threading.Lock()
@@ -67,7 +66,7 @@ class Report:
     ran_in_fp8: bool | None = None
     """Whether the last call with gradients got FP8, if it asked. The notes say why any did not."""
     layer_precisions: dict[str, int] = field(default_factory=dict)
-    """Under `"fp8-all"`, how many joined calls ran in FP8, and how many stayed exact, for each reason."""
+    """Under `"fp8-all"`, how many calls of projections ran in FP8, and how many stayed exact, for each reason."""
     stock_layer_names: dict[str, list[str]] = field(default_factory=dict)
     """For each key of `stock_layers`, the layers' names in the model."""
     calls_with_logits: int = 0
@@ -131,8 +130,6 @@ class Report:
             rows += [("", f"stock: {count} x {reason}"), *(("", f"  {name}") for name in names)]
         rows += [("", f"fell back: {count} x {reason}") for reason, count in self.layer_fallbacks.items()]
         rows += [("", f"not joined: {count} x {reason}") for reason, count in self.unjoined_calls.items()]
-        if self.precision == FP8_ALL and self.layer_calls and not self.layer_precisions:
-            rows.append(("matmuls", "exact, as FP8 needs joined projections"))
         return rows + [("matmuls", f"{count} x {outcome}") for outcome, count in self.layer_precisions.items()]
 
     def _unpad_rows(self) -> list[tuple[str, str]]:

@@ -70,6 +70,14 @@ def test_what_stays_exact_says_so(matmuls, monkeypatch, reason):  # noqa: F811
     assert tiny.largest_error(got, want)[0] < 0.02 and not matmuls and "matmuls  3 x exact, as" in str(report)
 
 
+def test_projections_that_are_not_joined_stay_exact_and_say_so(matmuls):  # noqa: F811
+    model = build(lora=True)
+    report = logitless.patch(model, precision="fp8-all")
+    with pytest.warns(UserWarning, match="decoder exact, as projections are not joined: .* differ in dtype"):
+        model(**batch())
+    assert not matmuls and "fp8" not in report.layer_precisions
+
+
 @torch.no_grad()
 def test_evaluation_is_exact_and_another_patch_or_none_leaves_no_linear_swapped():
     model = build().eval()

@@ -66,6 +66,8 @@ def join(
         swap.give_up_masks(error)
         swap.unjoined_since = swap.unjoined_since or lasting_reason(error)
         swap.report.count(swap.report.unjoined_calls, f"{swap.kind}: {error}")
+        if swap.report.precision == FP8_ALL and swap.kind in swap.report.fused_layers:
+            fp8.leave_exact(swap, f"projections are not joined: {error}")
         return None
     swap.note_masks(any(each.lora is not None and each.lora.dropout is not None for each in joined.projections))
     if swap.kind in swap.report.fused_layers:  # Joined q, k and v count as the layers that they are.
