@@ -83,7 +83,7 @@ class Simulated(torch.autograd.Function):
 
 def patch(model: Any, precision: str) -> Any:
     if precision not in SIMULATED:
-        return logitless.patch(model, precision=precision)
+        return logitless.patch(model, precision=precision, unpad=False)
     for name, module in model.named_modules():
         if type(module) is torch.nn.Linear and ".layers." in name and "lora_" not in name:
             module.forward = functools.partial(Simulated.apply, SIMULATED[precision], module.weight)

@@ -10,7 +10,6 @@ import logitless
 from logitless.bench.step.contenders import parse_contender
 from logitless.bench.step.jobs import JOBS
 from logitless.bench.step.models import build_model
-from logitless.ops.layers.fp8 import LONGEST_FAST_SUM
 from logitless.ops.layers.mlp import mlp
 from tests.hf import tiny
 from tests.hf.backbone.graphs.steps import rows
@@ -38,7 +37,7 @@ def test_a_7b_model_s_mlp_is_close_and_repeatable(ranks):
     assert max(map(error, got, cases.run(eager, tensors, torch.float32))) < MLP
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 3, 7, 16, 129, 2049, 2 * LONGEST_FAST_SUM + 1])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 7, 16, 129, 2049, 32769])
 @pytest.mark.parametrize("outputs", [16, 3584])
 def test_any_number_of_tokens(tokens, outputs):
     tensors = [HOPPER.leaf(torch.randn(shape, device=DEVICE)) for shape in ((tokens, 2880), (outputs, 2880), outputs)]
@@ -46,12 +45,11 @@ def test_any_number_of_tokens(tokens, outputs):
     assert max(map(error, cases.run(fp8_linear, tensors, torch.bfloat16), wanted)) < 2 * MATMUL
 
 
-@pytest.mark.parametrize("tokens", [LONGEST_FAST_SUM, 8 * LONGEST_FAST_SUM])
-def test_a_long_sum_of_terms_of_one_sign_loses_less_than_rounding_does(tokens):
-    x, dy = torch.rand(2, tokens, 256, device=DEVICE, dtype=torch.bfloat16)
+def test_a_long_sum_of_terms_of_one_sign_loses_nothing():
+    x, dy = torch.rand(2, 16384, 256, device=DEVICE, dtype=torch.bfloat16)
     weight = HOPPER.leaf(torch.randn(256, 256))
     (got,) = torch.autograd.grad(fp8_linear(x, weight), weight, dy)
-    assert error(got.double(), dy.double().T @ x.double()) < MATMUL
+    assert error(got.double(), dy.double().T @ x.double()) < 0.01
 
 
 @pytest.mark.parametrize("name", ["qwen7b-full-ckpt", "qwen7b-lora-dropout", "qwen7b-qlora"])

@@ -34,8 +34,8 @@ class Least(NamedTuple):
 
     tokens: int = 2048
     width: int = 1024
-    """Of its input, and of all its outputs together."""
-    multiply_adds: int = 2 * 10**10
+    """The multiply-adds for each entry of its input and its outputs. A square matrix has half its side."""
+    multiply_adds: int = 25 * 10**9
 
 
 LEAST = Least()
@@ -118,9 +118,9 @@ def _unsupported_reason(training: bool, x: Tensor, projections: list[Projection]
         return f"they are in {dtypes.pop()}, not bfloat16"
     if any(each.inputs % fp8.MULTIPLE or each.outputs % fp8.MULTIPLE for each in weights):
         return f"a width is not a multiple of {fp8.MULTIPLE}"
-    tokens, width = x.numel() // inputs, min(inputs, sum(each.outputs for each in weights))
-    multiply_adds = tokens * sum(each.inputs * each.outputs for each in weights)
-    if tokens < max(LEAST.tokens, 1) or width < LEAST.width or multiply_adds < LEAST.multiply_adds:
+    tokens, entries = x.numel() // inputs, sum(each.inputs * each.outputs for each in weights)
+    width = entries / (inputs + sum(each.outputs for each in weights))
+    if tokens < max(LEAST.tokens, 2) or width < LEAST.width or tokens * entries < LEAST.multiply_adds:
         return "the layer or the batch is too small to gain"
     return None
 

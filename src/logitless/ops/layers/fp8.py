@@ -26,8 +26,6 @@ from logitless.ops.layers.weights import Weight
 
 MULTIPLE = 16
 """Of every size that the library's FP8 matmul sums over, and of its result's width."""
-LONGEST_FAST_SUM = 16384
-"""In tokens. Hopper's fast accumulator keeps 14 bits, and a longer sum of terms of one sign would lose too much."""
 
 
 class Fp8(NamedTuple):
@@ -218,9 +216,9 @@ def _matmul(left: Fp8Rows, right: Fp8Rows, out: Tensor, bias: Tensor | None = No
 
 
 def _grad_weight(dy: Tensor, x: Tensor, scale: Tensor) -> Tensor:
-    """Multiply the transposed operands."""
-    out, is_short = dy.new_empty((dy.shape[0], x.shape[0]), dtype=torch.bfloat16), dy.shape[1] <= LONGEST_FAST_SUM
-    scaled_mm(dy, x.T, scale, scale, out_dtype=out.dtype, use_fast_accum=is_short, out=out)
+    """Multiply the transposed operands. Hopper's fast accumulator would lose 4% of a sum that 8192 tokens agree on."""
+    out = dy.new_empty((dy.shape[0], x.shape[0]), dtype=torch.bfloat16)
+    scaled_mm(dy, x.T, scale, scale, out_dtype=out.dtype, use_fast_accum=False, out=out)
     return out
 
 
