@@ -139,6 +139,12 @@ def parameter_wrappers(module: Any) -> tuple[list[Any], Any]:
     return wrappers, module
 
 
+def is_presenting_merged_weights(module: nn.Module) -> bool:
+    """Tell whether PEFT's own forward of `target_parameters` is calling the module."""
+    tables = children(module).get("parametrizations")
+    return tables is not None and any(type(each[-1]).__module__.startswith("peft.") for each in tables.values())
+
+
 class _StubStack(nn.Module):
     """A module that returns its one weight, as PEFT presents that during a call."""
 

@@ -40,6 +40,11 @@ def test_a_target_that_matches_nothing_is_an_error(configure, moe, capsys):
     assert "'experts.dwon_proj', which matches nothing" in printed and "experts.down_proj" in printed
 
 
+def test_4_bit_experts_cannot_be_trained_whole(configure, moe, capsys):
+    config = configure(model=moe, quantize="nf4", lora={"target_modules": ["q_proj"], "modules_to_save": ["mlp"]})
+    assert "which `quantize` freezes in 4 bits" in refusal(capsys, "check", config)
+
+
 def test_an_adapter_that_misses_the_experts_is_reported(configure, tokenizer, tmp_path, capsys):
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
     model = save_random_model(

@@ -116,7 +116,7 @@ def test_a_hook_that_reads_the_weights_sees_lora_in_them():
     for each in (stock, patched):
         experts_of(each).register_forward_hook(lambda module, _, output: output * module.down_proj.std())
     assert_same_step(stock, patched)
-    assert any("watches the experts under its LoRA" in each for each in report.layer_fallbacks)
+    assert ["watches the experts under its LoRA" in each for each in report.layer_fallbacks] == [True]
 
 
 def test_lora_on_experts_that_are_compiled_by_themselves():

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 import logitless
 from logitless.finetune.model.quantize import keep_trainable
 from logitless.hf.layers.experts.four_bit import FourBitStack, quantized
-from logitless.hf.layers.experts.loading import nf4_config
+from logitless.hf.layers.experts.loading import dequantize_experts, nf4_config
 from tests.hf import tiny
 from tests.hf.layers import experts_models as models
 from tests.hf.layers.experts_models import experts_of
@@ -117,8 +117,14 @@ def test_the_base_is_not_saved_in_part(folder, tmp_path):
     with pytest.raises(ValueError, match="not serializable"):
         load(folder).save_pretrained(tmp_path)
     logitless.hf.quantize_experts(model := AutoModelForCausalLM.from_pretrained(folder))
-    with pytest.raises(RuntimeError, match="no checkpoint format"):
+    with pytest.raises(RuntimeError, match="dequantize_experts first"):
         model.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="quantised again"):
+        experts_of(model).down_proj[1] = 0
+    dequantize_experts(model)
+    model.save_pretrained(tmp_path)
+    weight = experts_of(AutoModelForCausalLM.from_pretrained(tmp_path)).down_proj
+    assert weight[0].any() and not weight[1].any()
 
 
 def test_a_checkpoint_of_another_shape_is_refused(folder):

@@ -24,6 +24,8 @@ def check_experts(config: Config, model: Any, findings: Findings) -> None:
         if not any(each.endswith(f".{target}") for each in reached):
             known = f" The experts' weights are {' and '.join(names)}." if names else ""
             raise InputError(f"{config.file}: lora: target_parameters has {target!r}, which matches nothing.{known}")
+    if config.quantize and (trained := [path for path, place in stacked.items() if getattr(*place).requires_grad]):
+        raise InputError(f"{config.file}: lora: modules_to_save has {trained[0]}, which `quantize` freezes in 4 bits.")
     targets = config.lora.get("target_modules") or ()
     asked = _MLP_NAMES.intersection([targets] if isinstance(targets, str) else targets)
     if stacked and asked and not any(each.endswith(tuple(names)) for each in reached):

@@ -105,7 +105,7 @@ def _gated(gate, up, limit, alpha, offset, ACTIVATION: tl.constexpr, STORED: tl.
 
 @triton.jit
 def _is_routed(rows, starts_ptr, experts):
-    return (rows >= tl.load(starts_ptr)) & (rows < tl.load(starts_ptr + experts))
+    return rows < tl.load(starts_ptr + experts)
 
 
 @triton.jit(do_not_specialize=["experts"])

@@ -5,7 +5,7 @@ LoRA's update and the bias go into the same fp32 accumulator, which is rounded o
 fixed order of additions. Rows outside every run are neither read nor written.
 
 On Hopper a large matmul has one program for each multiprocessor, whose next tile loads while the last is stored, and
-takes the weight through the copy engine. That is at least as fast as torch's grouped matmul, which cannot gather.
+takes the weight through the copy engine. That is as fast as torch's grouped matmul, which cannot gather.
 """
 
 from typing import Any
@@ -59,6 +59,11 @@ def _grouped_matmul(
         read = tl.minimum(rows, end - 1)  # Past the run's end its last row is read again, which needs no mask.
         sources = _sources(tokens_ptr, read, every_row)
         acc = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for rank in tl.static_range(0, RANK, RANKS):
+            xa = _load_step(xa_ptr, read.to(tl.int64) * RANK, 1, every_row, rank, RANK, RANKS)
+            factor = b_ptr + expert.to(tl.int64) * b_expert
+            b = _load_step(factor, columns * b_column, b_inner, inside, rank, RANK, RANKS)
+            acc = tl.dot(xa, b.T, acc, input_precision=PRECISION)
         for step in tl.range(tl.cdiv(SIZE, INNER), num_stages=STAGES):
             done = step * INNER
             if DESCRIBED is None:
@@ -70,11 +75,6 @@ def _grouped_matmul(
                 weight = w.load([expert, done, first_column]).reshape(INNER, COLUMNS)
             x = _load_step(x_ptr, sources * SIZE, 1, every_row, done, SIZE, INNER)
             acc = tl.dot(x, weight, acc, input_precision=PRECISION)
-        for rank in tl.static_range(0, RANK, RANKS):
-            xa = _load_step(xa_ptr, read.to(tl.int64) * RANK, 1, every_row, rank, RANK, RANKS)
-            factor = b_ptr + expert.to(tl.int64) * b_expert
-            b = _load_step(factor, columns * b_column, b_inner, inside, rank, RANK, RANKS)
-            acc = tl.dot(xa, b.T, acc, input_precision=PRECISION)
         if scale is not None:
             acc *= scale
         if bias_ptr is not None:
@@ -143,7 +143,8 @@ def matmul(
     """
     _, width, size = weight.shape
     tile = experts_types.matmul_tile(width, x.device, x.dtype)
-    source, order = _described(weight, tile)
+    # LoRA's operands would stall the loop over tiles, for longer than the copy engine saves.
+    source, order = (weight, None) if update else _described(weight, tile)
     programs = hardware.multiprocessors(x.device) if order else len(routing.tiles) // 3 * -(-width // tile.columns)
     lora: tuple[Any, ...] = (*update, *update[1].stride(), update[0].shape[1]) if update else (*[None] * 5, 0)
     arguments = (

@@ -20,7 +20,7 @@ class Routing(NamedTuple):
     rows: Tensor
     """Each slot's row, `[tokens, top_k]`."""
     starts: Tensor
-    """Each expert's first row, and then the end of the last one's. Slots that name no expert lie outside."""
+    """Each expert's first row, and then the end of the last one's. Slots that name no expert come after that."""
     tokens: Any = None
     """For the kernels: each row's token."""
     tiles: Any = None

@@ -24,11 +24,11 @@ _CANNOT_TRAIN = (
 
 class FourBitStack(WithoutStorage):
     codes: Tensor
-    state: Any
+    quant_state: Any
     """bitsandbytes' `QuantState`."""
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"FourBitStack({self.state.quant_type}, {list(self.shape)}, {self.dtype}, {self.device})"
+        return f"FourBitStack({self.quant_state.quant_type}, {list(self.shape)}, {self.dtype}, {self.device})"
 
     @property
     def data(self) -> Tensor:
@@ -39,21 +39,29 @@ class FourBitStack(WithoutStorage):
         """This is how `Module.to` moves a parameter."""
         if isinstance(value, FourBitStack):
             Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-            self.codes, self.state = value.codes, value.state
+            self.codes, self.quant_state = value.codes, value.quant_state
         else:
             self.detach().copy_(value)
 
     def untyped_storage(self) -> Any:
-        raise RuntimeError("logitless: no checkpoint format has 4-bit experts. Save an adapter, and not its base.")
+        raise RuntimeError(
+            "logitless: 4-bit experts have no storage. To save the model, call logitless.dequantize_experts first."
+        )
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """A view is of decoded values, so the write would not reach the codes."""
+        values = self.decoded()
+        values[index] = value
+        self.copy_(values)
 
     def decoded(self) -> Tensor:
         from bitsandbytes.functional import dequantize_4bit
 
-        return dequantize_4bit(self.codes, self.state).view(self.shape).to(self.dtype)
+        return dequantize_4bit(self.codes, self.quant_state).view(self.shape).to(self.dtype)
 
     def copied(self, dtype: torch.dtype | None = None, device: torch.device | None = None) -> "FourBitStack":
         """Copy the codes, so that a cast or a move leaves the weight in 4 bits."""
-        codes, state = self.codes.to(device or self.device, copy=True), copy.deepcopy(self.state)
+        codes, state = self.codes.to(device or self.device, copy=True), copy.deepcopy(self.quant_state)
         state.to(codes.device)
         return _stack(codes, state, dtype or self.dtype)
 
@@ -65,7 +73,7 @@ class FourBitStack(WithoutStorage):
         if torch.equal(values, self.decoded()):  # DDP writes a weight's own values back, and rounding would move them.
             return
         warnings.warn("logitless: 4-bit experts are quantised again, which rounds a small update away", stacklevel=1)
-        new: Any = quantized(values.to(self.state.dtype), self.state.quant_type, self.state.nested)
+        new: Any = quantized(values.to(self.quant_state.dtype), self.quant_state.quant_type, self.quant_state.nested)
         for target, source in zip(_tensors(self), _tensors(new), strict=True):  # In place, for aliases and graphs.
             target.copy_(source)
 
@@ -75,7 +83,7 @@ class FourBitStack(WithoutStorage):
         if isinstance(first, cls):
             if name in ("detach", "alias"):
                 with torch.inference_mode(first.is_inference()):
-                    return _stack(first.codes, first.state, first.dtype)
+                    return _stack(first.codes, first.quant_state, first.dtype)
             if name == "clone" or (is_cast(func) and (kwargs.get("dtype") or first.dtype).is_floating_point):
                 return first.copied(kwargs.get("dtype"), kwargs.get("device"))
             if name == "set_" and getattr(args[1], "codes", None) is first.codes:  # As a parametrization does.
@@ -102,7 +110,7 @@ def quantized(weight: Tensor, quant_type: str = "nf4", nested: bool = True) -> n
 
 def _stack(codes: Tensor, state: Any, dtype: torch.dtype) -> FourBitStack:
     stack = FourBitStack.shaped(state.shape, dtype, codes.device)
-    stack.codes, stack.state = codes, state
+    stack.codes, stack.quant_state = codes, state
     return stack
 
 
@@ -113,5 +121,5 @@ def _decoded(value: Any) -> Any:
 
 
 def _tensors(stack: FourBitStack) -> list[Tensor]:
-    state = stack.state
+    state = stack.quant_state
     return [stack.codes, state.absmax, *([state.offset, state.state2.absmax] if state.nested else [])]

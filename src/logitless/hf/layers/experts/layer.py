@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from logitless.compat.modules import stored
+from logitless.hf import binding, peft
 from logitless.hf.errors import Unsupported
 from logitless.hf.layers.experts import probe, stacks
 from logitless.hf.layers.experts.probe import Form
@@ -22,6 +23,8 @@ _EXACT = "the experts' matmuls stay exact under fp8-all"
 
 
 def run(swap: Swap, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    if peft.is_presenting_merged_weights(module):  # The report has the reason why its wrapper runs.
+        return binding.call_inner(module, *args, **kwargs)
     form = examine(swap, module, args, {name: each for name, each in kwargs.items() if name != UPDATES})
     gate_up, down = (_read(module, name, form, kwargs.get(UPDATES, {})) for name in form.names)
     swap.count()
@@ -37,7 +40,7 @@ def examine(swap: Swap, module: Any, args: tuple[Any, ...], kwargs: dict[str, An
     x, chosen, weights = args
     if x.dim() != 2 or chosen.dim() != 2 or chosen.is_floating_point() or weights.shape != chosen.shape:
         raise Unsupported("it is not given one index and one weight for each choice")
-    stacks.require_readable(module, swap.memo)  # First, since PEFT's own forward gives it a new class on each call.
+    stacks.require_readable(module, swap.memo)
     form = swap.probe(x, (), probe.probe, x.dtype)
     first, second = (stacks.shape_of(module, name) for name in form.names)
     count, hidden, inner = form.experts, x.shape[1], second[-2 if form.transposed else -1] if len(second) == 3 else 0

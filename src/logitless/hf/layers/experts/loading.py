@@ -25,7 +25,7 @@ def nf4_config(compute_dtype: torch.dtype | None = torch.bfloat16, **options: An
     settings = {f"bnb_4bit_{name}": value for name, value in defaults.items()} | options
     if transformers.__version__.startswith("4."):  # There each expert is made of linear layers.
         return BitsAndBytesConfig(load_in_4bit=True, **settings)
-    return _Config(**settings)
+    return Nf4Config(**settings)
 
 
 def quantize_experts(model: nn.Module) -> None:
@@ -37,6 +37,13 @@ def quantize_experts(model: nn.Module) -> None:
     for module, name in found.values():
         if not isinstance(weight := getattr(module, name), FourBitStack):
             setattr(module, name, quantized(weight))
+
+
+def dequantize_experts(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    """Replace a model's 4-bit experts by frozen weights of their decoded values, in `dtype` or their own."""
+    for module, name in stacked_weights(model).values():
+        if isinstance(weight := getattr(module, name), FourBitStack):
+            setattr(module, name, nn.Parameter(weight.decoded().to(dtype or weight.dtype), requires_grad=False))
 
 
 def _require_countable(path: str, shape: torch.Size) -> None:
@@ -51,7 +58,7 @@ def stacked_weights(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 
 
 @register_quantization_config(_METHOD)
-class _Config(BitsAndBytesConfig):
+class Nf4Config(BitsAndBytesConfig):
     """Its method's name only chooses the quantizer below."""
 
     def __init__(self, **options: Any) -> None:
@@ -92,9 +99,7 @@ class _Quantizer(Bnb4BitHfQuantizer):
         return _Quantize(super().get_quantize_ops(), self.shapes, self.quantization_config)
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        for module, name in stacked_weights(model).values():
-            if isinstance(weight := getattr(module, name), FourBitStack):
-                setattr(module, name, nn.Parameter(weight.decoded().to(dtype or model.config.dtype), False))
+        dequantize_experts(model, dtype or model.config.dtype)
         return super().dequantize(model, dtype)
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:

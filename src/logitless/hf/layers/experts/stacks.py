@@ -45,14 +45,14 @@ def read(module: nn.Module, name: str, has_bias: bool, transposed: bool) -> Stac
     """Look the tensors up as the stock forward does, which may have an engine gather them."""
     weight, bias = getattr(module, name), getattr(module, f"{name}_bias") if has_bias else None
     if isinstance(weight, FourBitStack):
-        return Stack(None, bias, transposed=transposed, codes=four_bit.read_codes(weight.codes, weight.state))
+        return Stack(None, bias, transposed=transposed, codes=four_bit.read_codes(weight.codes, weight.quant_state))
     return Stack(weight, bias, transposed=transposed)
 
 
 def _require_decodable(stack: FourBitStack, name: str, memo: Memo) -> None:
     if stack.requires_grad:
         raise Unsupported(f"its 4-bit {name} requires a gradient", "freeze it")
-    codes, state = stack.codes, stack.state
+    codes, state = stack.codes, stack.quant_state
     is_right = functools.partial(four_bit.decodes_alike, four_bit.read_codes(codes, state), state, state.dtype)
     if failure := memo.get((name, codes.device, state.dtype), lambda _: probing.kernel_failure("4-bit", is_right)):
         raise Unsupported(failure)

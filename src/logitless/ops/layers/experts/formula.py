@@ -27,7 +27,7 @@ def formula(x: Tensor, routing: Routing, weights: Tensor, gate_up: Stack, down: 
     """Map x `[tokens, hidden]` to the sum of its experts' outputs, times `weights` `[tokens, top_k]`."""
     (tokens, top_k), starts = routing.rows.shape, routing.starts.tolist()
     counts = [end - start for start, end in itertools.pairwise(starts)]
-    slots = routing.slots[starts[0] : starts[-1]]
+    slots = routing.slots[: starts[-1]]
     # Each slot is read once, so the backward pass has no sum whose order could vary.
     rows = x.repeat_interleave(top_k, 0).index_select(0, slots)
     y = _project(gated(_project(rows, counts, gate_up), gate), counts, down)

@@ -42,8 +42,8 @@ TENSORS = 4
 
 def route(chosen: Tensor, experts: int, for_kernels: bool) -> Routing:
     """Sort the slots of `chosen` `[tokens, top_k]` by expert, without reading anything from the device."""
-    # A radix sort makes one pass for each byte of its keys.
-    keys = chosen.clamp(-1, experts).to(torch.int16 if experts < 2**15 else torch.int32)
+    # Indices that name no expert go last. A radix sort makes one pass for each byte of its keys.
+    keys = chosen.clamp(-1, experts).remainder(experts + 1).to(torch.int16 if experts < 2**15 else torch.int32)
     ranked, slots = keys.flatten().sort(stable=True)
     if for_kernels:
         from logitless.kernels.layers import experts as kernel
