@@ -8,6 +8,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Qwen3MoeConfig
 
+from logitless.finetune.after.saved import Loading, Saved
 from tests.finetune.after.commands import command, logits, refusal
 from tests.finetune.tiny import (
     curve,
@@ -142,3 +143,11 @@ def test_experts_that_stay_as_they_are_are_reported(qlora, tokenizer, tmp_path, 
     findings = run_check(qlora(model=moe, lora={"target_modules": ["q_proj"]}), capsys)[1]
     assert ["experts" in each["message"] for each in findings if each["code"] == "not-quantized"] == [True]
     assert "not-quantized" not in [each["code"] for each in run_check(qlora(), capsys)[1]]
+
+
+def test_a_merge_in_fp32_does_not_round_a_bf16_base_as_it_decodes_it(qlora, tokenizer, tmp_path, capsys):
+    architecture = tiny_llama(hidden_size=64, initializer_range=0.1, dtype="bfloat16")
+    succeed(qlora(model=save_random_model(tmp_path / "narrow", architecture, tokenizer)), capsys)
+    command(capsys, "merge", tmp_path / "out", tmp_path / "merged", "--dtype", "float32")
+    merged, adapter = (logits(Saved(Loading(str(tmp_path / name))).load()) for name in ("merged", "out"))
+    torch.testing.assert_close(merged, adapter, rtol=0, atol=1e-4)

@@ -63,7 +63,8 @@ def load_dense(saved: Saved, display: Display) -> tuple[Any, list[str]]:
 
     A merge into 4-bit weights would be quantised again, which rounds away an update that is smaller than one step.
     """
-    model, left_out = saved.load_base("auto", "cpu")
+    # Decoded to the stored dtype, 4-bit weights would be rounded before they are widened.
+    model, left_out = saved.load_base("float32" if saved.loading.dtype == "float32" else "auto", "cpu")
     if getattr(model, "is_quantized", False):
         try:
             model = model.dequantize()
