@@ -1,14 +1,17 @@
 """Training under a memory budget, with ranks whose lengths give them different plans."""
 
+import functools
 from dataclasses import dataclass
 
 import pytest
 import torch.distributed as dist
 
 import logitless
+from logitless.ops.layers import tiled_mlp
 from tests.engines import launch, rank
 from tests.engines.cases import Case
 from tests.engines.loops import DDP, FSDP1, FSDP2
+from tests.engines.zero import ZeRO
 from tests.hf import tiny
 from tests.hf.backbone.memory import stand_in
 from tests.hf.backbone.memory.stand_in import O
@@ -43,3 +46,24 @@ def test_trains_as_stock(request, tmp_path, loop):
         [each["memory"][name] for name in ("layers_recomputed", "layers_offloaded", "tiled_calls")] for each in got
     ]
     assert counts == [[4, 4, 2], [0 if isinstance(loop, DDP) else 4, 0, 0]]
+
+
+@dataclass(frozen=True)
+class Tiled(Budgeted):
+    """The ranks' lengths ask for different numbers of tiles."""
+
+    def adapt(self, model):
+        tiled_mlp.TILE_TOKENS = 32
+        rank.PATCHES["patched"] = _tile
+        return model
+
+
+def _tile(model):
+    for layer in model.model.layers:
+        layer.mlp.forward = functools.partial(tiled_mlp.tiled_mlp, layer.mlp.forward)
+    return logitless.patch(model, layers=["rms_norm"])
+
+
+def test_ranks_agree_on_their_tiles_under_zero_3(tmp_path):
+    want, got = launch.run([(ZeRO("ZeRO-3"), Tiled("tiles"), variant) for variant in ("stock", "patched")], tmp_path)
+    launch.assert_same_training(got, want, "fp32")

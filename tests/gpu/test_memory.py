@@ -122,7 +122,8 @@ def test_100_steps_of_random_lengths_stay_under_a_cap(graphs):
     model, rng = model_of(12), random.Random(0)
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-6, fused=True)
     report = logitless.patch(model, memory="auto", graphs=graphs)
-    with capped(torch.cuda.memory_allocated() + 2 * GIB):
+    # cuDNN's attention would take a moment to plan each new shape.
+    with capped(torch.cuda.memory_allocated() + 2 * GIB), sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         for seed in range(100):
             backward(model, rng.randint(1, 12), int(2 ** rng.uniform(5, 12)), seed=seed)
             optimizer.step()

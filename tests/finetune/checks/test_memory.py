@@ -58,6 +58,13 @@ def test_the_config_s_own_budget_and_checkpointing_are_what_is_judged(tmp_path):
     )
 
 
+def test_a_failed_verdict_names_the_limit_and_a_compiled_run_gets_none(tmp_path):
+    _, text, (finding,) = estimated("qwen7b-qlora", tmp_path, 80 * GIB, memory="2GiB")
+    assert "does not fit `memory: 2.0 GiB`" in text and "more than `memory: 2.0 GiB`" in finding.message
+    assert estimated("qwen7b-qlora", tmp_path, 768 * MIB)[0].fits is False
+    assert "no memory plan" in estimated("qwen7b-qlora", tmp_path, 24 * GIB, {"torch_compile": True})[1]
+
+
 def test_the_command_takes_a_card(configure, capsys):
     assert main(["check", str(configure(packing=True)), "--json", "--card", "8 GiB"]) == 0
     found = json.loads(capsys.readouterr().out)["memory"]

@@ -55,19 +55,18 @@ class MemoryEstimate:
     host: int
     """The host memory that offloading takes."""
 
-    def lines(self) -> list[str]:
+    def lines(self, limit: str) -> list[str]:
+        """`limit` names what the run has to fit."""
         batch = f"GPU memory, estimated for {self.rows} x {self.length:,} tokens"
         first = f"{batch}: {in_units(self.kept)} with nothing recomputed, {in_units(self.recomputed)} with every layer"
         plan = f"{self.layers_recomputed} of {self.layers} layers recomputed"
-        plan += (
-            f", {self.layers_offloaded} offloaded to {in_units(self.host)} of host memory"
-            if self.layers_offloaded
-            else ""
-        )
-        if self.card is None:
+        if self.layers_offloaded:
+            plan += f", {self.layers_offloaded} offloaded to {in_units(self.host)} of host memory"
+        if self.fits is None:
             return [first, f"  This run: {in_units(self.peak)}, with {plan}. --card 24GiB says whether a card will do."]
-        verdict = "fits" if self.fits else "does not fit"
-        return [first, f"  It {verdict} a card of {in_units(self.card)}: {in_units(self.peak)}, with {plan}."]
+        if self.fits:
+            return [first, f"  It fits {limit}: {in_units(self.peak)}, with {plan}."]
+        return [first, f"  It does not fit {limit}, with {plan}."]
 
 
 def check_memory(
@@ -78,13 +77,15 @@ def check_memory(
         found = _estimate(config, training, model, longest, card)
     except Unsupported as error:
         return None, [f"GPU memory is not estimated, as {error}"]
+    budget, needed = parse_budget(config.memory_budget), found.needed
+    if isinstance(budget, int) and (found.card is None or budget < found.card - CONTEXT):
+        limit, needed = f"`memory: {in_units(budget)}`", needed - CONTEXT
+    else:
+        limit = f"a card of {in_units(found.card or 0)}"
     if found.fits is False:
-        limit = "the card has" if found.card is not None and found.needed > found.card else "`memory` allows"
-        message = (
-            f"a batch of {found.rows} x {found.length:,} tokens takes {in_units(found.needed)}, more than {limit}."
-        )
+        message = f"a batch of {found.rows} x {found.length:,} tokens takes {in_units(needed)}, more than {limit}."
         findings.warn("out-of-memory", Place(str(config.file)), message, _remedy(config, found))
-    return found, found.lines()
+    return found, found.lines(limit)
 
 
 def _card_here(training: dict[str, Any]) -> int | None:
@@ -96,6 +97,8 @@ def _estimate(config: Config, training: dict[str, Any], model: Any, longest: int
     model, stored = find_model(model), stored_quantization(model.config)
     if config.engine != "auto" or training.get("fsdp") or deepspeed_settings(config):
         raise Unsupported("the run is sharded")
+    if training.get("torch_compile"):
+        raise Unsupported("the run is compiled, and so gets no memory plan")
     if not config.patch or stored not in (None, "nf4", "fp4"):
         raise Unsupported(f"the weights are stored as {stored}" if config.patch else "`patch` is off")
     call = _longest_call(config, training, longest, *_give_dtypes(config, training, model))
@@ -107,7 +110,8 @@ def _estimate(config: Config, training: dict[str, Any], model: Any, longest: int
     # A card that is named may be in another machine, whose host memory is not known.
     host, card = (sys.maxsize, card) if card else (host_room(0), _card_here(training))
     budget = parse_budget(config.memory_budget)
-    limit = min(filter(None, [card and card - CONTEXT, budget if isinstance(budget, int) else None]), default=None)
+    limits = ([] if card is None else [card - CONTEXT]) + ([budget] if isinstance(budget, int) else [])
+    limit = min(limits, default=None)
     run: Estimate = recomputed if training.get("gradient_checkpointing") else kept
     if budget is not None and limit is not None:
         run = estimate(stack, call, resident, plan_within(stack, call, resident, limit, host))

@@ -8,7 +8,7 @@ AUTO = "auto"
 _UNITS = {"": 1, "b": 1} | {
     letter + suffix: base**power
     for power, letter in enumerate("kmgt", 1)
-    for suffix, base in (("b", 1000), ("ib", 1024))
+    for suffix, base in (("b", 1000), ("ib", 1024), ("", 1024))
 }
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*([a-z]*)")
 

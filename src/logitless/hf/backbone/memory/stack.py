@@ -120,7 +120,10 @@ def _unpacked_count(weight: Any) -> int:
 
 
 def _bytes(weight: torch.Tensor) -> int:
-    return weight.numel() * weight.element_size()
+    """Count what this rank holds. A DTensor's own size is that of all its shards."""
+    with torch.no_grad():
+        local = weight.to_local() if hasattr(weight, "to_local") else weight
+    return local.numel() * local.element_size()
 
 
 def _head_shape(model: Any, config: Any) -> HeadShape:
