@@ -2,7 +2,7 @@
 
 from logitless.hf.errors import FallbackWarning, UnsupportedModelError
 from logitless.hf.head.outputs import LogitsSkippedError
-from logitless.hf.layers.experts.loading import nf4_config, quantize_experts
+from logitless.hf.layers.experts.loading import dequantize_experts, nf4_config, quantize_experts
 from logitless.hf.patching import patch, restore_model, unpatch
 from logitless.hf.report import Report
 from logitless.hf.scores import TokenScores, token_scores
@@ -13,6 +13,7 @@ __all__ = [
     "Report",
     "TokenScores",
     "UnsupportedModelError",
+    "dequantize_experts",
     "nf4_config",
     "patch",
     "quantize_experts",
