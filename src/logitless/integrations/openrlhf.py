@@ -22,6 +22,7 @@ from logitless.compat import wrapping
 from logitless.hf.head.outputs import SkippedLogits
 from logitless.hf.scores import TokenScores, token_scores
 from logitless.hf.state import patched_within, state_of
+from logitless.hf.trainers.trl.trainers import note_noisy_ratios
 from logitless.integrations.scoring import keep_own_attention, next_real_tokens
 from logitless.integrations.switches import check_options, switch_on
 from logitless.ops.checks import IGNORE_INDEX
@@ -128,6 +129,8 @@ def _scoring(module: Any, original: Callable[..., Any]) -> Callable[..., Any]:
         if not state_of(patched).shifts_labels():
             state_of(patched).report.fall_back("OpenRLHF shifts labels that this model takes as aligned")
             return original(self, *args, **kwargs)
+        if given.get("action_mask") is not None:
+            note_noisy_ratios(patched)
         attention_mask, group = given.get("attention_mask"), given.get("ring_attn_group")
         labels = _labels(given["sequences"], attention_mask, given.get("action_mask"))
         if self.packing_samples:

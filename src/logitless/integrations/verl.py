@@ -15,6 +15,7 @@ from logitless.compat import wrapping
 from logitless.compat.verl import BUILD_MODULE
 from logitless.hf import FallbackWarning
 from logitless.hf.scores import Scoring
+from logitless.hf.trainers.trl.trainers import note_noisy_ratios
 from logitless.integrations.scoring import keep_own_attention, next_real_tokens
 from logitless.integrations.switches import check_options, switch_on
 from logitless.ops.head.log_probs import linear_log_probs
@@ -77,6 +78,7 @@ def _fuse(model: Any, sequence_parallel_size: int) -> None:
     if not switch_on(model, switches, why_no_head=reason, options=_options).fused:
         sys.modules[_PATCHES].patch_forward_with_backends(model, use_fused_kernels=True, fused_kernels_backend="torch")
         return
+    note_noisy_ratios(model)
     if sequence_parallel_size > 1:
         keep_own_attention(model, "verl's sequence parallelism")
     model.forward = wrapping.wrapped_once(model.forward, _answering)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from logitless.liger.base import require_default_backend
 from logitless.liger.layers import norm_weight
+from logitless.ops.backend import upcast
 
 
 def liger_layer_norm(X: Tensor, W: Tensor, B: Tensor, eps: float) -> Tensor:
@@ -25,10 +26,9 @@ def liger_group_norm(
 ) -> Tensor:
     if X.ndim < 2 or X.shape[1] != num_channels:
         raise ValueError(f"X must have shape [batch, {num_channels}, ...], got {list(X.shape)}")
-    dtype = torch.promote_types(X.dtype, affine_scaling_weight.dtype)
-    weight, bias = affine_scaling_weight.to(dtype), affine_shifting_bias.to(dtype)
-    with torch.autocast(X.device.type, enabled=False):
-        return F.group_norm(X.to(dtype), num_groups, weight, bias, eps).to(X.dtype)
+    # In fp32, since torch's kernel would round the mean to X's dtype before it subtracts it.
+    x = upcast(X)
+    return F.group_norm(x, num_groups, affine_scaling_weight.to(x), affine_shifting_bias.to(x), eps).to(X.dtype)
 
 
 def liger_softmax(x: Tensor) -> Tensor:

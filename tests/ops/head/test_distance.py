@@ -50,6 +50,20 @@ def test_values_and_gradients(kind, summed, dtype):
     assert (x.grad - exact.grad).norm() < max(2e-6, torch.finfo(dtype).eps) * exact.grad.norm()
 
 
+@pytest.mark.parametrize("summed", [True, False])
+@pytest.mark.parametrize("kind", ["kl", "jsd"])
+def test_compiled(kind, summed):
+    x, y = distributions(kind, torch.float32)
+    counted = torch.tensor([[True, False], [True, True], [False, True]], device=DEVICE)
+    x[..., 0], y[..., 0] = -torch.inf, 0 if kind == "kl" else -torch.inf
+    x, found = x.masked_fill(~counted[..., None], torch.nan).requires_grad_(), []
+    torch.compiler.reset()
+    for function in (distance, torch.compile(distance, fullgraph=True, backend="aot_eager")):
+        value = function(x, y, Distance(kind), counted, summed=summed)
+        found.append((value, torch.autograd.grad(1000 * value.sum(), x)))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("kind", ["kl", "forward_kl", "reverse_kl", "jsd"])
 def test_an_entry_that_both_rule_out_adds_nothing(kind):
     x, y = distributions(kind, torch.float32)

@@ -11,7 +11,7 @@ from logitless.compat import swift, wrapping
 from logitless.hf.head.outputs import SkippedLogits
 from logitless.hf.scores import token_scores
 from logitless.hf.state import patched_within
-from logitless.hf.trainers.trl.trainers import patch_reference
+from logitless.hf.trainers.trl.trainers import note_noisy_ratios, patch_reference
 from logitless.integrations.scoring import next_real_tokens
 from logitless.integrations.trainer import replace_liger
 from logitless.ops.checks import IGNORE_INDEX
@@ -90,8 +90,10 @@ def _keeping_own_loss(original: Method) -> Method:
     def prepare(self: Any) -> None:
         with wrapping.rebound(self.args, "use_liger_kernel", False):
             original(self)
-        if (policy := patched_within(self.model)) is not None and self.ref_model is not None:
-            patch_reference(self.ref_model, policy)
+        if (policy := patched_within(self.model)) is not None:
+            note_noisy_ratios(policy)
+            if self.ref_model is not None:
+                patch_reference(self.ref_model, policy)
 
     return prepare
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from logitless.ops.backend import has_kernels, is_traced, upcast
+from logitless.ops.backend import has_kernels, upcast
 from logitless.ops.checks import check_channels, check_companion
 from logitless.ops.head.routes.divergence import weighted
 from logitless.ops.matmul import as_matrix, at_least_fp32
@@ -29,8 +29,19 @@ def distance(x: Tensor, y: Tensor, which: Distance, counted: Tensor | None = Non
     if counted is not None:
         check_companion("shift_labels", counted, x.shape[:-1], x, floats=False)
         counted = counted.reshape(-1).contiguous()
-    found = _Distance.apply(as_matrix(x), as_matrix(y.detach()), counted, which, summed)
+    evaluate = _traced if torch.compiler.is_compiling() else _Distance.apply
+    found = evaluate(as_matrix(x), as_matrix(y.detach()), counted, which, summed)
     return found.view(x.shape[:-1] if summed else x.shape)
+
+
+def _traced(x: Tensor, y: Tensor, counted: Tensor | None, which: Distance, summed: bool) -> Tensor:
+    """Attach the slopes with plain ops. Compiled by torch 2.11, the Function below gives a wrong gradient."""
+    terms, slopes = _terms_and_slopes(upcast(x.detach()), upcast(y), which)
+    if counted is not None:
+        terms, slopes = (torch.where(counted[:, None], each, 0) for each in (terms, slopes))
+    finite = torch.where(x.isfinite(), upcast(x), 0)
+    terms = terms + slopes * (finite - finite.detach())
+    return (terms.sum(1) if summed else terms).to(at_least_fp32(x.dtype))
 
 
 class _Distance(torch.autograd.Function):
@@ -52,7 +63,7 @@ def _evaluate(
 ) -> Tensor:
     """Return the distances, or with their `upstream` gradient that of x."""
     is_sum, dtype = summed and upstream is None, at_least_fp32(x.dtype) if upstream is None else x.dtype
-    if not is_traced() and has_kernels(x, y, upstream):
+    if has_kernels(x, y, upstream):
         from logitless.kernels.head.distance import distance_rows
 
         out = x.new_empty(x.shape[:1] if is_sum else x.shape, dtype=dtype)

@@ -333,3 +333,11 @@ def test_products_in_a_dpo_step():
     with HeadProducts() as products:
         trainer.compute_loss(model.train(), inputs).backward()
     assert products.flops / (2 * ids[:, 1:].numel() * model.config.hidden_size * tiny.VOCAB) == 5
+
+
+@pytest.mark.filterwarnings("ignore:logitless. precision")
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_fp8_in_the_decoder_is_advised_against_beside_a_reference(kind):
+    report = logitless.patch(model := runs.saved_model(), precision="fp8-all")
+    runs.trainer(kind, model)
+    assert any("log-ratios are noisy" in note for note in report.notes) == (kind == "DPO")

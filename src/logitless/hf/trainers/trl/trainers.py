@@ -15,6 +15,7 @@ from logitless.hf.options import PatchOptions
 from logitless.hf.state import patched_within, state_of
 from logitless.hf.trainers.trl import distillation, internals, pairs
 from logitless.hf.trainers.trl.forward import connect, outermost_head
+from logitless.ops.checks import FP8_ALL
 
 _SCORING = {"SFTTrainer", "DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer"}
 # Where a trainer starts to call its models. They may have been patched at any time before.
@@ -69,6 +70,8 @@ def _connect_models(trainer: Any) -> bool:
         state = state_of(policy)
         plain_sft = "SFTTrainer" in kinds and getattr(trainer.args, "loss_type", None) == "nll"
         connect(policy, uniform_upstream=plain_sft)
+        if "SFTTrainer" not in kinds:
+            note_noisy_ratios(policy)
         if plain_sft and (trainer.label_smoother is not None or trainer.compute_loss_func is not None):
             state.report.fall_back("SFTTrainer's label smoothing or compute_loss_func reads the logits")
         if isinstance(reference, nn.Module) and _patched(reference) is None:
@@ -83,6 +86,14 @@ def patch_reference(reference: nn.Module, policy: nn.Module) -> None:
     """With the policy's layers a reference rounds as the policy does, so that equal weights give a log-ratio of 0."""
     state = state_of(policy)
     apply(reference, PatchOptions(layers=state.options.layers, strict=state.options.strict), state.restore)
+
+
+def note_noisy_ratios(policy: nn.Module) -> None:
+    if (report := state_of(policy).report).precision == FP8_ALL:
+        report.note(
+            f"precision={FP8_ALL!r} rounds the policy's matmuls and not those of a reference, a teacher or "
+            "generation, so log-ratios are noisy even where the weights are equal: use 'fp8' or 'exact'"
+        )
 
 
 def _reads_logits(trainer: Any, policy: Any) -> bool:
