@@ -48,8 +48,8 @@ def stock_losses(model, tokenizer, pairs, folder, **settings):
 def test_from_qlora_through_dpo_to_a_merged_model(tools, tmp_path, capsys, monkeypatch):
     out, reports = tmp_path / "out" / "tools", record_reports(monkeypatch)
     runs = (("qlora", ["--set", f"model={tmp_path / 'base'}"]), ("dpo", []))
-    printed = [succeed(tools / f"{name}.yaml", capsys, *flags) for name, flags in runs]
-    for (name, _), text, report in zip(runs, printed, reports, strict=True):
+    for name, flags in runs:
+        text, report = succeed(tools / f"{name}.yaml", capsys, *flags), reports[-1]
         with capsys.disabled():
             print(text)
         assert "4-bit and bfloat16 weights, bf16 autocast, on cuda" in text and "tokens/s" in text
@@ -68,7 +68,9 @@ def test_from_qlora_through_dpo_to_a_merged_model(tools, tmp_path, capsys, monke
         for name in ("merged", "dpo")
     ]
     assert results[0]["loss"] == pytest.approx(results[1]["loss"], rel=0.01) and results[0]["pairs"] == 12
-    assert command(capsys, "generate", out / "merged", "Time in Oslo?", "--tools", tools / "tools.json").out.strip()
+    assert command(
+        capsys, "generate", out / "merged", "Time in Oslo?", "--tools", tools / "tools.json", "--max-new-tokens", 16
+    ).out.strip()
 
 
 def test_a_full_dpo_run_follows_stock_trl_and_resumes(tools, tmp_path, capsys):
@@ -88,9 +90,7 @@ def test_a_full_dpo_run_follows_stock_trl_and_resumes(tools, tmp_path, capsys):
     want = stock_losses(
         stock, AutoTokenizer.from_pretrained(base), tools.parent / "pairs.jsonl", tmp_path / "stock", **settings
     )
-    with capsys.disabled():
-        print("ours", losses, "\nstock", want)
-    assert losses == pytest.approx(want, abs=0.02) and losses[-1] < 0.6
+    assert losses == pytest.approx(want, abs=0.005) and losses[-1] < 0.6
     shutil.rmtree(out / "checkpoint-12")
     assert "Resuming" in succeed(tools / "dpo.yaml", capsys, *flags, "--resume")
     assert curve(out) == pytest.approx(losses, abs=0.02)
