@@ -34,7 +34,7 @@ def _glu_to_fp8(
         share, _ = _share_and_slope(gate, ACTIVATION, gate_ptr.dtype.element_ty)
         factor = tl.maximum(factor, tl.maximum(tl.abs(gate * share), STEEPEST * tl.abs(up)))
         part = gate * share * up
-        largest, parts = tl.maximum(largest, tl.abs(part)), parts + (part,)  # noqa: RUF005
+        largest, parts = tl.maximum(largest, tl.abs(part)), parts + (part,)  # type: ignore[assignment]  # noqa: RUF005
     scale = fp8_scale(tl.max(largest))
     tl.store(scales_ptr + row, scale)
     for at in tl.static_range((WIDTH + BLOCK - 1) // BLOCK):

@@ -13,31 +13,24 @@ from logitless.kernels.layers.types import FP8, LEAST_SCALE, Fp8Rows, LoraOutput
 from logitless.ops.layers import fp8, glu
 from logitless.ops.layers.lora import factor_gradient
 from logitless.ops.layers.parameters import tracked
-from logitless.ops.layers.projection import (
-    Lora,
-    PerTensor,
-    Projection,
-    grad_a,
-    grad_product,
-    rows,
-    times_a,
-    with_lora,
-)
+from logitless.ops.layers.projection import Lora, PerTensor, Projection, grad_a, grad_product, rows, times_a, with_lora
 
 _NOTHING = PerTensor(False, False, False, False)
 
 
 def forward(gate_up: Sequence[LoraOutput], down: Projection, activation: str, notes: list[Tensor] | None) -> LoraOutput:
+    """`notes` that hold x's scales get the rest of what `backward_to_rounded` needs, if the kernel finds it."""
     like, lora = gate_up[0].base, down.lora
     is_narrow = down.weight.inputs <= tiles.WIDEST_FP8_GLU
     if is_narrow and lora is None and all(each.xa is None for each in gate_up):
-        rounded, factors = glu_fp8.forward(*[each.base for each in glu.gate_and_up(gate_up)], activation)
+        rounded, factors = glu_fp8.forward(*_bases(gate_up), activation)
         if notes:
             notes += rounded.scales, factors
         return LoraOutput(fp8.multiply(rounded, down, like))
     scales = _new_scales(like)
     product = rows(glu.product(gate_up, activation, scales))
     rounded, _ = fp8.room_for([product], scales)
+    xa: Tensor | None
     if lora is not None and _is_fused(lora):
         xa, _ = kernel.cast_and_multiply(product, rounded, lora.a, True, None, 1.0)
     else:
@@ -87,9 +80,14 @@ def backward_to_rounded(
     d = fp8.Rounded(both, Transposed(fp8.room_to_transpose(both.values), fp8.paired_scale(x_scales, dscales), x_scales))
     pairing = fp8.Pairing(fp8.room_to_transpose(dout.base), fp8.paired_scale(scales, dy_scales), scales)
     product = scales, Transposed(pairing.transposed, pairing.scale, dy_scales)
-    glu_fp8.backward(*[each.base for each in glu.gate_and_up(gate_up)], dout.base, activation, d, product)
+    glu_fp8.backward(*_bases(gate_up), dout.base, activation, d, product)
     del dout
     return d, fp8.from_gradient(down, needs, dy, dy_scales, None, None, pairing)[1]
+
+
+def _bases(gate_up: Sequence[LoraOutput]) -> tuple[Tensor, Tensor]:
+    gate, up = glu.gate_and_up(gate_up)
+    return gate.base, up.base
 
 
 def _new_scales(like: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ result. The thin ones go first, as large ones hide adding.
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,11 +19,11 @@ from logitless.ops.layers.parameters import save, saved
 from logitless.ops.layers.projection import (
     PerTensor,
     Projection,
+    backward_operands,
     by_projection,
     flatten,
     grad_a_together,
     grad_xa,
-    operands,
     rows,
     spec_of,
     times_a,
@@ -41,7 +42,7 @@ def linear(x: Tensor, projection: Projection, guard: VersionGuard | None = None)
 
 def linears(x: Tensor, projections: Sequence[Projection], guard: VersionGuard | None = None) -> Sequence[Tensor]:
     """Apply each projection. One whose result goes unused gets no gradients."""
-    return _apply(None, x, guard, projections, None, *_flatten_all(projections))[: len(projections)]
+    return _apply(None, x, guard, projections, None, *chain(*map(flatten, projections)))[: len(projections)]
 
 
 def project_together(
@@ -51,7 +52,7 @@ def project_together(
 
     The node that makes all the gradients may leave their FP8 scales in `scales`, which is empty until then.
     """
-    outputs = _apply(None, x, guard, projections, scales, *_flatten_all(projections))
+    outputs = _apply(None, x, guard, projections, scales, *chain(*map(flatten, projections)))
     return list(map(with_lora, outputs[: len(projections)], outputs[len(projections) :], projections))
 
 
@@ -82,15 +83,10 @@ def project_all_backward(
     found = []
     for (weight, _, lora), need, xa, dy, da in zip(projections, needs, xas, dys, das, strict=True):
         db = factor_gradient(lora.b, dy.T, xa, lora.scale) if need.b and lora else None
-        found.append(
-            PerTensor(weight.grad_weight(dy, x) if need.weight else None, dy.sum(0) if need.bias else None, da, db)
-        )
+        dweight = weight.grad_weight(dy, x) if need.weight else None
+        found.append(PerTensor(dweight, dy.sum(0) if need.bias else None, da, db))
         dx = weight.grad_input(dy, dx) if needs_dx else None
     return dx, found
-
-
-def _flatten_all(projections: Sequence[Projection]) -> list[Tensor | None]:
-    return [tensor for each in projections for tensor in flatten(each)]
 
 
 def _xas(x: Tensor, projections: Sequence[Projection]) -> list[Tensor | None]:
@@ -105,7 +101,7 @@ def _bases(x: Tensor, projections: Sequence[Projection]) -> list[Tensor]:
 
 
 def _totals(x: Tensor, projections: Sequence[Projection], xas: list[Any]) -> list[Tensor]:
-    """A Function's output that is a view, as `F.linear`'s can be, may not be edited."""
+    """Detach, since a Function's output that is a view, as `F.linear`'s can be, may not be edited."""
     outputs = map(with_lora, _bases(x, projections), xas, projections)
     return [each.base.detach() if each.xa is None else total(each) for each in outputs]
 
@@ -116,10 +112,10 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, later: Deferred, x: Tensor, guard: Any, projections: Any, scales: Any, *tensors: Any) -> Any:
         needs, xas = by_projection(ctx.needs_input_grad[5:]), _xas(x, projections)
-        needs_x = any([each.weight or each.a for each in needs])  # noqa: C419
+        needs_x = any(each.weight or each.a for each in needs)
         ctx.device, ctx.call = x.device, (list(map(spec_of, projections)), needs, x.shape, needs_x and guard, scales)
         ctx.set_materialize_grads(False)
-        save(ctx, (x if needs_x else None, *xas, *[tensor for each in projections for tensor in operands(each)]))
+        save(ctx, chain([x if needs_x else None], xas, *map(backward_operands, projections)))
         if later is not None:
             return now_or_later(later, lambda: _totals(x, projections, xas)[0], x, projections[0].weight.outputs), *xas
         return *(_totals(x, projections, xas) if scales is None else _bases(x, projections)), *xas
@@ -143,14 +139,7 @@ class _Project(torch.autograd.Function):
             if dxa is not None:  # Only a second derivative reaches an xa.
                 dx, (da,) = grad_a_together([projections[at]], [needs[at]], x, [rows(dxa)], needs_dx, dx)
                 found[at] = found[at]._replace(a=da if found[at].a is None else found[at].a + da)
-        return (
-            None,
-            None if dx is None else dx.view(shape),
-            None,
-            None,
-            None,
-            *[each for four in found for each in four],
-        )
+        return None, None if dx is None else dx.view(shape), None, None, None, *chain(*found)
 
 
 _apply = direct_apply(_Project)

@@ -20,11 +20,11 @@ from logitless.ops.layers.parameters import save, saved
 from logitless.ops.layers.projection import (
     PerTensor,
     Projection,
+    backward_operands,
     flatten,
     grad_a,
     grad_product,
     grad_xa,
-    operands,
     project,
     rows,
     spec_of,
@@ -69,7 +69,7 @@ def mlp_backward(
     dy: Tensor,
     needs: PerTensor,
     reuse_inputs: bool,
-    scales: list[Tensor] | None = None,
+    scales: list[Any] | None = None,
 ) -> tuple[list[Tensor], PerTensor]:
     """Return the gradients of gate and up, and of down's tensors, from `dy` `[tokens, hidden]`.
 
@@ -99,7 +99,7 @@ class _GateAndProject(torch.autograd.Function):
     ) -> Any:
         like, ctx.call = tensors[-1], (activation, [each.scale for each in gate_up], spec_of(down), *shared)
         ctx.device, ctx.may_overwrite, ctx.is_only_reader = like.device, saves_privately(), True
-        save(ctx, (*operands(down), *[part for each in gate_up for part in each[:3]]))
+        save(ctx, (*backward_operands(down), *[part for each in gate_up for part in each[:3]]))
         compute = functools.partial(mlp_forward, gate_up, down, activation, shared[1])
         return (now_or_later(later, compute, like, down.weight.outputs),)
 
@@ -117,7 +117,7 @@ class _GateAndProject(torch.autograd.Function):
         operation = gate_up, unflatten(spec, kept[:4]), activation, rows(dy), needs
         if len(notes) > 1 and ctx.is_only_reader and fp8.applies(operation[1], dy, *[each.base for each in gate_up]):
             rounded, ddown = _fp8_mlp().backward_to_rounded(*operation, notes)
-            scales.append(rounded)
+            scales.append(rounded)  # Autograd carries only 16-bit tensors to the first node, so these go beside it.
             dbases = [dy.new_zeros(()).expand(gate_up[0].base.shape)] * len(gate_up)
         else:
             reuse_inputs = ctx.may_overwrite and not retains_graph()

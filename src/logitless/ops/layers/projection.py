@@ -50,6 +50,12 @@ def operands(projection: Projection) -> tuple[Tensor | None, ...]:
     return (weight.tensor, bias, None, None) if lora is None else (weight.tensor, bias, lora.a, lora.b)
 
 
+def backward_operands(projection: Projection) -> tuple[Tensor | None, ...]:
+    """Leave out the bias, which no gradient depends on. Under checkpointing each saved tensor costs the host."""
+    weight, _, a, b = operands(projection)
+    return weight, None, a, b
+
+
 def flatten(projection: Projection) -> tuple[Tensor | None, ...]:
     """List the tensors that get those operands' gradients. Autograd sees only those that are arguments of their own."""
     weight, bias, a, b = operands(projection)
@@ -108,7 +114,7 @@ def grad_a_together(
     """Apply `grad_a` for each projection that has LoRA. Stacked, several take one pass over x and one over dx."""
     das: list[Any] = [None] * len(projections)
     loras = {at: each.lora for at, each in enumerate(projections) if each.lora is not None}
-    if len(loras) > 1 and all([each.dropout is None and needs[at].a for at, each in loras.items()]):  # noqa: C419
+    if len(loras) > 1 and all(each.dropout is None and needs[at].a for at, each in loras.items()):
         factors, dxa = [each.a for each in loras.values()], torch.cat([dxas[at] for at in loras], 1)
         dx = Dense(torch.cat(factors)).grad_input(dxa, dx) if needs_dx else dx
         stacked = factor_gradient(factors[0], dxa.T, x)
