@@ -10,6 +10,7 @@ from typing import NamedTuple
 from logitless.hf.backbone.memory.planner import TILINGS, LayerBytes, Sizes
 from logitless.ops.head.passes import FP8_SCRATCH, MAX_SCRATCH
 from logitless.ops.head.plan import TOKEN_BYTES
+from logitless.ops.layers.experts.mixture import bytes_per_token
 
 SLACK = 1.1
 """By how much a layer may exceed a sample that was taken at another size."""
@@ -100,7 +101,7 @@ def predict(layer: LayerShape, call: CallShape) -> Sample:
         2 * (layer.queries + layer.keys) * call.item + layer.heads * _FP32 + scores + scores * call.item // _FP32
     )
     mlp = 2 * layer.inner * call.item
-    experts = layer.routed * (2 * layer.expert_inner * call.item + 20)
+    experts = bytes_per_token(layer.hidden, layer.expert_inner, layer.routed, call.item)[0]
     fixed = layer.fp32_weights * call.item if call.autocast else 0
     kept = call.tokens * (norms + projections + attention + mlp + experts) + fixed
     return Sample(call.tokens, call.width, kept, fixed, call.tokens * scores, call.tokens * mlp)
@@ -128,8 +129,8 @@ def layer_bytes(layer: LayerShape, call: CallShape, saved: Sample) -> LayerBytes
     others = saved.kept - saved.mlp + stream + weights  # With the gradient that arrives.
     # Unknown code has a gradient coming into, and one going out of, the op with the largest activation.
     unknown, product = 2 * saved.largest, saved.mlp // 2
-    routed = call.tokens * layer.routed * (layer.hidden + layer.expert_inner) * call.item
-    mlp = others + saved.mlp + max(product + hidden, routed + hidden, unknown)
+    routed = call.tokens * bytes_per_token(layer.hidden, layer.expert_inner, layer.routed, call.item)[1]
+    mlp = others + saved.mlp + max(product + hidden, routed, unknown)
     # The MLP's input and its norm's are gone. Flash adds up dq in fp32, and has dk and dv for each query head.
     flash = call.tokens * (layer.queries * (4 * call.item + _FP32) + 2 * layer.keys * call.item)
     attention = others - stream - hidden + max(flash, unknown)
