@@ -12,11 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import logitless
 from logitless.hf.backbone.memory import offload
+from logitless.hf.layers.experts.loading import quantize_experts
 from logitless.hf.state import state_of
 from tests.hf import tiny
 from tests.hf.backbone.graphs.steps import DEVICE, checkpointed, gradients, lora, rows
 from tests.hf.backbone.memory.stand_in import A, K, O, R, force
 from tests.hf.backbone.memory.steps import AttentionCalls, count_passes, dense, twins
+from tests.hf.layers import experts_models
 from tests.ops import setups
 
 PLANS = {"keep": ((K, K, K), 0), "mixed": ((O, R, K), 0), "tiled": ((R, A, A), 1), "lean": ((O, O, O), 2)}
@@ -216,3 +218,15 @@ def test_a_copy_and_a_pickle_have_the_budget_and_name_no_private_module(monkeypa
     for other in (copy.deepcopy(patched), pickle.loads(stored)):
         tiny.assert_same_step(stock, other, dense())
         assert (state_of(other).report.memory.budget, state_of(other).report.memory.planned_calls) == (2**30, 1)
+
+
+@experts_models.needs_stacked_experts
+def test_a_layer_with_4_bit_experts_is_measured():
+    """Their stacks have no storage to ask for."""
+    pytest.importorskip("bitsandbytes")
+    quantize_experts(model := experts_models.model("qwen3_moe").to(DEVICE).train())
+    want = model(**dense()).loss
+    report = logitless.patch(model, memory="auto")
+    (loss := model(**dense()).loss).backward()
+    torch.testing.assert_close(loss, want)
+    assert report.memory.layers_recomputed

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from logitless.compat import autograd
+from logitless.compat.subclasses import WithoutStorage
 from logitless.hf.backbone.memory.sizes import Sample
 
 
@@ -50,8 +51,8 @@ class Tally:
 
 
 def _storage(tensor: Tensor) -> Any:
-    is_plain = autograd.has_storage(tensor) and not hasattr(tensor, "__tensor_flatten__")
-    return tensor.untyped_storage() if is_plain else None
+    is_wrapper = isinstance(tensor, WithoutStorage) or hasattr(tensor, "__tensor_flatten__")
+    return tensor.untyped_storage() if autograd.has_storage(tensor) and not is_wrapper else None
 
 
 def _is_storage(value: Any) -> bool:
