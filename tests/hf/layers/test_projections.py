@@ -52,6 +52,24 @@ def test_selective_checkpointing(kept):
     assert report.joined_calls == {"lora": 16, "swiglu": 4} and report.layer_calls["lora"] == 28
 
 
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_a_hook_on_the_decoder_layer_may_lend_its_weights_other_data(has_lora):
+    models = on_device(tiny.model("llama"), tiny.model("llama"))
+    stock, patched = [with_lora(model) for model in models] if has_lora else models
+    report = logitless.patch(patched)
+    for layer in [layer for model in (stock, patched) for layer in model.get_decoder().layers]:
+        own = {each.weight: each.weight.data for each in layer.modules() if type(each) is nn.Linear}
+
+        def lend(*_, own=own, factor=1):
+            for weight, data in own.items():
+                weight.data = data * factor
+
+        layer.register_forward_pre_hook(functools.partial(lend, factor=2))
+        layer.register_forward_hook(lend)
+    tiny.assert_same_step(stock, patched, batch())
+    assert report.joined_calls["swiglu"] == 2 and not report.unjoined_calls
+
+
 class Wrapped(torch.Tensor):
     pass
 

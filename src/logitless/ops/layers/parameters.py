@@ -32,11 +32,16 @@ def save(ctx: Any, tensors: Iterable[Tensor | None]) -> None:
 
     Not the other weights: a hook on the decoder layer may stream those in, and again for a recomputation.
     """
-    kept, hooked = [], []
+    kept, hooked = list[Tensor | None](), list[Tensor | None]()
     for each in tensors:
-        is_kept = hasattr(each, _PARAMETER)
-        kept.append(each if is_kept else None)
-        hooked.append(None if is_kept else each)
+        if type(each) is nn.Parameter:
+            # Its memory, as a stock layer saves it, since a hook may lend it other `.data` for just this call.
+            kept.append(each if each.requires_grad else None)
+            hooked.append(each.detach())
+        else:
+            is_kept = hasattr(each, _PARAMETER)
+            kept.append(each if is_kept else None)
+            hooked.append(None if is_kept else each)
     ctx.kept = kept
     ctx.save_for_backward(*hooked)
 
@@ -48,6 +53,7 @@ def saved(ctx: Any) -> list[Any]:
         raise RuntimeError("Trying to backward through the graph a second time: the first needs retain_graph=True")
     if not retains_graph():
         ctx.kept = None  # A loss that is kept for logging must not keep the casts.
+    pairs = zip(hooked, kept, strict=True)
     if torch.is_grad_enabled():  # A second derivative has to reach the parameters.
-        kept = [None if each is None else tracked(each).to(each.dtype) for each in kept]
-    return [one if other is None else other for one, other in zip(hooked, kept, strict=True)]
+        return [one if other is None else tracked(other).to(other.dtype) for one, other in pairs]
+    return [other if one is None else one for one, other in pairs]
