@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 import logitless
 from logitless.finetune.model.quantize import keep_trainable
+from logitless.hf.layers.experts import layer
 from logitless.hf.layers.experts.four_bit import FourBitStack, quantized
 from logitless.hf.layers.experts.loading import dequantize_experts, nf4_config
 from tests.hf import tiny
@@ -107,6 +108,21 @@ def test_training_the_codes_is_refused(foreach):
     weight.square().sum().backward()
     with pytest.raises(RuntimeError, match="cannot be trained"):
         torch.optim.SGD([weight], foreach=foreach).step()
+
+
+def test_the_compute_dtype_outlasts_a_cast_to_fp32(folder, monkeypatch):
+    model, dtypes = with_adapter(peft.prepare_model_for_kbit_training(load(folder, nf4_config()), False)), []
+    monkeypatch.setattr(layer, "mix", lambda x, *rest: dtypes.append(rest[-1]) or x)
+    logitless.patch(model, head=False, layers=["experts"])
+    with setups.GENERAL[0].active():
+        model(**tiny.batch(device=DEVICE))
+    assert dtypes == [torch.bfloat16]
+
+
+def test_torch_compile_steps_around_them():
+    module, x = torch.nn.ParameterList([quantized(torch.randn(3, 8, 24, device=DEVICE))]), torch.ones(24, device=DEVICE)
+    got = torch.compile(lambda x: (module[0].mT.sum(-1) * x).sin(), backend="aot_eager")(x)
+    torch.testing.assert_close(got, (module[0].decoded().mT.sum(-1) * x).sin())
 
 
 def test_the_config_as_a_dict(folder):

@@ -43,7 +43,13 @@ class FourBitStack(WithoutStorage):
         else:
             self.detach().copy_(value)
 
-    def untyped_storage(self) -> Any:
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """Of the kernels' matmuls without autocast. It outlasts a cast, such as PEFT's of every weight to fp32."""
+        return vars(self.quant_state)["compute_dtype"]
+
+    def storage(self) -> Any:
+        """safetensors asks for this once it has found no address."""
         raise RuntimeError(
             "logitless: 4-bit experts have no storage. To save the model, call logitless.dequantize_experts first."
         )
@@ -100,11 +106,14 @@ class FourBitStack(WithoutStorage):
             return result.clone() if name == "select" else result
 
 
-def quantized(weight: Tensor, quant_type: str = "nf4", nested: bool = True) -> nn.Parameter:
-    """Return `weight` as a frozen parameter in 4 bits."""
+def quantized(
+    weight: Tensor, quant_type: str = "nf4", nested: bool = True, compute_dtype: torch.dtype | None = None
+) -> nn.Parameter:
+    """Return `weight` as a frozen parameter in 4 bits, whose matmuls are to be in `compute_dtype` or its own."""
     from bitsandbytes.functional import quantize_4bit
 
     codes, state = quantize_4bit(weight.detach().contiguous(), compress_statistics=nested, quant_type=quant_type)
+    vars(state)["compute_dtype"] = compute_dtype or weight.dtype  # There it follows every alias and copy.
     return nn.Parameter(_stack(codes, state, weight.dtype), requires_grad=False)
 
 

@@ -9,6 +9,7 @@ from logitless.compat.modules import stored
 from logitless.hf import binding, peft
 from logitless.hf.errors import Unsupported
 from logitless.hf.layers.experts import probe, stacks
+from logitless.hf.layers.experts.four_bit import FourBitStack
 from logitless.hf.layers.experts.probe import Form
 from logitless.hf.layers.swap import Swap, is_plain
 from logitless.ops.backend import autocast_dtype
@@ -54,7 +55,8 @@ def examine(swap: Swap, module: Any, args: tuple[Any, ...], kwargs: dict[str, An
 
 def compute_dtype(module: Any, form: Form, x: Tensor) -> torch.dtype:
     """Without autocast the tokens take the weights' dtype, as in transformers' grouped matmuls."""
-    dtype = stored(module, form.names[0]).dtype
+    weight = stored(module, form.names[0])
+    dtype = weight.compute_dtype if isinstance(weight, FourBitStack) else weight.dtype
     return dtype if dtype is torch.float64 else autocast_dtype(x.device) or dtype
 
 

@@ -122,4 +122,7 @@ class _Quantize:
         weight = value[0] if isinstance(value, list) else value
         if weight.shape != self.shapes[name]:  # transformers does not compare the shapes of what is quantised.
             raise ValueError(f"{name} is stored as {list(weight.shape)}, but the model has {list(self.shapes[name])}")
-        return quantized(weight, self.config.bnb_4bit_quant_type, self.config.bnb_4bit_use_double_quant)
+        settings = (
+            getattr(self.config, f"bnb_4bit_{each}") for each in ("quant_type", "use_double_quant", "compute_dtype")
+        )
+        return quantized(weight, *settings)
