@@ -1,5 +1,7 @@
 """Projections in FP8: each is the exact one on rounded operands, and the rounding costs what e4m3 must."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -137,6 +139,17 @@ def test_zero_rows_stay_zeros_and_small_ones_keep_their_precision(setup, ranks):
     (y, dx, *others), (want_y, want_dx, *wanted) = results(ours, BF16), results(eager, torch.float64)
     assert not y[0].any() and not dx[0].any() and not dx[-1].any()
     assert max(error(y[1:], want_y[1:], 1), error(dx[1:-1], want_dx[1:-1], 1), *map(error, others, wanted)) < MLP
+
+
+def test_a_result_that_is_kept_after_the_backward_pass_keeps_no_scales(setup):
+    weight = setup.leaf(normal(16, 16))
+    projection = fp8.in_fp8(Projection(Dense(weight)))
+    y, scales = mlp(weight[:4], [projection] * 3, "silu"), list(map(weakref.ref, projection.weight.scales))
+    del projection
+    y.sum().backward()
+    assert [each() for each in scales] == [None, None]
+    with pytest.raises(RuntimeError, match="a second time"):
+        y.sum().backward()
 
 
 def test_all_zeros_give_zeros(setup):

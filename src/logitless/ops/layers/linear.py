@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitless.compat.autograd import direct_apply
+from logitless.compat.autograd import direct_apply, retains_graph
 from logitless.kernels.layers.types import LoraOutput
 from logitless.ops.layers import fp8
 from logitless.ops.layers.lora import factor_gradient, total
@@ -89,6 +89,15 @@ def project_all_backward(
     return dx, found
 
 
+def take_call(ctx: Any) -> Any:
+    """Return `ctx.call` in a backward pass. A loss that is kept for logging must not keep the FP8 scales in it."""
+    if (call := ctx.call) is None:
+        raise RuntimeError("Trying to backward through the graph a second time: the first needs retain_graph=True")
+    if not retains_graph():
+        ctx.call = None
+    return call
+
+
 def _xas(x: Tensor, projections: Sequence[Projection]) -> list[Tensor | None]:
     return [None if each.lora is None else times_a(x, each.lora) for each in projections]
 
@@ -123,7 +132,7 @@ class _Project(torch.autograd.Function):
     @staticmethod
     @without_autocast
     def backward(ctx: Any, *gradients: Any) -> Any:
-        specs, needs, shape, guard, scales = ctx.call
+        specs, needs, shape, guard, scales = take_call(ctx)
         if guard:
             guard.check()
         (x, *kept), count = saved(ctx), len(specs)

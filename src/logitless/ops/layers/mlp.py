@@ -14,7 +14,7 @@ from torch import Tensor
 from logitless.compat.autograd import direct_apply, retains_graph, saves_privately
 from logitless.kernels.layers.types import LoraOutput
 from logitless.ops.layers import fp8, glu
-from logitless.ops.layers.linear import project_together
+from logitless.ops.layers.linear import project_together, take_call
 from logitless.ops.layers.lora import factor_gradient, total
 from logitless.ops.layers.parameters import save, saved
 from logitless.ops.layers.projection import (
@@ -106,7 +106,7 @@ class _GateAndProject(torch.autograd.Function):
     @staticmethod
     @without_autocast
     def backward(ctx: Any, dy: Tensor) -> Any:
-        (activation, lora_scales, spec, scales, notes), kept = ctx.call, saved(ctx)
+        (activation, lora_scales, spec, scales, notes), kept = take_call(ctx), saved(ctx)
         left, needs = iter(kept[4:]), PerTensor(*ctx.needs_input_grad[5:9])
         gate_up = [LoraOutput(next(left), next(left), next(left), scale) for scale in lora_scales]
         scales.clear()
