@@ -9,6 +9,7 @@ up in one table.
 
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -17,6 +18,18 @@ DOCS = Path(__file__).parents[1] / "docs"
 RECORD, PAGE = DOCS / "results/engines.json", DOCS / "engines.md"
 START, END = "<!-- written by scripts/engine_table.py -->", "<!-- end of the written part -->"
 VERSION = "version of "
+# A set-up counts for the first row whose pattern its name holds. One that holds none gets a row of its own.
+FAMILIES = {
+    "Tensor parallelism, also inside FSDP2": "[Tt]ensor parallel",
+    "Ulysses over ZeRO-3": "Ulysses",
+    "DDP": "DDP",
+    "FSDP1": "FSDP1",
+    "FSDP2": "FSDP2",
+    "ZeRO-1 and ZeRO-2": "ZeRO-[12]",
+    "ZeRO-3": "ZeRO-3",
+    "`device_map`": "device_map",
+}
+DRIVERS = {"Trainer": "Trainer", "TRL": "TRL", "Scores": "`token_scores`", "accelerate launch": "`accelerate launch`"}
 
 Run = dict[str, Any]
 """`versions` maps a package to its version, and `passed` an engine and then a case to the outcome."""
@@ -37,28 +50,34 @@ def read(reports: list[Path]) -> dict[str, Run]:
     return runs
 
 
-def cell(outcomes: dict[str, bool], numbers: dict[str, int]) -> str:
-    """The numbers of the cases that passed and failed."""
+def family(setup: str) -> str:
+    return next((name for name, pattern in FAMILIES.items() if re.search(pattern, setup)), setup)
 
-    def listed(outcome: bool) -> str:
-        found = sorted(numbers[case] for case, passed in outcomes.items() if passed is outcome)
-        return ", ".join(map(str, found))
 
-    parts = [listed(True), listed(False) and f"**failed: {listed(False)}**"]
-    return "; ".join(filter(None, parts)) or "not run"
+def driver(setup: str) -> str:
+    return next((name for start, name in DRIVERS.items() if setup.startswith(start)), "a plain loop")
+
+
+def cell(run: Run, setups: list[str]) -> str:
+    """Count the cases of these set-ups that passed, and name those that failed."""
+    outcomes = {f"{setup}: {case}": ok for setup in setups for case, ok in run["passed"].get(setup, {}).items()}
+    failed = [f"**failed: {name}**" for name, ok in outcomes.items() if not ok]
+    return "; ".join([str(sum(outcomes.values())), *failed]) if outcomes else "not run"
 
 
 def table(runs: dict[str, Run]) -> list[str]:
-    results = [run["passed"] for run in runs.values()]
-    engines = sorted({engine for passed in results for engine in passed}, key=str.casefold)
-    cases = sorted({case for passed in results for some in passed.values() for case in some}, key=str.casefold)
-    numbers = {case: number for number, case in enumerate(cases, 1)}
-    packages = sorted({package for run in runs.values() for package in run["versions"]})
-    rows = [["Set-up", *runs], ["---"] * (len(runs) + 1)]
-    rows += [[engine, *(cell(passed.get(engine, {}), numbers) for passed in results)] for engine in engines]
-    rows += [[f"*{name}*", *(run["versions"].get(name, "") for run in runs.values())] for name in packages]
-    legend = [f"{number}. {case}" for case, number in numbers.items()]
-    return [*(f"| {' | '.join(row)} |" for row in rows), "", "The cases:", "", *legend]
+    families: dict[str, list[str]] = {}
+    for setup in sorted({setup for run in runs.values() for setup in run["passed"]}):
+        families.setdefault(family(setup), []).append(setup)
+    rows = [["Engine", "Driven by", *runs], ["---"] * (len(runs) + 2)]
+    for name in sorted(families, key=str.casefold):
+        drivers = ", ".join(sorted(set(map(driver, families[name])), key=str.casefold))
+        rows.append([name, drivers, *(cell(run, families[name]) for run in runs.values())])
+    versions = [
+        f"- {column}: {', '.join(f'{name} {value}' for name, value in sorted(run['versions'].items()))}"
+        for column, run in runs.items()
+    ]
+    return [*(f"| {' | '.join(row)} |" for row in rows), "", "The versions:", "", *versions]
 
 
 def main() -> None:
