@@ -47,6 +47,11 @@ def test_with_room_nothing_is_recomputed_even_if_the_model_is_checkpointed():
     assert "auto: recomputed 17% of the layers' work" in str(report) and "0 of 3 layers recomputed" in str(report)
 
 
+def test_unpadded_calls_are_not_measured_again():
+    _, patched, report = twins(lora)
+    assert [recomputed_in(report, lambda: tiny.step(patched, rows(9, 4))) for _ in range(3)] == [2, 0, 0]
+
+
 def test_a_short_first_batch_does_not_vouch_for_a_long_one(leave):
     """Without a fused kernel, attention saves its scores, of which the formulas know nothing."""
     _, patched, report = twins(num_hidden_layers=4)
@@ -226,6 +231,20 @@ def test_graphs_are_recorded_under_a_plan_of_their_own(monkeypatch, leave, free,
         tiny.assert_same_step(stock, patched, rows(20, 10, seed=seed))
     assert report.replayed_calls == 2, report.eager_calls
     assert (report.layer_calls["rms_norm"] - before > 7) == recomputes
+
+
+@pytest.mark.parametrize("part", ["the decoder", "its forward", "a layer's forward"])
+def test_a_part_that_is_compiled_after_the_first_step_ends_the_planning(part):
+    stock, patched, report = twins(num_hidden_layers=1)
+    tiny.step(patched, dense())
+    torch.compiler.reset()
+    if part == "the decoder":
+        patched.model.compile(backend="eager")
+    else:
+        module = patched.model if part == "its forward" else patched.model.layers[0]
+        module.forward = torch.compile(module.forward, backend="eager")
+    tiny.assert_same_step(stock, patched, dense())
+    assert report.memory.unplanned_calls == {"a part of it is compiled": 1}
 
 
 def test_a_compiled_call_stays_one_graph_and_is_reported():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from logitless.compat import autograd, modules
+from logitless.compat.compiled import compiler_callback
 from logitless.compat.compiler import runs_while_tracing
 from logitless.hf.backbone.memory.budget import AUTO
 from logitless.hf.backbone.memory.examine import Examined
@@ -29,7 +30,7 @@ def within_budget(
     report = state.report.memory
     if report is None or not torch.is_grad_enabled():
         return run(model, *args, **kwargs)
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or compiler_callback() is not None:
         _count_compiled(state.key)
         return run(model, *args, **kwargs)
     named = state.name_arguments(args)

@@ -10,7 +10,9 @@ from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from logitless.compat import engines, modules
+from logitless.compat.compiled import is_compiled
 from logitless.compat.graphs import is_sharded
+from logitless.hf import binding
 from logitless.hf.backbone.memory.card import Card
 from logitless.hf.backbone.memory.sizes import LayerShape, Sample
 from logitless.hf.backbone.memory.stack import Stack
@@ -36,6 +38,7 @@ class Examined(Stack):
         self.samples: dict[tuple[LayerShape, int, int], Sample] = {}
         """For each kind of layer and the sizes of a call's entries, the latest."""
         _note_layers(model, self.layers, not self.is_sharded, snapshot)
+        _require_uncompiled(model, self.layers, snapshot)
         _require_known_engine(model, self.is_sharded)
         _require_recomputable(model, self.layers)
         if any(each.device != self.device for layer in self.layers for each in layer.parameters()):
@@ -59,6 +62,15 @@ def _note_layers(model: nn.Module, layers: list[nn.Module], with_weights: bool, 
         snapshot.field(each, "requires_grad")
 
 
+def _require_uncompiled(model: nn.Module, layers: list[nn.Module], snapshot: Snapshot) -> None:
+    """The compiler cannot trace a plan. What is compiled within a layer is only recomputed with it."""
+    around = [each for each in model.modules() if each is not model and layers[0] in each.modules()]
+    for module in (*around, *layers):
+        found = [snapshot.item(vars(module), name) for name in (modules.COMPILED_CALL, "forward", binding.INNER)]
+        if found[0] is not None or any(map(is_compiled, found)):
+            raise Unsupported("a part of it is compiled")
+
+
 def _require_known_engine(model: Any, is_sharded: bool) -> None:
     if any(map(engines.is_managed_by_deepspeed, model.parameters())):
         raise Unsupported("DeepSpeed allocates buffers of its own during the backward pass")
@@ -77,8 +89,6 @@ def _require_recomputable(model: Any, layers: list[nn.Module]) -> None:
     for name, module in model.named_modules():
         if modules.without_wrappers(name) != name.replace("._fsdp_wrapped_module", ""):
             raise Unsupported("a part of it is compiled, or in torch's own checkpoint wrapper")
-        if vars(module).get(modules.COMPILED_CALL) is not None and module is not model:
-            raise Unsupported("a part of it is compiled")
     if any(getattr(each, "track_running_stats", False) for layer in layers for each in layer.modules()):
         raise Unsupported("a layer keeps running statistics, which a recomputation would update again")
     shares_keys = getattr(model.config.get_text_config(), "num_kv_shared_layers", 0)
