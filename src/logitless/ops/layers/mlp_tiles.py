@@ -12,7 +12,7 @@ from torch import Tensor
 
 from logitless.compat.autograd import direct_apply
 from logitless.ops.backend import upcast
-from logitless.ops.layers.linear import project_all, project_all_backward
+from logitless.ops.layers.linear import project_all, project_all_backward, take_call
 from logitless.ops.layers.mlp import mlp, mlp_backward, mlp_forward
 from logitless.ops.layers.parameters import save, saved
 from logitless.ops.layers.projection import (
@@ -114,7 +114,7 @@ class _Tiles(torch.autograd.Function):
     @staticmethod
     @without_autocast
     def backward(ctx: Any, dy: Tensor) -> Any:
-        specs, activation, guard, tile = ctx.call
+        specs, activation, guard, tile = take_call(ctx)
         if guard is not None:
             guard.check()
         needs, inputs = (ctx.needs_input_grad[1], *ctx.needs_input_grad[6:]), saved(ctx)
