@@ -86,7 +86,7 @@ def _require_known_engine(model: Any, is_sharded: bool) -> None:
 
 
 def _require_recomputable(model: Any, layers: list[nn.Module]) -> None:
-    for name, module in model.named_modules():
+    for name, _ in model.named_modules():
         if modules.without_wrappers(name) != name.replace("._fsdp_wrapped_module", ""):
             raise Unsupported("a part of it is compiled, or in torch's own checkpoint wrapper")
     if any(getattr(each, "track_running_stats", False) for layer in layers for each in layer.modules()):
