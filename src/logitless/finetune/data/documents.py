@@ -31,6 +31,7 @@ FORMATS = {
             "tools",
             "functions",
             "chat_template_kwargs",
+            "weight",
         ),
     ),
 }

@@ -31,6 +31,10 @@ def encoded(template=TEMPLATE, max_length=10**6, **row):
             "chosen": {"from": "gpt", "value": "good"},
             "rejected": "bad",
         },
+        {"messages": [user("q"), *GOOD], "chosen": "good", "rejected": "bad"},
+        {"prompt": "q", "messages": "[]", "chosen": GOOD, "rejected": BAD},
+        {"prompt": json.dumps([user("q")]), "chosen": json.dumps(GOOD), "rejected": json.dumps(BAD[0])},
+        {"chosen": [user("q") | {"id": 1}, *GOOD], "rejected": [user("q") | {"id": 2}, *BAD]},
         {"instruction": "q", "input": "", "Chosen": "good", "rejected": "bad"},
     ],
 )
@@ -45,6 +49,32 @@ def test_every_way_to_write_a_chat_pair_gives_the_same_samples(row):
 )
 def test_a_plain_pair_is_joined_and_ended(row):
     assert encoded(**row).shown == ["It is[[ so</s>]]", "It is[[ not</s>]]"]
+
+
+EARLIER = [system("s"), user("a"), assistant("b")]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": EARLIER, "prompt": "q"},
+        {"messages": [*EARLIER, user("q")], "prompt": "q", "chosen": "good", "rejected": "bad"},
+        {"messages": [*EARLIER, user("q"), *BAD], "prompt": "q"},
+        {"messages": EARLIER[:1], "prompt": [*EARLIER[1:], user("q")]},
+        {"system": "s", "history": [["a", "b"]], "prompt": "q"},
+        {"prompt": EARLIER, "chosen": [user("q"), *GOOD], "rejected": [user("q"), *BAD]},
+        {"prompt": "a", "system": "s", "chosen": [*EARLIER, user("q"), *GOOD], "rejected": [*EARLIER, user("q"), *BAD]},
+    ],
+)
+def test_context_in_several_fields_is_there_once(row):
+    answers = {"chosen": GOOD, "rejected": BAD}
+    assert encoded(**answers | row).shown == encoded(prompt=[*EARLIER, user("q")], **answers).shown != []
+
+
+def test_both_answers_are_scored_from_one_place_if_only_one_reasons():
+    made = encoded("glm4_7", prompt=[user("q")], chosen=[assistant("a", reasoning_content="hm")], rejected=BAD)
+    chosen, rejected = (text.partition("[[")[0] for text in made.shown)
+    assert chosen == rejected and made.trained[0][0].startswith("<think>hm")
 
 
 def test_shared_turns_are_the_prompt_and_a_tools_result_is_not_scored():
@@ -64,7 +94,16 @@ def test_shared_turns_are_the_prompt_and_a_tools_result_is_not_scored():
         ({"chosen": [user("q"), *GOOD], "rejected": [user("other"), *BAD]}, "prompts-differ"),
         ({"chosen": [system("s"), user("q"), *GOOD], "rejected": [user("q"), *BAD]}, "prompts-differ"),
         ({"chosen": "good", "rejected": "bad"}, "prompts-differ"),
+        (
+            {key: f"\n\nHuman: Which is the best way to cook {key}?\n\nAssistant: a" for key in ("chosen", "rejected")},
+            "prompts-differ",
+        ),
         ({"chosen": GOOD, "rejected": BAD}, "broken-row"),
+        ({"messages": [user("q"), assistant("third")], "chosen": GOOD, "rejected": BAD}, "broken-row"),
+        ({"prompt": "q", "instruction": "other", "chosen": GOOD, "rejected": BAD}, "broken-row"),
+        ({"prompt": "q", "instruction": "other", "chosen": "a", "rejected": "b"}, "broken-row"),
+        ({"prompt": "q", "chosen": GOOD, "rejected": BAD * 2}, "broken-row"),
+        ({"prompt": "q", "chosen": "a", "rejected": "b", "weight": 0}, "rejected-row"),
         ({"prompt": [user("q")], "chosen": GOOD, "rejected": []}, "broken-row"),
         ({"chosen": [user("q"), *GOOD], "rejected": [user("q")]}, "broken-row"),
         ({"prompt": "q", "system": "s", "chosen": "a", "rejected": "b"}, "broken-row"),

@@ -1,95 +1,48 @@
 """Turn a preference pair into two samples with one prompt. An answer is never cut, and both lose the same context."""
 
 import bisect
-import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from logitless.finetune.data.documents import text_field
-from logitless.finetune.data.formats.chat.messages import (
-    Chat,
-    Message,
-    alpaca_prompt,
-    as_context,
-    read_alpaca,
-    read_chat,
-)
+from logitless.finetune.data.formats.chat.messages import Chat, alpaca_prompt, as_json, read_alpaca
+from logitless.finetune.data.formats.chat.pair import ChatPair, PromptsDifferError, read_pair
 from logitless.finetune.data.formats.chat.sentinels import shared_characters
 from logitless.finetune.data.formats.chat.turns import INSTRUCTIONS, head_length
-from logitless.finetune.data.formats.chat.windows import CHARACTERS_PER_TOKEN, Windows, cut
+from logitless.finetune.data.formats.chat.windows import CHARACTERS_PER_TOKEN, Windows
 from logitless.finetune.data.formats.encoder import Encoded, Encoder, Fields
 from logitless.finetune.data.readers.json_rows import list_field
+from logitless.finetune.data.readers.tables import ANSWERS, MESSAGE, chat_fields
 from logitless.finetune.data.samples import IGNORE, Sample, shared_length
 from logitless.finetune.errors import RowError, brief
 from logitless.finetune.findings import Finding
 
-ROLES = ("chosen", "rejected")
 SHORT_PROMPT = 32  # Characters. Two texts about different things often open with as many alike.
+HUMAN, ASSISTANT = "\n\nHuman:", "\n\nAssistant:"  # As HH-RLHF writes a chat in plain text.
 SAME_PROMPT = "Give both answers the same prompt, or remove the row."
 
 
-class PromptsDifferError(Exception):
-    """The two sides of a pair answer different things, so preferring one says nothing about the answers."""
+def with_messages(fields: Fields) -> Fields:
+    """Parse a prompt and answers that are messages in JSON text, as exported tables hold them."""
+    given = {key: fields[key] for key in ("prompt", "messages", *ANSWERS) if fields.get(key) not in (None, [], "[]")}
+    cells = dict.fromkeys(ANSWERS, "") | {
+        key: each if isinstance(each, str) else as_json(each) for key, each in given.items()
+    }
+    texts = {key: cells[key] for key in chat_fields(cells, is_pair=True) if isinstance(fields[key], str)}
+    lists = {key: f"[{text}]" if MESSAGE.match(text) else text for key, text in texts.items()}
+    return {**fields, **{key: list_field(lists, key) for key in lists}}
 
 
-@dataclasses.dataclass(frozen=True)
-class ChatPair:
-    prompt: Chat
-    answers: list[list[Message]]
-
-    @classmethod
-    def of(cls, chosen: Chat, rejected: Chat) -> "ChatPair":
-        """The prompt is all that the two chats open with, but for the last turn of either."""
-        first, second = chosen.messages, rejected.messages
-        if not (first and second and first[-1].role == second[-1].role == "assistant"):
-            raise RowError("both 'chosen' and 'rejected' must end with an assistant's message.")
-        last = min(len(first), len(second)) - 1
-        start = next((at for at in range(last) if first[at] != second[at]), last)
-        if others := [each[start] for each in (first, second) if each[start].role != "assistant"]:
-            raise PromptsDifferError(
-                f"'chosen' and 'rejected' part at a {others[0].role}'s message, {brief(others[0].content)}, "
-                "so they answer different prompts."
+def require_plain(fields: Fields) -> None:
+    prompt = text_field(fields, "prompt")
+    for key in ("instruction", "system", "tools", "functions", "history", "input"):
+        if (value := fields.get(key)) and value != "[]" and not (isinstance(value, str) and value in prompt):
+            raise RowError(
+                f"a plain prompt is joined to its answers as it is, which would lose {key!r}. "
+                "To make it a chat, name the prompt's field 'instruction'."
             )
-        if not start:
-            raise RowError("the pair has no prompt: give it 'prompt', or open both answers with the same messages.")
-        return cls(Chat(list(map(as_context, first[:start])), chosen.tools), [first[start:], second[start:]])
-
-    def chats(self) -> list[Chat]:
-        return [Chat(self.prompt.messages + answer, self.prompt.tools) for answer in self.answers]
-
-    def with_prompt(self, messages: list[Message]) -> "ChatPair":
-        return ChatPair(Chat(messages, self.prompt.tools), self.answers)
-
-    def cut(self, characters: int, spared: tuple[str, ...]) -> "ChatPair":
-        return self.with_prompt(
-            cut(Chat([*self.prompt.messages, self.answers[0][0]]), characters, spared).messages[:-1]
-        )
-
-
-def read_side(fields: Fields, role: str) -> Chat:
-    """Read one answer after its prompt. An answer that opens with another's message is a whole chat already."""
-    given = fields[role]
-    if not isinstance(given, list | dict):
-        given = {"role": "assistant", "content": text_field(fields, role)}
-    row: dict[str, Any] = {**fields, role: given if isinstance(given, list) else [given], "before": []}
-    alone = read_chat({role: row[role]}, role).messages
-    if not alone or alone[0].role != "assistant":
-        return read_chat(row, role)
-    if fields.get("messages"):
-        row["before"] = list_field(fields, "messages")
-        if "prompt" in fields and read_chat(row, "before").messages[-1].role == "assistant":
-            row["before"] = []  # It repeats the chosen chat.
-    if isinstance(prompt := fields.get("prompt", ""), list):
-        row["before"] = row["before"] or prompt
-    elif prompt != "":
-        row["before"] = row["before"] or [{"role": "user", "content": prompt}]
-    chat = read_chat(row, role, "before")
-    if row["before"] or "instruction" not in fields:
-        return chat
-    return Chat(read_alpaca({**fields, "output": ""}).messages[:-1] + chat.messages[-len(alone) :], chat.tools)
 
 
 def first_target(sample: Sample) -> int:
@@ -110,23 +63,21 @@ class PairEncoder(Encoder):
 
     def pair(self, fields: Fields) -> list[Sample]:
         """Return the chosen and the rejected sample, or neither."""
-        has_messages = any(isinstance(fields.get(key), list | dict) for key in ("prompt", *ROLES))
+        fields = with_messages(fields)
         if fields["chosen"] in ("", []):
             return self.fitted(None)
-        if has_messages or (fields.get("messages") and not fields.get("prompt")):
+        if any(isinstance(fields.get(key), list | dict) for key in ("prompt", *ANSWERS)) or list_field(
+            fields, "messages"
+        ):
             kind, samples = "chat", self.chat_pair(fields)
         elif fields.get("instruction") and not fields.get("prompt"):
             kind, samples = self.alpaca_pair(fields)
         else:
-            if context := [key for key in ("system", "tools", "functions", "history", "input") if fields.get(key)]:
-                raise RowError(
-                    f"a plain prompt is joined to its answers as it is, which would lose {context[0]!r}. "
-                    "To make it a chat, name the prompt's field 'instruction'."
-                )
-            kind, samples = "completion", self.plain_pair(*(text_field(fields, key) for key in ("prompt", *ROLES)))
+            require_plain(fields)
+            kind, samples = "completion", self.plain_pair(*(text_field(fields, key) for key in ("prompt", *ANSWERS)))
         if not samples or not self.are_distinct(*samples):
             return []
-        self.kinds = [f"{kind}: {role} answer" for role in ROLES]
+        self.kinds = [f"{kind}: {role} answer" for role in ANSWERS]
         return samples
 
     def are_distinct(self, chosen: Sample, rejected: Sample) -> bool:
@@ -142,19 +93,25 @@ class PairEncoder(Encoder):
         if self.vocabulary.tokenizer.chat_template:
             return "chat", self.chat_pair(fields)
         prompt = alpaca_prompt(read_alpaca({**fields, "output": ""}))
-        return "alpaca", self.plain_pair(prompt, *(text_field(fields, role) for role in ROLES))
+        return "alpaca", self.plain_pair(prompt, *(text_field(fields, role) for role in ANSWERS))
+
+    def common_prompt(self, chosen: str, rejected: str) -> str:
+        prompt = chosen[: shared_characters(chosen, rejected)].removesuffix(" ")  # The space opens the next token.
+        if not prompt:
+            raise PromptsDifferError("the row has no 'prompt', and 'chosen' and 'rejected' do not open alike.")
+        if prompt.rfind(HUMAN) > prompt.rfind(ASSISTANT):
+            raise PromptsDifferError(
+                f"'chosen' and 'rejected' part within a human's turn, after {brief(prompt[-40:])}."
+            )
+        if len(prompt) < SHORT_PROMPT:
+            message = f"the row has no 'prompt', and its two sides share only {brief(prompt)}, which is taken as it."
+            self.findings.warn("prompts-differ", self.place, message, SAME_PROMPT)
+        return prompt
 
     def plain_pair(self, prompt: str, *answers: str) -> list[Sample]:
         if not prompt:
-            prompt = answers[0][: shared_characters(*answers)].removesuffix(" ")  # The space opens the next token.
-            if not prompt:
-                raise PromptsDifferError("the row has no 'prompt', and 'chosen' and 'rejected' do not open alike.")
+            prompt = self.common_prompt(*answers)
             answers = tuple(answer.removeprefix(prompt) for answer in answers)
-            if len(prompt) < min(SHORT_PROMPT, max(map(len, answers))):
-                message = (
-                    f"the row has no 'prompt', and its two sides share only {brief(prompt)}, which is taken as it."
-                )
-                self.findings.warn("prompts-differ", self.place, message, SAME_PROMPT)
         elif all(answer.startswith(prompt) for answer in answers):
             message = "both answers open with the prompt, which the model so gets twice."
             self.findings.warn("repeated-prompt", self.place, message, "Remove 'prompt', or cut it from the answers.")
@@ -175,7 +132,7 @@ class PairEncoder(Encoder):
         return self.reported(kept if head + excess < start else [], self.config.max_length + excess)
 
     def chat_pair(self, fields: Fields) -> list[Sample]:
-        pair = ChatPair.of(*(read_side(fields, role) for role in ROLES))
+        pair = read_pair(fields)
         if not any(turn.content or turn.calls or turn.reasoning for turn in pair.answers[0]):
             return self.fitted(None)
         if not all(any(turn.is_target for turn in answer) for answer in pair.answers):
@@ -235,11 +192,18 @@ def chat_samples(windows: Windows, pair: ChatPair) -> list[Sample]:
             "the chat template rewrites an answer's earlier turns once others follow, so they cannot be scored as "
             "one text. End both answers after their first turn."
         )
-    return [through_end(each[0].sample) for each in made] if all(made) else []
+    if not all(made):
+        return []
+    # A template may open one answer's reasoning in the prompt, where the other answer has a token of its own.
+    samples = [each[0].sample for each in made]
+    start = min(map(first_target, samples)) if all(answer[0].is_target for answer in pair.answers) else None
+    return [widened(sample, start) for sample in samples]
 
 
-def through_end(sample: Sample) -> Sample:
-    """Also score what the template writes after the last stop token, such as a line break, as TRL does."""
+def widened(sample: Sample, start: int | None) -> Sample:
+    """Score from `start`, and also what the template writes after the last stop token, as TRL does."""
     is_target = sample.labels != IGNORE
+    if start is not None:
+        is_target[start : first_target(sample)] = True
     is_target[len(sample) - int(np.argmax(is_target[::-1])) :] = True
     return Sample.of(sample.input_ids, is_target)
