@@ -60,7 +60,7 @@ class _Inputs:
         return Stack(self.leaf(count, outputs, inputs))
 
     def step(self, forward: Callable[[], Tensor], stacks: list[Stack]) -> Step:
-        trained = [each for stack in stacks for each in stack[:4] if each is not None and each.requires_grad]
+        trained = [each for stack in stacks for each in stack.tensors if each is not None and each.requires_grad]
         return lambda: torch.autograd.grad(forward(), [self.x, self.weights, *trained], self.dy)
 
 
@@ -81,9 +81,9 @@ def _ours(inputs: _Inputs, stacks: list[Stack] | None = None) -> Step:
 def _frozen(inputs: _Inputs) -> Step:
     count, stacks = inputs.layer.experts, []
     for stack, (width, size) in zip(inputs.stacks, inputs.sizes, strict=True):
-        frozen = (None if each is None else each.detach() for each in stack[:2])
+        frozen = (None if each is None else each.detach() for each in stack.tensors[:2])
         factors = inputs.leaf(count, RANK, size), inputs.leaf(count, width, RANK)
-        stacks.append(Stack(*frozen, *factors, 2.0, stack.transposed))
+        stacks.append(stack.with_tensors([*frozen, *factors]))
     return _ours(inputs, stacks)
 
 

@@ -126,6 +126,17 @@ def test_lora_on_experts_that_are_compiled_by_themselves():
     assert any("is compiled by itself" in each for each in report.layer_fallbacks)
 
 
+def test_weights_that_a_hook_lends_for_one_call(route):
+    def prepare(model):
+        weight, layer = experts_of(model).down_proj, model.model.layers[0]
+        own = weight.data
+        layer.register_forward_pre_hook(lambda *_: setattr(weight, "data", own.mul(4).round() / 4))
+        layer.register_forward_hook(lambda *_: setattr(weight, "data", own))
+        return model
+
+    assert_fused_step(*twins(prepare=prepare))
+
+
 def test_inference_is_stock():
     stock, patched, report = twins(prepare=lambda base: with_lora(base.eval()))
     ids = tiny.batch(device=DEVICE)["input_ids"]

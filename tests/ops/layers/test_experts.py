@@ -86,6 +86,13 @@ def test_checkpointing_recomputes_one_matmul_and_changes_no_bit(kernels, monkeyp
     assert len(calls) == 1
 
 
+def test_a_change_to_the_input_is_noticed_under_checkpointing(kernels):
+    ours, _, (x, *rest) = experts_case(kernels, sizes=(9, 16, 24, 3, 2))
+    y = checkpoint(lambda x: ours(copy := x + 0, *rest) * copy.mul_(2), x, use_reentrant=False)
+    with pytest.raises(RuntimeError, match="the input of experts was changed in place"):
+        y.sum().backward()
+
+
 def test_a_retained_graph_gives_the_same_again(kernels):
     ours, _, tensors = experts_case(kernels, sizes=(9, 16, 24, 3, 2))
     loss = ours(*tensors).sum()

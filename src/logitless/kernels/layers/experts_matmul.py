@@ -59,11 +59,12 @@ def _grouped_matmul(
         read = tl.minimum(rows, end - 1)  # Past the run's end its last row is read again, which needs no mask.
         sources = _sources(tokens_ptr, read, every_row)
         acc = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for rank in tl.static_range(0, RANK, RANKS):
-            xa = _load_step(xa_ptr, read.to(tl.int64) * RANK, 1, every_row, rank, RANK, RANKS)
-            factor = b_ptr + expert.to(tl.int64) * b_expert
-            b = _load_step(factor, columns * b_column, b_inner, inside, rank, RANK, RANKS)
-            acc = tl.dot(xa, b.T, acc, input_precision=PRECISION)
+        if RANK > 0:
+            for rank in tl.range(0, RANK, RANKS.value, num_stages=1):
+                xa = _load_step(xa_ptr, read.to(tl.int64) * RANK, 1, every_row, rank, RANK, RANKS)
+                factor = b_ptr + expert.to(tl.int64) * b_expert
+                b = _load_step(factor, columns * b_column, b_inner, inside, rank, RANK, RANKS)
+                acc = tl.dot(xa, b.T, acc, input_precision=PRECISION)
         for step in tl.range(tl.cdiv(SIZE, INNER), num_stages=STAGES):
             done = step * INNER
             if DESCRIBED is None:

@@ -74,7 +74,7 @@ def matmul_tile(width: int, device: torch.device, dtype: torch.dtype) -> Grouped
 @functools.cache
 def gradient_tile(height: int, width: int, device: torch.device, dtype: torch.dtype) -> GroupedTile:
     """Choose a tile for a weight's gradient `[height, width]`."""
-    tile = _largest(device, dtype)
+    tile = _largest(device, dtype) if dtype.itemsize == 2 else GroupedTile(64, 64, 16, 4, 2)
     tile = tile._replace(stages=min(tile.stages, 3))
     if min(height, width) > 64:
         return tile

@@ -89,7 +89,7 @@ def forward(y: Tensor, x: Tensor, gate: Tensor, weight: Tensor, form: tuple[Any,
 
 
 def backward(
-    dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor, form: tuple[Any, ...], size: int, trains: bool
+    dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor, form: tuple[Any, ...], size: int, *, trains: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the gradients of x, of the gate and, if it `trains`, of the weight. `dy` is contiguous."""
     tile, groups = tiles.norm_tile(size), len(weight) // size

@@ -72,7 +72,7 @@ class _GatedNorm(torch.autograd.Function):
             return *gradients_of_formula(partial(formula, norm=norm), (x, gate, weight), needs, dy), None
         from logitless.kernels.layers import gated_norm as kernel
 
-        dx, dgate, dweight = kernel.backward(dy.contiguous(), *_operands(x, gate, weight, norm), needs[2])
+        dx, dgate, dweight = kernel.backward(dy.contiguous(), *_operands(x, gate, weight, norm), trains=needs[2])
         return dx.view(x.shape), dgate.view(x.shape), dweight, None
 
 

@@ -63,7 +63,7 @@ class Nf4Config(BitsAndBytesConfig):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options | {"load_in_4bit": True})
-        vars(self)["quant_method"] = _METHOD
+        self.__dict__["quant_method"] = _METHOD
 
     def to_dict(self) -> dict[str, Any]:
         """Leave out the flag by which transformers would take the dict for bitsandbytes' own."""

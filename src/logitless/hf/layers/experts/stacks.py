@@ -1,6 +1,7 @@
 """Finding and reading the stacked weights of an experts module."""
 
 import functools
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -45,8 +46,18 @@ def read(module: nn.Module, name: str, has_bias: bool, transposed: bool) -> Stac
     """Look the tensors up as the stock forward does, which may have an engine gather them."""
     weight, bias = getattr(module, name), getattr(module, f"{name}_bias") if has_bias else None
     if isinstance(weight, FourBitStack):
-        return Stack(None, bias, transposed=transposed, codes=four_bit.read_codes(weight.codes, weight.quant_state))
-    return Stack(weight, bias, transposed=transposed)
+        return Stack(
+            None,
+            _as_it_is_now(bias),
+            transposed=transposed,
+            codes=four_bit.read_codes(weight.codes, weight.quant_state),
+        )
+    return Stack(_as_it_is_now(weight), _as_it_is_now(bias), transposed=transposed)
+
+
+def _as_it_is_now(tensor: Any) -> Any:
+    """A view keeps this call's values if a hook then replaces `.data`. Only ZeRO-3 does that to free and refill it."""
+    return tensor if tensor is None or hasattr(tensor, "ds_id") else tensor.view_as(tensor)
 
 
 def _require_decodable(stack: FourBitStack, name: str, memo: Memo) -> None:

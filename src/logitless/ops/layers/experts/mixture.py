@@ -9,7 +9,7 @@ from logitless.ops import checks
 from logitless.ops.backend import autocast_dtype, is_readable, is_traced, uses_triton
 from logitless.ops.layers.experts.formula import formula
 from logitless.ops.layers.experts.passes import with_kernels
-from logitless.ops.layers.experts.stacks import TENSORS, Stack, route
+from logitless.ops.layers.experts.stacks import Stack, route
 from logitless.ops.layers.glu import ACTIVATIONS
 
 
@@ -50,7 +50,7 @@ def mix(
 ) -> Tensor:
     """Compute `experts` for x `[tokens, hidden]` without the checks, with matmuls in `dtype`."""
     rows, gate_up, down = x.to(dtype), _cast(gate_up, dtype), _cast(down, dtype)
-    has_kernels = _has_kernels(rows, weights, *gate_up[:TENSORS], *down[:TENSORS])
+    has_kernels = _has_kernels(rows, weights, *gate_up.tensors, *down.tensors)
     routing, compute = route(chosen, down.shape[0], has_kernels), with_kernels if has_kernels else formula
     return compute(rows.contiguous(), routing, weights.contiguous(), gate_up, down, gate).to(x.dtype)
 
@@ -61,8 +61,7 @@ def bytes_per_token(hidden: int, inner: int, top_k: int, itemsize: int) -> tuple
 
 
 def _cast(stack: Stack, dtype: torch.dtype) -> Stack:
-    tensors = [each if each is None or each.dtype is dtype else each.to(dtype) for each in stack[:TENSORS]]
-    return Stack(*tensors, *stack[TENSORS:])
+    return stack.with_tensors(each if each is None or each.dtype is dtype else each.to(dtype) for each in stack.tensors)
 
 
 def _has_kernels(x: Tensor, *others: Tensor | None) -> bool:

@@ -18,15 +18,15 @@ from logitless.ops.layers.experts.formula import formula
 from logitless.ops.layers.experts.grouped import Rows, gradient, matmul
 from logitless.ops.layers.experts.stacks import TENSORS, Stack
 from logitless.ops.layers.formulas import gradients_of_formula
-from logitless.ops.layers.saving import Deferred, apply_saving_first, now_or_later, without_autocast
+from logitless.ops.layers.saving import Deferred, VersionGuard, apply_saving_first, now_or_later, without_autocast
 
 Gradients = list[Tensor | None]
 
 
 def with_kernels(x: Tensor, routing: Routing, weights: Tensor, gate_up: Stack, down: Stack, gate: Gate) -> Tensor:
     """Compute what `formula` does. `x` and `weights` are contiguous."""
-    settings = routing, gate, gate_up[TENSORS:], down[TENSORS:]
-    return apply_saving_first(_apply, settings, x, weights, *gate_up[:TENSORS], *down[:TENSORS])
+    settings = routing, gate, *(each.with_tensors([None] * TENSORS) for each in (gate_up, down))
+    return apply_saving_first(_apply, settings, x, weights, *gate_up.tensors, *down.tensors)
 
 
 def _times_a(x: Rows, stack: Stack, routing: Routing) -> Any:
@@ -99,8 +99,8 @@ def _differentiate_formula(ctx: Any, inputs: Sequence[Any], routing: Routing, dy
     return gradients_of_formula(compute, inputs, ctx.needs_input_grad[2:], dy)
 
 
-def _stacks(specs: Sequence[Any], tensors: Sequence[Any]) -> tuple[Stack, Stack]:
-    return Stack(*tensors[:TENSORS], *specs[0]), Stack(*tensors[TENSORS:], *specs[1])
+def _stacks(specs: Sequence[Stack], tensors: Sequence[Any]) -> tuple[Stack, Stack]:
+    return specs[0].with_tensors(tensors[:TENSORS]), specs[1].with_tensors(tensors[TENSORS:])
 
 
 class _Experts(torch.autograd.Function):
@@ -111,12 +111,16 @@ class _Experts(torch.autograd.Function):
         (gate_up, down), tokens = _stacks(specs, tensors), Rows(x, gather=True)
         xa = _times_a(tokens, gate_up, routing)
         z = _project(tokens, xa, gate_up, routing)
+        # Stock experts save gathered copies of these two, so a model may change them afterwards.
+        ctx.guards = VersionGuard(x, "experts"), VersionGuard(weights, "experts")
         ctx.save_for_backward(*routing, z, xa, x, weights, *tensors)
         return (now_or_later(later, lambda: _finish(z, weights, down, routing, gate), x, down.shape[1]),)
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, dy: Tensor) -> Any:
+        for guard in ctx.guards:
+            guard.check()
         saved, split = ctx.saved_tensors, len(Routing._fields)
         z, xa, x, weights, *tensors = saved[split:]
         routing, (gate_up, down) = Routing(*saved[:split]), _stacks(ctx.specs, tensors)

@@ -1,5 +1,6 @@
 """One projection of every expert, and the order in which the tokens meet the experts."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,14 @@ class Stack(NamedTuple):
         experts, first, second = (self.weight if self.codes is None else self.codes).shape
         return (experts, second, first) if self.transposed else (experts, first, second)
 
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        """Return the fields that autograd sees."""
+        return self.weight, self.bias, self.a, self.b
+
+    def with_tensors(self, tensors: Iterable[Any]) -> "Stack":
+        return Stack._make((*tensors, self.scale, self.transposed, self.codes))
+
     def matrices(self, dtype: torch.dtype) -> Tensor:
         """Return the weight as `[experts, outputs, inputs]`, decoded to `dtype` if it has 4 bits."""
         weight = self.weight if self.codes is None else self.codes.decode(dtype)
@@ -37,7 +46,7 @@ class Stack(NamedTuple):
 
 
 TENSORS = 4
-"""How many of a `Stack`'s fields autograd sees."""
+"""The length of `Stack.tensors`."""
 
 
 def route(chosen: Tensor, experts: int, for_kernels: bool) -> Routing:
