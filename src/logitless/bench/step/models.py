@@ -38,10 +38,13 @@ def build_model(job: Job, contender: Contender, device: torch.device) -> Any:
         getattr(importlib.import_module(PEERS_MODULES["liger"]), f"apply_liger_kernel_to_{config.model_type}")()
     attention = register_varlen_attention(device) if contender.flatten and job.padded else "sdpa"
     torch.manual_seed(0)
-    with device:
+    is_large = job.nf4 and "num_experts" in job.config
+    with torch.device("meta") if is_large else device:
         base = transformers.AutoModelForCausalLM.from_config(
             config, attn_implementation=attention, dtype=torch.bfloat16
         )
+    if is_large:
+        _fill_with_4_bit_experts(base, device)
     if job.checkpointing if contender.checkpointing is None else contender.checkpointing:
         base.gradient_checkpointing_enable({"use_reentrant": False})
     if job.nf4:
@@ -74,6 +77,18 @@ def _lora_config(job: Job) -> Any:
     return peft.LoraConfig(r=job.rank, lora_alpha=2 * job.rank, lora_dropout=job.dropout, **targets)
 
 
+@torch.no_grad()
+def _fill_with_4_bit_experts(model: Any, device: torch.device) -> None:
+    """Give an empty model its weights one layer at a time, as loading does, since in 16 bits it would not fit."""
+    decoder = model.model
+    for part in (*decoder.layers, decoder.embed_tokens, decoder.norm, model.lm_head):
+        for weight in part.to_empty(device=device).parameters():
+            weight.normal_(std=model.config.initializer_range) if weight.dim() > 1 else weight.fill_(1)
+        if hasattr(part, "mlp"):
+            logitless.quantize_experts(part)
+    decoder.rotary_emb = type(decoder.rotary_emb)(model.config).to(device)
+
+
 def _quantize(model: Any, device: torch.device) -> None:
     """Leave the decoder as loading in NF4 with nested statistics does, with no checkpoint to load."""
     from bitsandbytes.nn import Linear4bit, Params4bit
@@ -84,8 +99,6 @@ def _quantize(model: Any, device: torch.device) -> None:
         weight: Any = Params4bit(old.weight.data, False, quant_type="nf4", compress_statistics=True, module=new)
         new.weight, new.bias = weight.to(device), old.bias  # Moving it quantises it, also to where it is.
         model.model.set_submodule(name, new)
-    if hasattr(model.config, "num_experts"):
-        logitless.quantize_experts(model)
     model.is_loaded_in_4bit = True  # PEFT chooses its kind of layer by this.
 
 
