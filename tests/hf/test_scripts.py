@@ -29,9 +29,8 @@ def test_the_engine_table_shows_failures_and_leaves_out_skips(tmp_path):
         report(tmp_path / "gpu.xml", "GPU", {"a": "<error/>"}),
     ]
     lines = script["table"](script["read"](reports))
-    assert lines[0] == "| Set-up | CPU, transformers 5.1 | GPU, transformers 5.1 |"
-    assert lines[2] == "| DDP | 1, 3; **failed: 2** | **failed: 1** |"
-    assert lines[-3:] == ["1. a", "2. b", "3. d"]
+    assert lines[0] == "| Engine | Driven by | CPU, transformers 5.1 | GPU, transformers 5.1 |"
+    assert lines[2] == "| DDP | a plain loop | 2; **failed: DDP: b** | 0; **failed: DDP: a** |"
 
 
 @pytest.mark.parametrize("model_type", ["gemma2", "granite"])
