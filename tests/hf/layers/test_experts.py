@@ -9,6 +9,7 @@ from torch import nn
 
 import logitless
 from tests.hf import tiny
+from tests.hf.backbone.batches import padded
 from tests.hf.layers import experts_models as models
 from tests.hf.layers.experts_models import assert_fused_step, assert_same_step, experts_of, twins, with_lora
 from tests.ops.setups import DEVICE
@@ -135,6 +136,20 @@ def test_weights_that_a_hook_lends_for_one_call(route):
         return model
 
     assert_fused_step(*twins(prepare=prepare))
+
+
+def test_unpadding_with_lora_and_the_router_s_loss(route):
+    stock, patched, report = twins(prepare=with_lora, output_router_logits=True, router_aux_loss_coef=0.5)
+    inputs = {name: each.to(DEVICE) for name, each in padded("abcdef", "abc...").items()}
+    tiny.assert_same_step(stock, patched, inputs)
+    assert report.tokens_computed < report.tokens_given and report.joined_calls == {"experts": 1}
+
+
+@pytest.mark.filterwarnings("ignore:logitless")
+def test_under_fp8_all_they_stay_exact_and_the_report_says_so():
+    report = logitless.patch(patched := models.model(), layers=["experts"], precision="fp8-all")
+    tiny.step(patched, tiny.batch(device=DEVICE))
+    assert report.layer_calls["experts"] == 1 and "experts' matmuls stay exact" in str(report)
 
 
 def test_inference_is_stock():
