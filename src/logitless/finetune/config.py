@@ -113,7 +113,7 @@ SECTIONS = {"fim": Fim, "hub": Hub, "folder": Folder, "guard": Limits, "dpo": Dp
 class Config(Settings):
     file: Path = dataclasses.field(kw_only=True)
     sources: list[DataSource] = dataclasses.field(kw_only=True)
-    # An earlier run's, which the config names as its model. `model` is then its base, and `lora` is empty.
+    # An earlier run's, which the config names as its model. `model` is then its base, and `lora` its settings.
     adapter: Path | None = dataclasses.field(default=None, kw_only=True)
     # Whether rows may be of the other task's formats too, as where a model is only evaluated.
     takes_any_format: bool = dataclasses.field(default=False, kw_only=True)

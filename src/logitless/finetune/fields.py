@@ -53,7 +53,8 @@ def checked_value(value: Any, hint: Any, where: str) -> Any:
         if any(fits(reading, option) for option in options):
             return reading
     wanted = " or ".join(dict.fromkeys(name for option in options for name in describe(option)))
-    raise InputError(f"{where} must be {wanted or 'left out'}, not {brief(value)}.")
+    advice = " Put it in quotes." if type(value) in (int, float) and set(options) <= {str, types.NoneType} else ""
+    raise InputError(f"{where} must be {wanted or 'left out'}, not {brief(value)}.{advice}")
 
 
 def readings(value: Any) -> list[Any]:

@@ -8,6 +8,7 @@ import yaml
 
 from logitless.finetune.config import OFTEN_MISPLACED, Config, ConfigLoader, check_data_paths, config_from, parse_yaml
 from logitless.finetune.errors import InputError, brief
+from logitless.finetune.model.earlier_adapter import INHERITED
 
 NOT_TEXT = ("bool", "int", "float", "null")
 
@@ -34,6 +35,7 @@ def overridden(written: dict[str, Any], assignments: Sequence[str]) -> dict[str,
         written = assigned(written, path, value, where)
         if value is None and len(path) == 1:
             del written[key]
+            written |= {key: INHERITED[key.lower()]} if key.lower() in INHERITED else {}
     return written
 
 

@@ -31,9 +31,10 @@ def test_bad_rows_up_to_the_share_are_counted_and_the_first_named(build, rows):
     [
         ("rows.json", f"[{','.join([*GOOD[:50], '{text: 1}', *GOOD[50:]])}]"),
         ("rows.json", f"[{','.join(GOOD)}"),
+        ("rows.jsonl", "\n".join([*GOOD[:50], "".join(GOOD[50:])])),
         ("rows.csv", "text\n" + "a\n" * 50 + '"open\n' + "b\n" * 50),
     ],
-    ids=["a fault in an array", "an array cut short", "an open quote"],
+    ids=["a fault in an array", "an array cut short", "rows on one line", "an open quote"],
 )
 def test_a_fault_that_hides_other_rows_is_never_skipped(build, tmp_path, name, text):
     (tmp_path / name).write_text(text)

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -6,6 +7,7 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
 from logitless.finetune.config import read_config
+from logitless.finetune.overrides import read_overridden
 from tests.finetune.after.commands import command, logits, refusal, trained
 from tests.finetune.tiny import curve, infill_rows, save_random_model, succeed, tiny_llama, write_rows
 
@@ -64,7 +66,8 @@ def test_a_moved_base_is_named_and_a_changed_one_refused(configure, tmp_path, to
     assert "Name it as `base`" in refusal(capsys, "check", going_on(configure, earlier))
     save_random_model(earlier.parent / "base", tiny_llama(vocab_size=500, rms_norm_eps=0.1), tokenizer)
     assert "has changed since" in refusal(capsys, "check", going_on(configure, earlier))
-    succeed(going_on(configure, earlier, base="moved"), capsys)
+    assert "[other-base]" in command(capsys, "check", going_on(configure, earlier, base="first/base")).out
+    assert "other-base" not in succeed(going_on(configure, earlier, base="moved"), capsys)
     assert curve(tmp_path / "out", "eval_loss")[0] == pytest.approx(curve(earlier, "eval_loss")[-1], abs=1e-5)
 
 
@@ -73,6 +76,19 @@ def test_the_templates_variables_come_with_the_adapter(configure, tmp_path, toke
     earlier = first_run(tmp_path / "first", tokenizer, chat_template_kwargs={"mood": "glad"})
     assert read_config(going_on(configure, earlier)).chat_template_kwargs == {"mood": "glad"}
     assert read_config(going_on(configure, earlier, chat_template_kwargs={})).chat_template_kwargs == {}
+
+
+@pytest.mark.parametrize("shape", [{"hidden_size": 64}, {"num_hidden_layers": 1}, {"num_hidden_layers": 3}])
+def test_the_check_names_a_base_that_does_not_fit(configure, earlier, tmp_path, tokenizer, capsys, shape):
+    other = save_random_model(tmp_path / "other", tiny_llama(vocab_size=500, **shape), tokenizer)
+    assert "does not fit" in refusal(capsys, "check", going_on(configure, earlier, base=other))
+
+
+def test_null_declines_what_the_adapter_hands_on(configure, earlier, tmp_path):
+    copy = shutil.copytree(earlier, tmp_path / "copy")
+    (copy / "tokenizer_config.json").write_text(json.dumps({"logitless": {"quantize": "nf4"}}))
+    config = configure(model=copy)
+    assert [read_overridden(config, each).quantize for each in ([], ["quantize=null"])] == ["nf4", None]
 
 
 def test_a_run_does_not_resume_from_another_start(configure, earlier, tmp_path, capsys):

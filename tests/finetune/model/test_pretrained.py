@@ -22,7 +22,7 @@ def test_a_revision_is_trained_on_recorded_and_merged(configure, tmp_path, model
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     succeed(configure({"max_steps": 1}, model="owner/name", revision="v2", lora={"r": 2}), capsys)
-    succeed(configure({"max_steps": 1, "output_dir": "next"}, model="out"), capsys)
+    succeed(configure({"max_steps": 1, "output_dir": "next"}, model="out", base="owner/name"), capsys)
     assert json.loads((tmp_path / "next/adapter_config.json").read_text())["revision"] == "v2"
     command(capsys, "merge", tmp_path / "next", tmp_path / "merged")
     assert (tmp_path / "merged/LICENSE").read_text() == "free"

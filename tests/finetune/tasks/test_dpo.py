@@ -10,7 +10,7 @@ import torch
 from datasets import Dataset
 from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, FalconConfig
 
 from logitless.finetune.config import read_config
 from logitless.finetune.data.samples import shared_length
@@ -151,6 +151,14 @@ def test_every_row_that_a_weighted_run_comes_to_has_been_scored(dpo, tmp_path, c
     assert curve(tmp_path / "out") == [LN2] * 3
 
 
+def test_dropout_that_is_read_from_the_config_is_off_and_is_saved_as_it_was(dpo, tmp_path, tokenizer, capsys):
+    shape = {"vocab_size": 512, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = save_random_model(tmp_path / "falcon", FalconConfig(**shape, hidden_dropout=0.5), tokenizer)
+    succeed(dpo({"learning_rate": 0, "max_steps": 2}, model=model), capsys)
+    assert curve(tmp_path / "out") == [LN2] * 2
+    assert json.loads((tmp_path / "out/config.json").read_text())["hidden_dropout"] == 0.5
+
+
 def test_what_the_model_rules_out_is_named_by_the_check(dpo, capsys):
     assert "has no routers" in refusal(capsys, "check", dpo(dpo={"router_aux_loss_coef": 0.1}))
     assert "ignores LoRA on the head" in refusal(
@@ -191,7 +199,7 @@ def test_check_shows_a_pair_and_eval_ranks_them(dpo, tmp_path, capsys):
     assert (pairs["pairs"], pairs["chosen_wins"]) == (12, wins / 12)
     assert pairs["loss"] == pytest.approx(float(torch.cat(losses[::2]).mean()), abs=1e-4)
     texts = write_rows(tmp_path / "texts.jsonl", [{"text": "import json"}])
-    assert json.loads(command(capsys, "eval", out, texts, "--json").out)["pairs"] == 0
+    assert json.loads(command(capsys, "eval", out, texts, "--json", "--set", "loss_on=last").out)["pairs"] == 0
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,8 @@ class Saved:
             base = located(name, "the base", self.loading, "/" not in name or bool(HUB_NAME.fullmatch(name)))
         except InputError as error:
             raise InputError(f"{error} {advice}") from error
-        return base if self.loading.base else dataclasses.replace(base, revision=self.adapter.revision)
+        is_own = name == self.adapter.base_model_name_or_path
+        return dataclasses.replace(base, revision=self.adapter.revision) if is_own else base
 
     def configured(self, assignments: Sequence[str], data: str) -> Config:
         """Return the run's settings for making samples, as far as it recorded them, after `assignments`."""
@@ -123,8 +124,10 @@ class Saved:
         written = overridden(self.record.settings, assignments)
         training = written.get("training", {}) | {"output_dir": self.source.location}
         own = {"model": self.base.location, "data": data, "trust_remote_code": self.loading.trust_remote_code}
-        config = config_from(written | own | {"training": training}, COMMAND_LINE)
-        return dataclasses.replace(config, takes_any_format=True)
+        # Here the task only says how to read a row that could be either kind, so it rules out no other setting.
+        task = config_from(own | {"task": written.get("task", "sft")}, COMMAND_LINE).task
+        config = config_from(written | own | {"training": training, "task": "sft"}, COMMAND_LINE)
+        return dataclasses.replace(config, task=task, takes_any_format=True)
 
     def describe(self) -> str:
         base = f"{self.base.location} in {self.quantize}" if self.quantize else self.base.location

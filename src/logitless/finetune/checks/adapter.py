@@ -1,34 +1,69 @@
 """Check the earlier adapter that a run goes on from, and see the embeddings through it."""
 
 import dataclasses
+import re
 
 import torch
 import torch.nn.functional as F
 
-from logitless.finetune.checks.tables import Embeddings, Table
+from logitless.finetune.checks.tables import Embeddings, Table, empty_model
 from logitless.finetune.config import Config
 from logitless.finetune.errors import InputError
+from logitless.finetune.findings import Findings, Place
 from logitless.finetune.model.adapter import ADAPTER_ERRORS, TABLE_KEYS, Tensors, adapter_tensors, one_line
 from logitless.finetune.model.earlier_adapter import record_in
-from logitless.finetune.model.load import lora_config
+from logitless.finetune.model.load import lora_config, with_empty_lora
 from logitless.finetune.model.new_tokens import is_named
 from logitless.finetune.model.pretrained import Pretrained
 from logitless.finetune.model.weights import fingerprint
 
+FACTOR, NUMBER = re.compile(r"\.lora_[AB]\.weight$"), re.compile(r"\.\d+\b")
 
-def under_adapter(embeddings: Embeddings, config: Config, base: Pretrained) -> Embeddings:
-    """Return the base's `embeddings` with the rows that the config's adapter, if any, has added or trained."""
-    if config.adapter is None or (lora := lora_config(config)) is None:
-        return embeddings
-    if not config.base and (recorded := record_in(config.adapter).get("base")) and recorded != fingerprint(base):
-        raise InputError(
-            f"{config.file}: {base.location} has changed since the adapter was trained on it: its weights or its "
-            "config differ. Name the right model as `base`, or this one to use it all the same."
-        )
+
+def read_tensors(config: Config) -> Tensors:
     try:
-        tensors = adapter_tensors(str(config.adapter))
+        return adapter_tensors(str(config.adapter))
     except ADAPTER_ERRORS as error:
         raise InputError(f"{config.file}: cannot load the adapter {config.adapter}: {one_line(error)}") from error
+
+
+def check_fit(config: Config, base: Pretrained) -> None:
+    """Compare the LoRA factors with those that the base would get. Names that peft converts are left to it."""
+    wanted = {
+        name.replace(".default.", "."): each.shape
+        for name, each in with_empty_lora(empty_model(base), config).named_parameters()
+    }
+    stored = {name: tensor.shape for name, tensor in read_tensors(config).items() if FACTOR.search(name)}
+    kinds = {NUMBER.sub("", name) for name in stored} & {NUMBER.sub("", name) for name in wanted}
+    for name in sorted(stored.keys() | wanted.keys()):
+        if NUMBER.sub("", name) in kinds and stored.get(name) != wanted.get(name):
+            has, needs = (list(each[name]) if name in each else "missing" for each in (stored, wanted))
+            raise InputError(
+                f"{config.file}: the adapter {config.adapter} does not fit {base.location}: {name} is {has} in the "
+                f"adapter, and {needs} in the model."
+            )
+
+
+def change_of(config: Config, base: Pretrained) -> str | None:
+    """Say so if `base` is not the model that the adapter's run recorded."""
+    if config.adapter and (recorded := record_in(config.adapter).get("base")) and recorded != fingerprint(base):
+        return f"{base.location} has changed since the adapter was trained on it: its weights or its config differ."
+    return None
+
+
+def check_named_base(config: Config, base: Pretrained, findings: Findings) -> None:
+    if config.base and (change := change_of(config, base)):
+        findings.warn("other-base", Place(str(config.file)), change, "Nothing, if you mean to use this `base`.")
+
+
+def under_adapter(embeddings: Embeddings, config: Config, base: Pretrained) -> Embeddings:
+    """Check the config's adapter, if any, and return the base's `embeddings` with the rows that it has trained."""
+    if config.adapter is None or (lora := lora_config(config)) is None:
+        return embeddings
+    if not config.base and (change := change_of(config, base)):
+        raise InputError(f"{config.file}: {change} Name the right model as `base`, or this one to use it all the same.")
+    check_fit(config, base)
+    tensors = read_tensors(config)
     given = lora.trainable_token_indices or {}
     indices = given if isinstance(given, dict) else {embeddings.input.name: given}
     head = embeddings.output and overlaid(embeddings.output, tensors, indices)

@@ -9,6 +9,8 @@ from logitless.finetune.errors import InputError, brief
 
 RECORD_KEY = "logitless"
 """Under this key of tokenizer_config.json, a run notes how it was made."""
+INHERITED: dict[str, Any] = {"revision": None, "quantize": None, "chat_template_kwargs": {}}
+"""The keys that an adapter's run hands on to a config without them, and the values that decline that."""
 
 
 def continued_adapter(values: dict[str, Any], file: Path) -> dict[str, Any]:
@@ -22,22 +24,30 @@ def continued_adapter(values: dict[str, Any], file: Path) -> dict[str, Any]:
     stored, start = read_object(folder / "adapter_config.json"), f"{file}: model {brief(name)} is an adapter"
     if stored.get("peft_type") != "LORA":
         raise InputError(f"{start} of the type {brief(stored.get('peft_type'))}, and only LoRA can be trained on.")
+    if stored.get("task_type") not in (None, "CAUSAL_LM"):
+        raise InputError(f"{start} for the task {brief(stored['task_type'])}, and not for a causal language model.")
     if "lora" in values:
         raise InputError(
             f"{start}, which goes on training with its own settings. Remove `lora` (--set lora=null), or for a new "
             "adapter, run `logitless merge` and name its result."
         )
     base = values.get("base") or stored.get("base_model_name_or_path")
-    if not base or (not values.get("base") and os.path.isabs(base) and not os.path.isdir(base)):
+    if (
+        not base
+        or not isinstance(base, str)
+        or (not values.get("base") and os.path.isabs(base) and not os.path.isdir(base))
+    ):
         raise InputError(f"{start} whose base, {brief(base)}, is not there. Name it as `base`.")
     has_tokenizer, record = (folder / "tokenizer_config.json").is_file(), record_in(folder)
     variables = record.get("settings", {}).get("chat_template_kwargs", {})
     return {
         "adapter": folder,
         "model": base,
-        "lora": {},
+        "lora": stored,
         "tokenizer": values.get("tokenizer") or (str(folder) if has_tokenizer else None),
-        "revision": values.get("revision") or (None if values.get("base") else stored.get("revision")),
+        "revision": values.get(
+            "revision", stored.get("revision") if base == stored.get("base_model_name_or_path") else None
+        ),
         "quantize": values.get("quantize", record.get("quantize")),
         "chat_template_kwargs": values.get("chat_template_kwargs", {} if values.get("chat_template") else variables),
     }

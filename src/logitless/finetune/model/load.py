@@ -158,7 +158,7 @@ def lora_config(config: Config) -> LoraConfig | None:
     if config.lora is None:
         return None
     where = f"{config.file}: lora"
-    given = checked_fields(config.lora, LoraConfig, where)
+    given = {} if config.adapter else checked_fields(config.lora, LoraConfig, where)
     try:
         if config.adapter:
             stored = LoraConfig.from_pretrained(str(config.adapter))

@@ -39,7 +39,9 @@ class Pretrained:
     def refusal(self, error: object) -> InputError:
         needs_code = "trust_remote_code" in str(error) and not self.trust_remote_code
         reason = "it needs code from its repository, which is never run without `trust_remote_code: true`."
-        return InputError(f"{self.description}: {reason if needs_code else error}")
+        may_be_adapter = "`model_type`" in str(error) and not self.is_local
+        advice = " If it is an adapter, download it and name its folder." * may_be_adapter
+        return InputError(f"{self.description}: {reason if needs_code else error}{advice}")
 
 
 def pretrained(config: Config, key: str) -> Pretrained:

@@ -78,7 +78,7 @@ class RunTrainer(CheckpointingTrainer):
         args, where = self.args, f"{self.config.file}: training"
         if args.metric_for_best_model not in (None, "loss", "eval_loss"):
             raise InputError(
-                f"{where}: metric_for_best_model is {args.metric_for_best_model!r}, but a run measures only 'loss'."
+                f"{where}: metric_for_best_model is {args.metric_for_best_model!r}, but a run compares only 'loss'."
             )
         if args.gradient_checkpointing and not getattr(self.model, "supports_gradient_checkpointing", True):
             raise InputError(f"{where}: this model does not support gradient_checkpointing. Remove it.")

@@ -22,6 +22,7 @@ from trl import DPOConfig
 
 from logitless.compat.dpo import ScoredDpoTrainer
 from logitless.compat.trainer import before_restoring
+from logitless.compat.wrapping import rebound
 from logitless.finetune.config import Config
 from logitless.finetune.data.build import Data
 from logitless.finetune.data.samples import IGNORE
@@ -34,8 +35,7 @@ from logitless.finetune.tasks.sft import Collator, sampler_for
 
 def build_trainer(config: Config, model: Any, tokenizer: Any, data: Data, args: Any) -> "DpoTrainer":
     add_options(args, config)
-    if config.dpo.disable_dropout:
-        disable_functional_dropout(model)
+    rates = disable_functional_dropout(model) if config.dpo.disable_dropout else {}
     trainer = DpoTrainer(
         config,
         model,
@@ -45,7 +45,7 @@ def build_trainer(config: Config, model: Any, tokenizer: Any, data: Data, args: 
         data_collator=PairCollator(tokenizer.pad_token_id or 0),
         processing_class=tokenizer,
     )
-    trainer.reference = Reference(trainer, data)
+    trainer.reference, trainer.dropout_rates = Reference(trainer, data), rates
     trainer.add_callback(trainer.reference)
     trainer.shuffler = sampler_for(trainer, data, [1] * data.totals["train"].rows)
     return trainer
@@ -62,11 +62,17 @@ def add_options(args: Any, config: Config) -> None:
     vars(args).update(defaults | dataclasses.asdict(config.dpo), loss_type=config.dpo.losses, max_length=None)
 
 
-def disable_functional_dropout(model: Any) -> None:
-    """TRL switches off the dropout modules. Attention mostly keeps its rate as a number."""
+def disable_functional_dropout(model: Any) -> dict[str, float]:
+    """Zero the rates that modules and the config hold as numbers, which TRL leaves. Return those of the config."""
+
+    def zeroed(holder: Any) -> dict[str, float]:
+        rates = {name: rate for name, rate in vars(holder).items() if "dropout" in name and type(rate) is float}
+        vars(holder).update(dict.fromkeys(rates, 0.0))
+        return rates
+
     for module in model.modules():
-        for name in [name for name, rate in vars(module).items() if "dropout" in name and type(rate) is float]:
-            setattr(module, name, 0.0)
+        zeroed(module)
+    return zeroed(model.config.get_text_config())
 
 
 def numbered(rows: Any) -> Any:
@@ -101,6 +107,7 @@ def in_rounds(rows: list[int], size: int, ranks: int) -> list[list[list[int]]]:
 
 class DpoTrainer(RunTrainer, ScoredDpoTrainer):
     reference: "Reference"
+    dropout_rates: dict[str, float]  # That the model's config is to be saved with.
 
     def train(self, resume_from_checkpoint: str | None = None) -> Any:
         if resume_from_checkpoint:
@@ -121,6 +128,13 @@ class DpoTrainer(RunTrainer, ScoredDpoTrainer):
             yield
             if self.args.should_save:
                 self.reference.save(self.next_checkpoint())
+
+    @contextlib.contextmanager
+    def as_saved(self) -> Iterator[None]:
+        with super().as_saved(), contextlib.ExitStack() as stack:
+            for name, rate in self.dropout_rates.items():
+                stack.enter_context(rebound(self.pretrained.config.get_text_config(), name, rate))
+            yield
 
     def rounds(self, rows: list[int]) -> list[list[list[int]]]:
         return in_rounds(rows, self.args.eval_batch_size, self.args.world_size)

@@ -71,6 +71,12 @@ def test_context_in_several_fields_is_there_once(row):
     assert encoded(**answers | row).shown == encoded(prompt=[*EARLIER, user("q")], **answers).shown != []
 
 
+def test_a_tables_null_in_a_shared_call_does_not_end_the_prompt():
+    chosen, rejected = ([user("q"), assistant("", each), result("cold")] for each in ({"a": 1, "b": None}, {"a": 1}))
+    made = encoded("qwen2_5", chosen=chosen + GOOD, rejected=rejected + BAD)
+    assert made.trained == [["good<|im_end|>\n"], ["bad<|im_end|>\n"]]
+
+
 def test_both_answers_are_scored_from_one_place_if_only_one_reasons():
     made = encoded("glm4_7", prompt=[user("q")], chosen=[assistant("a", reasoning_content="hm")], rejected=BAD)
     chosen, rejected = (text.partition("[[")[0] for text in made.shown)

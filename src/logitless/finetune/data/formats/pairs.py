@@ -63,6 +63,8 @@ class PairEncoder(Encoder):
 
     def pair(self, fields: Fields) -> list[Sample]:
         """Return the chosen and the rejected sample, or neither."""
+        if self.config.loss_on != "targets":
+            raise RowError(f"a pair is scored on its whole answers, and loss_on is {self.config.loss_on!r}.")
         fields = with_messages(fields)
         if fields["chosen"] in ("", []):
             return self.fitted(None)

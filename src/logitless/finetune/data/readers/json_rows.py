@@ -69,7 +69,9 @@ def read_line(line: str, place: Place) -> Document:
     try:
         return Document(place, checked_row(parse(line.removesuffix(",")), line))
     except RowError as error:
-        return Document(place, problem=str(error) if text_files.is_text(line) else text_files.NOT_TEXT)
+        is_several = getattr(error.__cause__, "msg", None) == "Extra data"
+        problem = str(error) if text_files.is_text(line) else text_files.NOT_TEXT
+        return Document(place, problem=problem, may_hide_rows=is_several)
 
 
 def parse(text: str) -> Any:

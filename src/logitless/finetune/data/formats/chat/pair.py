@@ -14,6 +14,7 @@ from logitless.finetune.data.formats.chat.messages import (
     read_chat,
     read_tools,
     system_message,
+    without_nulls,
 )
 from logitless.finetune.data.formats.chat.windows import cut
 from logitless.finetune.data.readers.tables import ANSWERS
@@ -106,13 +107,13 @@ def prefixed(chat: list[Message], context: list[Message], key: str) -> list[Mess
 
 
 def said(messages: list[Message]) -> list[tuple[Any, ...]]:
-    """Return what messages are compared by: not their ids or flags, nor the white space around a request."""
+    """Return what messages are compared by: not ids, flags, a table's nulls or the white space around a request."""
     return [
         (
             each.role,
             each.content.strip() if each.role == "user" and isinstance(each.content, str) else each.content,
             each.reasoning,
-            [(call.name, call.arguments) for call in each.calls],
+            [(call.name, without_nulls(call.arguments)) for call in each.calls],
         )
         for each in messages
     ]
