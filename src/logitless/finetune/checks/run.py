@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from logitless.finetune.checks.adapter import under_adapter
+from logitless.finetune.checks.adapter import check_named_base, under_adapter
 from logitless.finetune.checks.dpo import check_dpo
 from logitless.finetune.checks.embeddings import EmbeddingCheck, check_positions
 from logitless.finetune.checks.experts import check_experts, check_recurrent_layers
@@ -72,6 +72,7 @@ def check_config(
     model = empty_model(source)
     check_quantization(config, model, findings)
     check_packages(config, model, findings)
+    check_named_base(config, source, findings)
     embeddings = under_adapter(stored_embeddings(model, source), config, source)
     unused = check_weights(model, source, place, findings)
     check_heads(config, model)
