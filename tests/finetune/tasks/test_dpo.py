@@ -181,6 +181,17 @@ def test_the_guard_names_the_pair_and_its_side(dpo, tmp_path, model_folder, toke
     assert status == 1 and "pairs.jsonl, line 7 (rejected)" in printed
 
 
+def test_the_guard_lets_hard_pairs_follow_learnt_ones_also_after_a_resume(dpo, tmp_path, capsys):
+    """Under the hinge a pair that is won has no gradient, so the median norm is 0."""
+    rows = [PLAIN[0]] * 12 + [{"prompt": f"{n}", "chosen": f" not this {n}", "rejected": " json0"} for n in range(4)]
+    training = IN_ORDER | {"per_device_train_batch_size": 1, "lr_scheduler_type": "constant", "max_steps": 8}
+    config = dpo(training, rows, dpo={"loss_type": "hinge", "beta": 2})
+    succeed(config, capsys)
+    succeed(config, capsys, "--resume", "--set", "training.max_steps=16")
+    norms = curve(tmp_path / "out", "grad_norm")
+    assert not any(norms[8:12]) and min(norms[12:15]) > 10
+
+
 def test_check_shows_a_pair_and_eval_ranks_them(dpo, tmp_path, capsys):
     config, out = dpo({"max_steps": 12}, CHATS, lora=LORA), tmp_path / "out"
     shown = command(capsys, "check", config).out

@@ -14,6 +14,7 @@ from logitless.finetune.guard.incident import incident
 
 # A dynamic loss scale reaches 1 sooner. This is for a fixed one.
 MOST_SKIPS_IN_A_ROW = 50
+STATE_KEY = "logitless.Guard"
 
 
 class Guard(TrainerCallback):
@@ -62,7 +63,9 @@ class Run:
         self.args, self.state = args, state
         self.dataset = getattr(objects.get("train_dataloader"), "dataset", None)
         self.tokenizer = objects.get("processing_class")
-        self.history = History(limits)
+        # TRL's trainers for preferences and rewards have a beta. Trainer saves this part of its state, and restores it.
+        kept = state.stateful_callbacks.setdefault(STATE_KEY, {"opening": []}) if hasattr(args, "beta") else {}
+        self.history = History(limits, kept.get("opening"))
         self.meter = Meter(objects["model"], objects["optimizer"], args.device)
         self.recorder = Recorder(objects["model"])
         self.inspected_step, self.skips, self.owes_checkpoint = state.global_step, 0, False

@@ -58,6 +58,10 @@ EARLIER = [system("s"), user("a"), assistant("b")]
     "row",
     [
         {"messages": EARLIER, "prompt": "q"},
+        {"messages": [*EARLIER, user("q"), assistant("third")], "prompt": "q"},
+        {"messages": [*EARLIER, user("q"), assistant("good\n")]},
+        {"messages": [*EARLIER, user("q")], "prompt": "a"},
+        {"messages": [user("q")], "history": [["a", "b"]], "system": "s"},
         {"messages": [*EARLIER, user("q")], "prompt": "q", "chosen": "good", "rejected": "bad"},
         {"messages": [*EARLIER, user("q"), *BAD], "prompt": "q"},
         {"messages": EARLIER[:1], "prompt": [*EARLIER[1:], user("q")]},

@@ -43,7 +43,8 @@ class ChatPair:
         if not start:
             raise RowError("the pair has no prompt: give it 'prompt', or open both answers with the same messages.")
         for role, chat in zip(ANSWERS, (first, second), strict=True):
-            if any(one.role == other.role == "assistant" for one, other in itertools.pairwise(chat[start:])):
+            is_text = [turn.role == "assistant" and not turn.calls for turn in chat[start:]]
+            if any(map(all, itertools.pairwise(is_text))):
                 raise RowError(f"{role!r} has two answers in a row. Give each a pair of its own.")
         return cls(Chat(list(map(as_context, first[:start])), tools), [first[start:], second[start:]])
 
@@ -69,7 +70,14 @@ def read_pair(fields: Mapping[str, Any]) -> ChatPair:
         min(len(side), len(earlier)) for side in sides if said(earlier[-len(side) :]) == said(side[-len(earlier) :])
     )
     earlier = earlier[: len(earlier) - next(repeats, 0)]
-    for key, context in (*requests_in(fields).items(), ("messages", earlier), ("system", system_message(fields))):
+    requests, history = requests_in(fields)
+    is_whole = bool(earlier) and earlier[-1].role in ("user", "tool")
+    for key, context in {"messages": earlier if is_whole else [], **requests}.items():
+        sides = [prefixed(side, context, key) for side in sides]
+    asked = [message for message in sides[0] if message.role == "user"][-1:]
+    if asked and said(earlier[-2:-1]) == said(asked) and earlier[-1].role == "assistant":
+        earlier = earlier[:-1]  # A third answer to the same request.
+    for key, context in {"messages": earlier, "history": history, "system": system_message(fields)}.items():
         sides = [prefixed(side, context, key) for side in sides]
     return ChatPair.of(sides[0], sides[1], read_tools(fields))
 
@@ -82,14 +90,16 @@ def messages_in(fields: Mapping[str, Any], key: str, role: str | None = None) ->
     return read_chat({**fields, "system": "", key: [given] if isinstance(given, dict) else given}, key).messages
 
 
-def requests_in(fields: Mapping[str, Any]) -> dict[str, list[Message]]:
-    """Return the messages of `prompt` and of Alpaca's fields, in which a prompt in text can be the instruction."""
+def requests_in(fields: Mapping[str, Any]) -> tuple[dict[str, list[Message]], list[Message]]:
+    """Return the messages of `prompt` and `instruction`, and of `history`. A prompt in text can take an `input`."""
     prompt, row = fields.get("prompt", ""), {**fields, "system": "", "output": ""}
+    if row.get("input") in (prompt, row.get("instruction")):
+        row["input"] = ""
     is_instruction = not isinstance(prompt, list | dict) and not fields.get("instruction")
     *history, request, _ = read_alpaca(row | ({"instruction": prompt} if is_instruction else {})).messages
     own = [] if is_instruction or prompt == "" else messages_in(fields, "prompt", "user")
     name = "prompt" if is_instruction else "instruction"
-    return {"prompt": own} | {name: [request] if request.content else [], "history": history}
+    return {"prompt": own} | {name: [request] if request.content else []}, history
 
 
 def prefixed(chat: list[Message], context: list[Message], key: str) -> list[Message]:
@@ -107,11 +117,11 @@ def prefixed(chat: list[Message], context: list[Message], key: str) -> list[Mess
 
 
 def said(messages: list[Message]) -> list[tuple[Any, ...]]:
-    """Return what messages are compared by: not ids, flags, a table's nulls or the white space around a request."""
+    """Return what messages are compared by: not ids, flags, a table's nulls or the white space around a text."""
     return [
         (
             each.role,
-            each.content.strip() if each.role == "user" and isinstance(each.content, str) else each.content,
+            each.content.strip() if isinstance(each.content, str) else each.content,
             each.reasoning,
             [(call.name, without_nulls(call.arguments)) for call in each.calls],
         )
