@@ -83,7 +83,7 @@ def generation_config_of(source: Pretrained) -> GenerationConfig:
 
 def stops_of(model: Any) -> list[int]:
     ids = model.generation_config.eos_token_id
-    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(dict.fromkeys(ids))
 
 
 def add_stops(model: Any, ids: list[int]) -> list[int]:
