@@ -267,5 +267,8 @@ def test_the_graphs_give_their_memory_to_a_call_that_needs_it(monkeypatch, leave
         tiny.step(patched, rows(9, 4, seed=seed))
     assert report.replayed_calls == 1
     monkeypatch.setattr(memory.Memory, "room", lambda *_: room.Room(2**30, 2**30 if report.graph_bytes else 0))
-    tiny.assert_same_step(stock, patched, rows(40, 30))
+    monkeypatch.setattr(step, "host_room", lambda _: 0)
+    tiny.assert_same_step(
+        stock, patched, {"inputs_embeds": torch.randn(2, 12, 32, device=DEVICE), "labels": dense()["labels"]}
+    )
     assert not report.graph_bytes and not report.memory.layers_offloaded

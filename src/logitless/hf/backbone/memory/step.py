@@ -75,8 +75,7 @@ class Step:
             return self.plan
         self._saved, self._unmeasured = memory.expected(call), set(self.stack.kinds)
         self._choose(())
-        is_short = self.plan.tiling == len(TILINGS) - 1 or Action.OFFLOAD in self.plan.actions
-        if is_short and self._graphs is not None and self._graphs.recordings:
+        if self._graphs is not None and self._graphs.recordings and not self._fits_by_recomputing():
             self._graphs.give_way()
             self._room = memory.room(counted)
             self._choose(())
@@ -94,6 +93,11 @@ class Step:
         if self._host_room is None:
             self._host_room = host_room(self.memory.host.bytes) - self.memory.host.in_use
         self.plan = choose(found if self._is_guess else shared, room, self._host_room, least, len(done))
+
+    def _fits_by_recomputing(self) -> bool:
+        plan = Plan((Action.RECOMPUTE,) * len(self.stack.layers), tiling=1)
+        found = self.stack.sizes(self._call, self._saved)._replace(forwards=1 if self._is_guess else self._forwards)
+        return peak(found, plan) <= self._room.plannable
 
     def _least_ahead(self, found: Sizes, start: int) -> list[Action]:
         """Return the least that each layer from `start` on must do: the next of each unmeasured kind is recomputed."""
