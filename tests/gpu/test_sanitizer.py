@@ -12,8 +12,10 @@ from tests.kernels.launched import launched_kernels
 from tests.ops.head import divergences, fp8_calls, scores
 from tests.ops.layers import (
     test_dropout,
+    test_experts,
     test_four_bit,
     test_fp8,
+    test_gated_norm,
     test_glu,
     test_lora,
     test_mlp,
@@ -73,6 +75,11 @@ PARTS = {
     "low_rank": (BF16, lambda setup: test_lora.test_add_lora(setup, 40)),
     "mlp": (BF16, lambda setup: test_mlp.test_mlp(setup, (3, 16, 40))),
     "dropout": (BF16, lambda setup: [test_dropout.test_mlp(setup, each) for each in ((3, 16, 40), (70, 5))]),
+    "experts": (
+        BF16,
+        lambda setup: test_experts.check_case(setup, ranks=(4, 0), bias=True, sizes=(150, 72, 136, 4, 2)),
+    ),
+    "gated_norm": (BF16, lambda setup: test_gated_norm.test_against_fp64(setup, (True, True, 24))),
     "four_bit": (BF16, lambda setup: test_four_bit.test_bits(setup, "nf4", True, 64, torch.uint8)),
 }
 # Racecheck has to follow cuBLAS's matmuls too, which is slow for large ones.
