@@ -38,9 +38,10 @@ def test_a_7b_model_s_mlp_is_close_and_repeatable(ranks):
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 3, 7, 16, 129, 2049, 32769])
-@pytest.mark.parametrize("outputs", [16, 3584])
-def test_any_number_of_tokens(tokens, outputs):
-    tensors = [HOPPER.leaf(torch.randn(shape, device=DEVICE)) for shape in ((tokens, 2880), (outputs, 2880), outputs)]
+@pytest.mark.parametrize(("inputs", "outputs"), [(8208, 128), (2880, 3584)])
+def test_any_number_of_tokens(tokens, inputs, outputs):
+    shapes = (tokens, inputs), (outputs, inputs), outputs
+    tensors = [HOPPER.leaf(torch.randn(shape, device=DEVICE)) for shape in shapes]
     wanted = cases.run(F.linear, tensors, torch.float32)
     assert max(map(error, cases.run(fp8_linear, tensors, torch.bfloat16), wanted)) < 2 * MATMUL
 

@@ -62,7 +62,7 @@ def fp8_linear(x, weight, bias=None):
     return linear(x, fp8.in_fp8(Projection(Dense(weight), bias)))
 
 
-@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(2, 8208, 16), (17, 2880, 16), (131, 80, 80)])
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 8208, 16), (17, 2880, 16), (131, 80, 80)])
 def test_each_matmul_is_exact_on_its_rounded_operands(setup, tokens, inputs, outputs):
     tensors = normal(tokens, inputs) * torch.logspace(0, 2, tokens)[:, None], normal(outputs, inputs, seed=1)
     tensors = [setup.leaf(each) for each in (*tensors, normal(outputs, seed=2))]
@@ -98,11 +98,6 @@ def test_mlp(setup, ranks, options):
     ours, eager, tensors = cases.mlp_case(setup, ranks, function=in_fp8(mlp), **options)
     errors = list(map(error, run(ours, tensors, BF16), run(eager, tensors, torch.float64)))
     assert errors[0] > 0.015 and max(errors) < MLP, errors
-
-
-def test_one_token_is_exact(setup):
-    ours, eager, tensors = cases.mlp_case(setup, (4, 4, 4), tokens=(1,), hidden=48, inner=80, function=in_fp8(mlp))
-    cases.check(setup, ours, eager, *tensors)
 
 
 def test_a_product_too_wide_for_one_program(setup, monkeypatch):

@@ -120,7 +120,7 @@ def _unsupported_reason(training: bool, x: Tensor, projections: list[Projection]
         return f"a width is not a multiple of {fp8.MULTIPLE}"
     tokens, entries = x.numel() // inputs, sum(each.inputs * each.outputs for each in weights)
     width = entries / (inputs + sum(each.outputs for each in weights))
-    if tokens < max(LEAST.tokens, 2) or width < LEAST.width or tokens * entries < LEAST.multiply_adds:
+    if tokens < max(LEAST.tokens, 1) or width < LEAST.width or tokens * entries < LEAST.multiply_adds:
         return "the layer or the batch is too small to gain"
     return None
 

@@ -74,8 +74,8 @@ def in_fp8(projection: Projection, given: tuple[Tensor, Fp8Rows] | None = None) 
 
 
 def applies(projection: Projection, x: Tensor, *others: Tensor | None) -> bool:
-    """Tell whether the functions below can run on these activations. cuBLAS has no such matmul for one token."""
-    return type(projection.weight) is Fp8 and x.numel() > x.shape[-1] and has_kernels(x, *others)
+    """Tell whether the functions below can run on these activations."""
+    return type(projection.weight) is Fp8 and has_kernels(x, *others)
 
 
 def rounded(x: Tensor, weight: Any) -> Fp8Rows:
@@ -89,8 +89,8 @@ def multiply(x: Fp8Rows, projection: Projection, like: Tensor) -> Tensor:
     bias = projection.bias
     matrix, out = weight.to_fp8(), like.new_empty((*like.shape[:-1], weight.outputs))
     weight.scales[:] = matrix.scales, x.scales
-    _matmul(x, matrix, out.view(-1, weight.outputs), None if bias is None else bias.to(out.dtype))
-    return out
+    _matmul(x, matrix, out.view(-1, weight.outputs))
+    return out if bias is None else out.add_(bias)  # With a bias, cuBLAS has no kernel for a long sum on few tokens.
 
 
 def backward(
@@ -209,10 +209,10 @@ def is_thin(lora: Lora) -> bool:
     return lora.a.shape[0] <= tiles.HIGHEST_FP8_RANK
 
 
-def _matmul(left: Fp8Rows, right: Fp8Rows, out: Tensor, bias: Tensor | None = None) -> None:
-    """`out = left @ right.T + bias`."""
+def _matmul(left: Fp8Rows, right: Fp8Rows, out: Tensor) -> None:
+    """`out = left @ right.T`."""
     scales = left.scales[:, None], right.scales[None]
-    scaled_mm(left.values, right.values.T, *scales, bias, out_dtype=out.dtype, use_fast_accum=True, out=out)
+    scaled_mm(left.values, right.values.T, *scales, out_dtype=out.dtype, use_fast_accum=True, out=out)
 
 
 def _grad_weight(dy: Tensor, x: Tensor, scale: Tensor) -> Tensor:
