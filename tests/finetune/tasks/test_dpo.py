@@ -194,7 +194,8 @@ def test_the_guard_lets_hard_pairs_follow_learnt_ones_also_after_a_resume(dpo, t
 
 def test_check_shows_a_pair_and_eval_ranks_them(dpo, tmp_path, capsys):
     config, out = dpo({"max_steps": 12}, CHATS, lora=LORA), tmp_path / "out"
-    shown = command(capsys, "check", config).out
+    shown = command(capsys, "check", config, "--row", "pairs.jsonl:8").out
+    assert re.search(r"(?s)line 8 \(chosen, for training\).* json1.*line 8 \(rejected, for training\)", shown)
     assert re.search(r"(?s)line 1 \(chat: chosen answer\).*\[\[ json0</turn>.*rejected answer.*\[\[ not this", shown)
     succeed(config, capsys)
     pairs = json.loads(command(capsys, "eval", out, tmp_path / "pairs.jsonl", "--json").out)

@@ -56,11 +56,12 @@ class Preview:
 def previews(data: Any, tokenizer: Any, rows: Sequence[str] = ()) -> list[Preview]:
     """Return one sample of each kind in the built `data`, and then every sample of the `rows` that the user names."""
     shown = [Preview.of(each.sample, each.source, tokenizer, kind) for kind, each in data.examples.items()]
+    sides = ("chosen, ", "rejected, ") if data.has_pairs else ("",)
     for row in rows:
         named = [
-            Preview.of(each.sample, each.source, tokenizer, use, is_whole=True)
+            Preview.of(each.sample, each.source, tokenizer, side + use, is_whole=True)
             for split, use in (("train", "for training"), ("eval", "for evaluation"))
-            for each in data.samples(split)
+            for each, side in zip(data.samples(split), itertools.cycle(sides))
             if is_named(each.source, row)
         ]
         if not named:
