@@ -231,6 +231,7 @@ def test_graphs_are_recorded_under_a_plan_of_their_own(monkeypatch, leave, free,
         tiny.assert_same_step(stock, patched, rows(20, 10, seed=seed))
     assert report.replayed_calls == 2, report.eager_calls
     assert (report.layer_calls["rms_norm"] - before > 7) == recomputes
+    assert report.memory.layers_run == 9 and ("tokens, 0 of 3 layers" not in report.memory.last_plan) == recomputes
 
 
 @pytest.mark.parametrize("part", ["the decoder", "its forward", "a layer's forward"])

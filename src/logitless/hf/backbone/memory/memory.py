@@ -52,6 +52,8 @@ class Memory:
         self._forwards: collections.deque[int] = collections.deque(maxlen=_STEPS_REMEMBERED)
         """How many were waiting at each of the last backward passes."""
         self._has_new_forward = self._input_requires_grad = False
+        self.recorded: dict[int, int] = {}
+        """How many layers the graphs of each size recompute."""
         self._last_call: CallShape | None = None
         self._is_defragmented = False
         self._reaches_attention = False

@@ -58,6 +58,7 @@ class Recorded:
         plan = choose(found, room, 0, (Action.KEEP,) * len(found.layers))
         if plan.tiling or peak(found, plan) > room:
             raise TooLarge("the graphs would take too much of the memory budget")
+        memory.recorded[call.tokens] = plan.layers_with(Action.RECOMPUTE)
         return plan
 
 

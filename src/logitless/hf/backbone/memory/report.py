@@ -7,17 +7,18 @@ from logitless.hf.backbone.memory.budget import AUTO, in_units
 
 @dataclass
 class MemoryReport:
-    """`report.memory`. It counts the calls with gradients. One that is replayed has the plan of its recording."""
+    """`report.memory`. It counts the calls with gradients."""
 
     budget: int | str
     """"auto" or bytes, as asked for."""
     limit_bytes: int = 0
     """What the last plan had to stay within, weights and all."""
     planned_calls: int = 0
+    """Not those that were replayed, which have the plan of their recording."""
     unplanned_calls: dict[str, int] = field(default_factory=dict)
     """How many calls were left to the model's own checkpointing, for each reason."""
     layers_run: int = 0
-    """The decoder layers of all planned calls."""
+    """The decoder layers of all planned and replayed calls."""
     layers_recomputed: int = 0
     """How many of those were recomputed. Checkpointing would have recomputed them all."""
     layers_offloaded: int = 0

@@ -131,8 +131,9 @@ class Step:
         return layers.offloading(hidden, self._offloaded, self.memory.card.wait_for)
 
     def count(self) -> None:
-        """Add the call to the report, unless no layer has run, as in a replay."""
+        """Add the call to the report."""
         if self.plan is None:
+            self._count_replay()
             return
         report, total = self.memory.report, len(self.plan.actions)
         recomputed, offloaded = (self.plan.layers_with(each) for each in (Action.KEEP_ATTENTION, Action.OFFLOAD))
@@ -155,3 +156,13 @@ class Step:
         parts += [f"MLP in tiles of {TILINGS[self.plan.tiling].mlp_tokens}"] * self._tiled
         parts += [f"head in {in_units(scratch)}"] if (scratch := self.head_scratch) else []
         report.last_plan = f"{', '.join(parts)}, for a peak of {in_units(self._room.held + needed)}"
+
+    def _count_replay(self) -> None:
+        """No layer has run in Python. The recording that was just used comes last."""
+        if self._graphs is None or not self._graphs.recordings:
+            return
+        tokens = next(reversed(self._graphs.recordings))[1].tokens
+        report, total, recomputed = self.memory.report, len(self.stack.layers), self.memory.recorded.get(tokens, 0)
+        report.layers_run += total
+        report.layers_recomputed += recomputed
+        report.last_plan = f"a replay of {tokens:,} tokens, {recomputed} of {total} layers recomputed"
