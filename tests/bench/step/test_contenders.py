@@ -12,7 +12,7 @@ def test_options_reach_the_patch_as_values():
 
 
 def test_the_benchmark_s_own_options_do_not():
-    contender = parse_contender("logitless-fp8:jobs=moe-*+1b:cap=23.5:checkpointing=False:warmup=2")
+    contender = parse_contender("logitless-fp8:jobs=moe-[fl]*+1b:cap=23.5:checkpointing=False:warmup=2")
     assert contender.options == {"precision": "fp8"} and contender.jobs == ("moe-full", "moe-lora", "llama1b-full")
     assert (contender.cap, contender.checkpointing, contender.warmup) == (23.5, False, 2)
     assert contender.name == "logitless-fp8:cap=23.5:checkpointing=False:warmup=2"

@@ -4,7 +4,7 @@ from logitless.bench.step.jobs import JOBS, choose_jobs
 
 
 def test_patterns_and_short_names_choose_each_job_once_in_order():
-    assert list(choose_jobs(["moe-*", "1b", "moe-full"])) == ["moe-full", "moe-lora", "llama1b-full"]
+    assert list(choose_jobs(["moe-*", "1b", "moe-full"])) == ["moe-full", "moe-lora", "moe-qlora", "llama1b-full"]
 
 
 def test_a_pattern_that_matches_nothing_is_named():
