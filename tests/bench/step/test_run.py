@@ -82,11 +82,11 @@ def test_a_process_serves_a_contender_s_jobs_until_one_fails(play, second, proce
 
 
 def test_a_process_that_still_holds_memory_is_replaced(play):
-    assert play([{}, {}], "--jobs", "moe-*", "--contenders", "stock", held=2**30)[1] == 2
+    assert play([{}, {}], "--jobs", "moe-[fl]*", "--contenders", "stock", held=2**30)[1] == 2
 
 
 def test_a_process_that_cannot_start_is_tried_once(play):
-    rows, count = play([], "--jobs", "moe-*", "--contenders", "stock", starts=False)
+    rows, count = play([], "--jobs", "moe-[fl]*", "--contenders", "stock", starts=False)
     assert count == 1 and [row.problem for (row,) in rows.values()] == ["could not start: status 1"] * 2
 
 
@@ -96,7 +96,7 @@ def test_a_run_that_is_cut_short_keeps_every_finished_row(play):
 
 
 def test_a_contender_runs_only_its_own_jobs(play):
-    rows, _ = play([{}] * 3, "--jobs", "*", "--contenders", "stock:jobs=moe-*", "liger:jobs=moe-lora")
+    rows, _ = play([{}] * 3, "--jobs", "*", "--contenders", "stock:jobs=moe-[fl]*", "liger:jobs=moe-lora")
     found = {job: [row.contender for row in each] for job, each in rows.items()}
     assert found == {"moe-full": ["stock"], "moe-lora": ["stock", "liger"]}
 
