@@ -61,7 +61,7 @@ def _largest(device: torch.device, dtype: torch.dtype) -> GroupedTile:
         return GroupedTile(TILE_ROWS, 64, 16, 8, 2)
     if hardware.is_hopper(device):
         return GroupedTile(TILE_ROWS, 256, 64, 8, 4)
-    return GroupedTile(TILE_ROWS, 128, 32, 8, 2 if hardware.is_amd() else 4)
+    return GroupedTile(TILE_ROWS, 128, 32, 8, 2 if hardware.is_amd() else 3)
 
 
 @functools.cache
