@@ -13,7 +13,7 @@ from torch import nn
 from logitless.compat import modules
 from logitless.hf import binding, peft
 from logitless.hf.backbone import attention, flat
-from logitless.hf.backbone.batch import EDGES, PER_POSITION, Batch, Form, read_batch, tokens_of
+from logitless.hf.backbone.batch import EDGES, PER_POSITION, Batch, Form, tokens_of
 from logitless.hf.backbone.probe import Recipe, probe
 from logitless.hf.backbone.watching import Layout
 from logitless.hf.errors import Unsupported
@@ -27,8 +27,11 @@ LEAST_SAVED = 1 / 8
 MOST_PROBES_AT_ONCE, CALLS_PER_PROBE = 5, 64
 
 
-def unpad(model: Any, state: State, call: Call, inputs: dict[str, Any]) -> None:
-    """Add to a fused call's `inputs` what makes the backbone compute each real token once, if that is exact."""
+def unpad(model: Any, state: State, call: Call, inputs: dict[str, Any], read: Callable[[], Batch]) -> None:
+    """Add to a fused call's `inputs` what makes the backbone compute each real token once, if that is exact.
+
+    `read` brings the call's batch to the host.
+    """
     report, given = state.report, call.aligned.numel()
     if not call.modules:
         return
@@ -37,7 +40,7 @@ def unpad(model: Any, state: State, call: Call, inputs: dict[str, Any]) -> None:
             report.count_compiled_call()
         return
     try:
-        flat_batch = _flat_batch(model, call, inputs, state.memo) if state.options.unpads else None
+        flat_batch = _flat_batch(model, call, inputs, state.memo, read) if state.options.unpads else None
     except Unsupported as error:
         report.count(report.padded_calls, str(error))
         flat_batch = None
@@ -70,13 +73,15 @@ def send_to_backbone(run: Callable[[nn.Module, dict[str, Any]], Any], call: Call
     inputs[flat.RUN] = checked
 
 
-def _flat_batch(model: Any, call: Call, inputs: dict[str, Any], memo: Memo) -> flat.FlatBatch | None:
+def _flat_batch(
+    model: Any, call: Call, inputs: dict[str, Any], memo: Memo, read: Callable[[], Batch]
+) -> flat.FlatBatch | None:
     """Return None for a batch with nothing to skip. Such a call must stay cheap, so the model is examined last."""
     if modules.is_replica(model):
         raise Unsupported("the model is a replica of nn.DataParallel")
     if len(call.aligned) == 1 and inputs.get("attention_mask") is None and inputs.get("position_ids") is None:
         return None  # Without waiting for the device.
-    batch = read_batch(inputs, call.aligned, call.ignore_index)
+    batch = read()
     plan = batch.plan()
     saves_tokens = len(plan.sources) <= (1 - LEAST_SAVED) * batch.real.size or not batch.real.all()
     if not saves_tokens and not batch.form.packed:

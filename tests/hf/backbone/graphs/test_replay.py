@@ -306,6 +306,21 @@ def test_a_size_at_which_the_gpu_is_the_bottleneck_is_not_kept(monkeypatch):
     assert twins.report.recorded_sizes == [16]
 
 
+def test_a_call_that_steps_aside_reads_its_batch_once_and_frees_what_the_trial_left(monkeypatch):
+    twins, reads, pools, alive, read_batch = Twins(), [], weakref.WeakSet(), [], replay.read_batch
+    ticks = iter(range(9))
+    monkeypatch.setattr(replay.Pool, "clock", lambda pool: pools.add(pool) or next(ticks))
+    monkeypatch.setattr(replay.Pool, "free_cache", lambda: alive.append(len(pools)))
+    monkeypatch.setattr(replay, "read_batch", lambda *arguments: reads.append(1) or read_batch(*arguments))
+    gc.disable()
+    try:
+        for _ in range(3):
+            twins.assert_eager("the GPU is the bottleneck", rows(20, 4))
+    finally:
+        gc.enable()
+    assert len(reads) == 3 and twins.report.unpadded_calls == 4 and alive == [0]
+
+
 def test_one_slow_replay_does_not_rule_a_size_out(monkeypatch):
     twins, ticks = Twins(), iter([0, 10, 10, 30, 30, 31])
     monkeypatch.setattr(replay.Pool, "clock", lambda pool: next(ticks))

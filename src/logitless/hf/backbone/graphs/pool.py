@@ -42,6 +42,11 @@ class Pool:
         if device.type != "cuda" or torch.version.hip:
             raise Unsupported("the model is not on an NVIDIA GPU")
 
+    @staticmethod
+    def free_cache() -> None:
+        if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.empty_cache()
+
     def _open(self) -> None:
         """See to it that cuBLAS's workspace for our stream is made within the pool.
 

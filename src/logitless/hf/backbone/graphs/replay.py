@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from logitless.compat import modules
 from logitless.hf import binding
 from logitless.hf.backbone import flat
 from logitless.hf.backbone.attention import ATTEND
-from logitless.hf.backbone.batch import FOR_THE_LOSS, Form, read_batch, tokens_of
+from logitless.hf.backbone.batch import FOR_THE_LOSS, Batch, Form, read_batch, tokens_of
 from logitless.hf.backbone.graphs import buckets, frozen
 from logitless.hf.backbone.graphs.buckets import Bucket, TooLarge
 from logitless.hf.backbone.graphs.pool import Pool
@@ -42,17 +42,19 @@ _PER_POSITION = ("input_ids", "position_ids", "attention_mask")
 
 def plan_backbone(model: Any, state: State, call: Call, inputs: dict[str, Any]) -> None:
     """Add to a fused call's `inputs` what has its backbone replayed, or else unpadded, where that is exact."""
+    read: Callable[[], Batch] = functools.partial(read_batch, inputs, call.aligned, call.ignore_index)
     if not torch.compiler.is_compiling() and not modules.is_replica(model):
         call.casts = JointCast(model, state.memo)
     if state.options.graphs and call.modules and not torch.compiler.is_compiling():
         graphs = state.graphs = state.graphs or Graphs(state.report)
+        read = functools.cache(read)  # A call that steps aside must not wait for the device again.
         try:
             with graphs.lock:
-                send_to_backbone(graphs.plan(model, state.memo, call, inputs), call, inputs)
+                send_to_backbone(graphs.plan(model, state.memo, call, inputs, read), call, inputs)
             return
         except Unsupported as error:
             graphs.step_aside(str(error), call.aligned.numel())
-    unpad(model, state, call, inputs)
+    unpad(model, state, call, inputs, read)
 
 
 class _Mode:
@@ -130,9 +132,11 @@ class Graphs:
         self.recordings: dict[tuple[_Mode, Bucket, Hashable], Recording] = {}
         """The one that was used longest ago comes first."""
         self._replays_at_eviction = 0
+        self._has_leftovers = False
 
-    def plan(self, model: Any, memo: Memo, call: Call, inputs: dict[str, Any]) -> Any:
+    def plan(self, model: Any, memo: Memo, call: Call, inputs: dict[str, Any], read: Callable[[], Batch]) -> Any:
         """Return the value of `flat.RUN`."""
+        self._free_leftovers()
         if modules.is_replica(model):
             raise Unsupported("the model is a replica of nn.DataParallel")
         if not torch.is_tensor(inputs.get("input_ids")):
@@ -144,7 +148,7 @@ class Graphs:
         mode = self._mode(frozen.mode_of(model, device))
         embedding = model.get_input_embeddings()
         memo.get(("embedding", id(embedding)), functools.partial(frozen.require_flat_embedding, embedding))
-        batch = read_batch(inputs, call.aligned, call.ignore_index)
+        batch = read()
         plan = buckets.plan_for(batch)
         if buckets.round_up(len(plan.sources)) >= mode.ceiling:
             raise Unsupported(mode.too_large)
@@ -157,6 +161,12 @@ class Graphs:
         flat_batch = flat.FlatBatch(plan, positions, recipe.formulas, device)
         call.layout = Layout(inputs["input_ids"], flat_batch.slots)
         return functools.partial(self._run, _Job(mode, recipe, bucket, table, flat_batch, batch.real.size))
+
+    def _free_leftovers(self) -> None:
+        """Return what a recording's trial passes and any dropped pool have left reserved, now that nothing holds it."""
+        if self._has_leftovers:
+            self._has_leftovers = False
+            Pool.free_cache()
 
     def _mode(self, key: Hashable) -> _Mode:
         mode = self.modes.setdefault(key, _Mode())
@@ -204,6 +214,7 @@ class Graphs:
                 self.recordings[key] = self._record(job, keywords, embeds)
             finally:
                 self.report.recording_seconds += time.perf_counter() - began
+                self._has_leftovers = True
                 self._update_report()
         recording = self.recordings[key] = self.recordings.pop(key)
         return recording
@@ -230,7 +241,8 @@ class Graphs:
                 if not mode.snapshot.holds():
                     raise Unrecordable("its forward changes the model's own attributes")
         except (TooLarge, torch.OutOfMemoryError) as error:
-            why = error if isinstance(error, TooLarge) else "recording ran out of memory"
+            # Not the error itself: its traceback holds this frame, and so the pool, until a garbage collection.
+            why = str(error) if isinstance(error, TooLarge) else "recording ran out of memory"
             mode.ceiling, mode.too_large = job.bucket.tokens, f"from {job.bucket.tokens} tokens on, {why}"
             reason, is_sound = mode.too_large, isinstance(error, TooLarge) and pool.bytes == reserved
         except Unrecordable as error:
