@@ -6,6 +6,7 @@ from pathlib import Path
 
 FLOOR = "floor"
 OURS = "logitless"
+NOT_REPLAYED = "not replayed"
 
 
 @dataclass

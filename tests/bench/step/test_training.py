@@ -72,6 +72,17 @@ def test_options_reach_the_patch_and_its_token_counts_are_given_for_a_timed_step
     assert calls == [True] * (2 * training.WARM_UP_STEPS + 2 + 1)  # A CPU takes one more step for its memory.
 
 
+def test_graphs_that_were_tried_and_dropped_are_timed_and_named(monkeypatch):
+    def trying_patch(model, *, strict, graphs, patch=logitless.patch):
+        report = patch(model, strict=strict)
+        report.recording_seconds = 0.5
+        return report
+
+    monkeypatch.setattr(logitless, "patch", trying_patch)
+    row = measure("tiny", "logitless:graphs=True")
+    assert row.ms and not row.problem and row.setting == "not replayed"
+
+
 def test_a_step_that_was_never_replayed_is_not_given_as_one_with_graphs():
     assert "nothing was replayed: the model is not on an NVIDIA GPU" in measure("tiny", "logitless:graphs=True").problem
 

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
-from logitless.bench.results import Report, Result, Row
+from logitless.bench.results import NOT_REPLAYED, Report, Result, Row
 from logitless.bench.step.contenders import is_other_tree
 from logitless.bench.step.jobs import choose_jobs
+
+_SHOWN = "flattened", NOT_REPLAYED
 
 
 def markdown(report: Report) -> str:
@@ -17,7 +19,7 @@ def markdown(report: Report) -> str:
             cells.append(
                 {
                     "Job": "" if index else result.title,
-                    "Contender": f"{row.contender} (flattened)" if row.setting == "flattened" else row.contender,
+                    "Contender": f"{row.contender} ({row.setting})" if row.setting in _SHOWN else row.contender,
                     "ms": f"{row.ms:.1f}",
                     "GPU busy, ms": f"{row.busy_ms:.1f}" if row.busy_ms else "",
                     "Tokens a second": f"{_tokens_a_second(result, row):.0f}",

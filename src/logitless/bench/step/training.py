@@ -16,7 +16,7 @@ from torch import Tensor
 import logitless
 from logitless.bench.failures import Unavailable, failure_noted
 from logitless.bench.memory import MIB, with_peak_bytes
-from logitless.bench.results import OURS, Row
+from logitless.bench.results import NOT_REPLAYED, OURS, Row
 from logitless.bench.step.batches import Batch, make_batches
 from logitless.bench.step.busy import busy_time_noted
 from logitless.bench.step.contenders import Contender
@@ -82,12 +82,13 @@ class Trainee:
         head_ran = report.fused_calls or self.contender.options.get("head") is False
         if not head_ran or set(report.layer_calls) != set(report.fused_layers) or report.layer_fallbacks:
             raise RuntimeError(f"the step was not fused throughout: {report}")
-        if self.contender.options.get("graphs") and not report.replayed_calls:
+        is_eager = self.contender.options.get("graphs") and not report.replayed_calls
+        if is_eager and not report.recording_seconds:  # Graphs that were tried and did not pay are a result.
             raise Unavailable(f"nothing was replayed: {'; '.join(report.eager_calls)}")
         in_fp8 = "fp8" in report.layer_precisions if report.precision == "fp8-all" else report.ran_in_fp8
         if report.precision != "exact" and not in_fp8:
             raise Unavailable("; ".join(report.notes))
-        return f"{report.route} route" if report.route else ""
+        return NOT_REPLAYED if is_eager else f"{report.route} route" if report.route else ""
 
 
 def prepare(jobs: Sequence[Job], contender: Contender, device: torch.device, busy: bool) -> None:
