@@ -7,6 +7,8 @@ from torch import nn
 
 INPUT_HOOKS = ("_forward_pre_hooks",)
 OUTPUT_HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_forward_hooks_with_kwargs")
+"""The tables that decide which hooks a forward runs, and how they are called."""
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 CALL = ("__call__", "_call_impl")
 """The methods between a module's call and its forward."""

@@ -14,7 +14,8 @@ from logitless.hf.hooks import Trust, require_stock_linear, require_unhooked
 from logitless.hf.snapshot import Snapshot
 from logitless.hf.stubs import call_stub, stub
 
-SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters")
+ADAPTER_CHOICE = ("_active_adapter", "_disable_adapters")
+SWITCHES = (*ADAPTER_CHOICE, "merged_adapters")
 """The attributes that say which adapters are at work."""
 _LORA_PARTS = ("base_layer", "lora_A", "lora_B", "lora_dropout", "scaling", "lora_variant")
 

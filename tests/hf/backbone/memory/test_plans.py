@@ -230,3 +230,33 @@ def test_a_layer_with_4_bit_experts_is_measured():
     (loss := model(**dense()).loss).backward()
     torch.testing.assert_close(loss, want)
     assert report.memory.layers_recomputed
+
+
+def steered(model):
+    mlp = model.get_decoder().layers[1].mlp
+    with mlp.register_forward_pre_hook(lambda _, args, kwargs: ((args[0] * 3,), kwargs), with_kwargs=True):
+        return model(**dense()).loss
+
+
+def hooked_afterwards(model):
+    loss = model(**dense()).loss
+    model.get_decoder().layers[1].mlp.register_forward_pre_hook(lambda _, args: args[0] * 3)
+    return loss
+
+
+def evaluated_afterwards(model):
+    torch.manual_seed(0)
+    loss = model(**dense()).loss
+    model.eval()
+    return loss
+
+
+@pytest.mark.parametrize("forward", [steered, hooked_afterwards, evaluated_afterwards])
+def test_a_recomputation_has_the_hooks_and_the_mode_of_its_forward(monkeypatch, forward):
+    force(monkeypatch, R, R, R)
+    stock, patched, report = twins(attention_dropout=0.5 * (forward is evaluated_afterwards))
+    for model in (stock, patched):
+        forward(model).backward()
+    assert tiny.largest_error(gradients(patched), gradients(stock))[0] < 2e-5 and report.memory.layers_recomputed == 3
+    assert [each.training for each in patched.modules()] == [each.training for each in stock.modules()]
+    tiny.assert_same_step(stock, patched, dense())

@@ -19,6 +19,7 @@ from logitless.compat.autograd import version
 from logitless.compat.modules import CHECKPOINT_FUNCTION
 from logitless.hf.backbone.memory.measure import Tally
 from logitless.hf.backbone.memory.offload import Offloaded, saving_as
+from logitless.hf.backbone.memory.settings import Settings
 from logitless.hf.context import Recomputed, local
 
 SWITCH = "gradient_checkpointing"
@@ -72,18 +73,24 @@ def _by_name(forward: Callable[..., Any], args: tuple[Any, ...], hidden: Tensor,
 
 
 def recomputed(
-    forward: Any, args: tuple[Any, ...], how: Recomputed, tally: Tally | None = None, draws: bool = True
+    layer: nn.Module,
+    forward: Any,
+    args: tuple[Any, ...],
+    how: Recomputed,
+    tally: Tally | None = None,
+    draws: bool = True,
 ) -> Any:
     """Checkpoint a layer's call. `tally` counts what its first pass saves."""
     first_pass, again = [(forward, contextlib.nullcontext() if tally is None else tally.counting())], _detached(forward)
+    settings = Settings(layer)
 
     def run(*args: Any) -> Any:
-        function, counting = first_pass.pop() if first_pass else (_detached(again), contextlib.nullcontext())
+        function, context = first_pass.pop() if first_pass else (_detached(again), settings.restored())
         outer, local.recomputed = local.recomputed, how
         if how.attention is not None:
             how.attention.rewind()
         try:
-            with counting:
+            with context:
                 return function(*args)
         finally:
             local.recomputed = outer

@@ -45,7 +45,8 @@ class Recorded:
         self._plan = self._plan or self._choose(hidden)
         if self._plan.actions[index] is Action.KEEP:
             return forward(hidden, *others)
-        return layers.recomputed(forward, (hidden, *others), Recomputed(), draws=self._draws is not False)
+        layer = self._memory.stack.layers[index]
+        return layers.recomputed(layer, forward, (hidden, *others), Recomputed(), draws=self._draws is not False)
 
     def _choose(self, hidden: Tensor) -> Plan:
         memory, room = self._memory, int(self.allowance * FILLED_SHARE)
