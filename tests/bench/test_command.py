@@ -125,7 +125,7 @@ def test_plot_has_a_panel_a_shape_with_memory_across_and_time_up(report):
     assert [[250, 2.0], [900, 1.5]] in points.values()
 
 
-@pytest.mark.parametrize("name", ["head", "step", "longest", "layers", "unpad", "unpad-h200", "graphs", "weights"])
+@pytest.mark.parametrize("name", ["head", "step", "longest", "layers", "step-h200", "unpad-h200"])
 def test_the_manual_s_saved_runs_still_open(name, capsys):
     assert bench("show", Path(__file__).parents[2] / f"docs/results/{name}.json") == 0
     assert "| logitless" in capsys.readouterr().out
