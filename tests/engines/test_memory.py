@@ -45,7 +45,8 @@ def test_trains_as_stock(request, tmp_path, loop):
     counts = [
         [each["memory"][name] for name in ("layers_recomputed", "layers_offloaded", "tiled_calls")] for each in got
     ]
-    assert counts == [[4, 4, 2], [0 if isinstance(loop, DDP) else 4, 0, 0]]
+    # With room to spare, a rank under DDP recomputes only the one layer that its first call measures.
+    assert counts == [[4, 4, 2], [1 if isinstance(loop, DDP) else 4, 0, 0]]
 
 
 @dataclass(frozen=True)
