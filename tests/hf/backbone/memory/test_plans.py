@@ -251,12 +251,23 @@ def evaluated_afterwards(model):
     return loss
 
 
-@pytest.mark.parametrize("forward", [steered, hooked_afterwards, evaluated_afterwards])
+def steered_in_a_later_call_and_a_new_module(model):
+    model(**dense()).loss.backward()
+    mlp = model.get_decoder().layers[1].mlp
+    mlp.act_fn = torch.nn.Tanh()
+    with mlp.act_fn.register_forward_pre_hook(lambda _, args: args[0] * 3):
+        return model(**dense()).loss
+
+
+@pytest.mark.parametrize(
+    "forward", [steered, hooked_afterwards, evaluated_afterwards, steered_in_a_later_call_and_a_new_module]
+)
 def test_a_recomputation_has_the_hooks_and_the_mode_of_its_forward(monkeypatch, forward):
     force(monkeypatch, R, R, R)
     stock, patched, report = twins(attention_dropout=0.5 * (forward is evaluated_afterwards))
     for model in (stock, patched):
         forward(model).backward()
-    assert tiny.largest_error(gradients(patched), gradients(stock))[0] < 2e-5 and report.memory.layers_recomputed == 3
+    assert tiny.largest_error(gradients(patched), gradients(stock))[0] < 2e-5
+    assert report.memory.layers_recomputed == report.memory.layers_run > 0
     assert [each.training for each in patched.modules()] == [each.training for each in stock.modules()]
     tiny.assert_same_step(stock, patched, dense())

@@ -14,6 +14,7 @@ from logitless.compat.compiled import is_compiled
 from logitless.compat.graphs import is_sharded
 from logitless.hf import binding
 from logitless.hf.backbone.memory.card import Card
+from logitless.hf.backbone.memory.settings import Settings
 from logitless.hf.backbone.memory.sizes import LayerShape, Sample
 from logitless.hf.backbone.memory.stack import Stack
 from logitless.hf.errors import Unsupported
@@ -37,12 +38,18 @@ class Examined(Stack):
         self.gathered_bytes = max(map(_whole_bytes, self.layers)) if self.is_sharded else 0
         self.samples: dict[tuple[LayerShape, int, int], Sample] = {}
         """For each kind of layer and the sizes of a call's entries, the latest."""
+        self._settings: dict[int, Settings] = {}
         _note_layers(model, self.layers, not self.is_sharded, snapshot)
         _require_uncompiled(model, self.layers, snapshot)
         _require_known_engine(model, self.is_sharded)
         _require_recomputable(model, self.layers)
         if any(each.device != self.device for layer in self.layers for each in layer.parameters()):
             raise Unsupported("its weights are offloaded, or spread over several devices")
+
+    def settings_of(self, index: int) -> Settings:
+        if index not in self._settings or not self._settings[index].are_current():
+            self._settings[index] = Settings(self.layers[index])
+        return self._settings[index]
 
 
 def _whole_bytes(layer: nn.Module) -> int:

@@ -73,7 +73,7 @@ def _by_name(forward: Callable[..., Any], args: tuple[Any, ...], hidden: Tensor,
 
 
 def recomputed(
-    layer: nn.Module,
+    settings: Settings,
     forward: Any,
     args: tuple[Any, ...],
     how: Recomputed,
@@ -82,7 +82,6 @@ def recomputed(
 ) -> Any:
     """Checkpoint a layer's call. `tally` counts what its first pass saves."""
     first_pass, again = [(forward, contextlib.nullcontext() if tally is None else tally.counting())], _detached(forward)
-    settings = Settings(layer)
 
     def run(*args: Any) -> Any:
         function, context = first_pass.pop() if first_pass else (_detached(again), settings.restored())

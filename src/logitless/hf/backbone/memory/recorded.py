@@ -45,8 +45,8 @@ class Recorded:
         self._plan = self._plan or self._choose(hidden)
         if self._plan.actions[index] is Action.KEEP:
             return forward(hidden, *others)
-        layer = self._memory.stack.layers[index]
-        return layers.recomputed(layer, forward, (hidden, *others), Recomputed(), draws=self._draws is not False)
+        settings = self._memory.stack.settings_of(index)
+        return layers.recomputed(settings, forward, (hidden, *others), Recomputed(), draws=self._draws is not False)
 
     def _choose(self, hidden: Tensor) -> Plan:
         memory, room = self._memory, int(self.allowance * FILLED_SHARE)

@@ -47,7 +47,7 @@ class Step:
         if kind in self._unmeasured and (hidden.requires_grad or kind not in self.stack.shapes[index + 1 :]):
             tally = Tally(self.stack.layers[index], [hidden, others, layers.keywords_of(forward)])
         with self._offloading(hidden) if action is Action.OFFLOAD else contextlib.nullcontext():
-            output = layers.recomputed(self.stack.layers[index], forward, (hidden, *others), how, tally)
+            output = layers.recomputed(self.stack.settings_of(index), forward, (hidden, *others), how, tally)
         self._tiled |= how.was_tiled
         if tally is not None:
             self._learn(kind, tally.sample(hidden, self._call.width, how.whole_bytes, how.was_tiled))
