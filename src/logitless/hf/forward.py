@@ -9,8 +9,8 @@ import torch
 
 from logitless.compat.modules import is_replica
 from logitless.hf import binding, peft
-from logitless.hf.backbone.graphs.replay import plan_backbone
 from logitless.hf.backbone.memory.calls import within_budget
+from logitless.hf.backbone.prepare import plan_backbone
 from logitless.hf.context import during, local
 from logitless.hf.errors import UnsupportedModelError
 from logitless.hf.head.call import Call, Request, next_tokens

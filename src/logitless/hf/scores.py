@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from logitless.hf import binding
-from logitless.hf.backbone.graphs.replay import plan_backbone
 from logitless.hf.backbone.memory.calls import within_budget
+from logitless.hf.backbone.prepare import plan_backbone
 from logitless.hf.context import during
 from logitless.hf.forward import fusing
 from logitless.hf.head import sharding

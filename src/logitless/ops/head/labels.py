@@ -96,10 +96,14 @@ class Targets:
         index = _positions(self._mask.to(device), count)
         return ValidTokens(labels[index], index, self.labels.shape)
 
-    def _count(self, vocab: int) -> int:
+    def count(self) -> int:
+        """Wait for the number of labels that are not ignored."""
         if self._arrival is not None:
             self._arrival.synchronize()
-        count, lowest, highest = self._summary.tolist()
+        return int(self._summary[0])
+
+    def _count(self, vocab: int) -> int:
+        count, (lowest, highest) = self.count(), self._summary.tolist()[1:]
         if lowest < 0 or highest >= vocab:
             raise ValueError(self._describe_bad_label(vocab))
         return count

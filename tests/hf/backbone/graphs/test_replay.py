@@ -1,6 +1,7 @@
 """What must run eagerly, and the bounds on recordings."""
 
 import copy
+import functools
 import gc
 import pickle
 import random
@@ -15,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import logitless
 from logitless.hf import probing
+from logitless.hf.backbone import prepare
 from logitless.hf.backbone.graphs import frozen, recording, replay
 from logitless.hf.backbone.graphs.pool import Pool
 from logitless.hf.context import local
@@ -307,11 +309,11 @@ def test_a_size_at_which_the_gpu_is_the_bottleneck_is_not_kept(monkeypatch):
 
 
 def test_a_call_that_steps_aside_reads_its_batch_once_and_frees_what_the_trial_left(monkeypatch):
-    twins, reads, pools, alive, read_batch = Twins(), [], weakref.WeakSet(), [], replay.read_batch
+    twins, reads, pools, alive, read_batch = Twins(), [], weakref.WeakSet(), [], prepare.read_batch
     ticks = iter(range(9))
     monkeypatch.setattr(replay.Pool, "clock", lambda pool: pools.add(pool) or next(ticks))
     monkeypatch.setattr(replay.Pool, "free_cache", lambda: alive.append(len(pools)))
-    monkeypatch.setattr(replay, "read_batch", lambda *arguments: reads.append(1) or read_batch(*arguments))
+    monkeypatch.setattr(prepare, "read_batch", lambda *arguments: reads.append(1) or read_batch(*arguments))
     gc.disable()
     try:
         for _ in range(3):
@@ -319,6 +321,16 @@ def test_a_call_that_steps_aside_reads_its_batch_once_and_frees_what_the_trial_l
     finally:
         gc.enable()
     assert len(reads) == 3 and twins.report.unpadded_calls == 4 and alive == [0]
+
+
+def test_the_cache_is_emptied_only_before_the_head_outgrows_its_scratch(monkeypatch):
+    twins, freed = Twins(), []
+    twins.assert_replays(rows(7, 4))
+    twins.assert_replays(rows(7, 4))
+    for longest in (6, 7, 9, 8, 9, 10):
+        monkeypatch.setattr(replay.Pool, "free_cache", functools.partial(freed.append, longest))
+        twins.assert_replays(rows(longest, 4))
+    assert freed == [9, 10] and twins.report.recorded_sizes == [16]
 
 
 def test_one_slow_replay_does_not_rule_a_size_out(monkeypatch):

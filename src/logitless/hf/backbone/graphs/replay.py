@@ -14,7 +14,7 @@ from logitless.compat import modules
 from logitless.hf import binding
 from logitless.hf.backbone import flat
 from logitless.hf.backbone.attention import ATTEND
-from logitless.hf.backbone.batch import FOR_THE_LOSS, Batch, Form, read_batch, tokens_of
+from logitless.hf.backbone.batch import FOR_THE_LOSS, Batch, Form, tokens_of
 from logitless.hf.backbone.graphs import buckets, frozen
 from logitless.hf.backbone.graphs.buckets import Bucket, TooLarge
 from logitless.hf.backbone.graphs.pool import Pool
@@ -22,15 +22,13 @@ from logitless.hf.backbone.graphs.recording import Recording
 from logitless.hf.backbone.graphs.rehearsal import Unrecordable
 from logitless.hf.backbone.memory.recorded import planned_recording
 from logitless.hf.backbone.probe import Recipe
-from logitless.hf.backbone.unpad import find_recipe, require_same_keys, send_to_backbone, unpad
+from logitless.hf.backbone.unpad import find_recipe, require_same_keys
 from logitless.hf.backbone.watching import Layout
 from logitless.hf.context import local
 from logitless.hf.errors import Unsupported
 from logitless.hf.head.call import Call
-from logitless.hf.layers.casts import JointCast
 from logitless.hf.report import Report
 from logitless.hf.snapshot import Memo, Snapshot
-from logitless.hf.state import State
 
 MOST_TOKENS = 16384
 MOST_RECORDINGS = 48
@@ -38,23 +36,6 @@ PAYBACK = 32
 """Replays that pay for a recording. Graphs that are dropped sooner are not made again at once."""
 LONGEST_WAIT = 1024
 _PER_POSITION = ("input_ids", "position_ids", "attention_mask")
-
-
-def plan_backbone(model: Any, state: State, call: Call, inputs: dict[str, Any]) -> None:
-    """Add to a fused call's `inputs` what has its backbone replayed, or else unpadded, where that is exact."""
-    read: Callable[[], Batch] = functools.partial(read_batch, inputs, call.aligned, call.ignore_index)
-    if not torch.compiler.is_compiling() and not modules.is_replica(model):
-        call.casts = JointCast(model, state.memo)
-    if state.options.graphs and call.modules and not torch.compiler.is_compiling():
-        graphs = state.graphs = state.graphs or Graphs(state.report)
-        read = functools.cache(read)  # A call that steps aside must not wait for the device again.
-        try:
-            with graphs.lock:
-                send_to_backbone(graphs.plan(model, state.memo, call, inputs, read), call, inputs)
-            return
-        except Unsupported as error:
-            graphs.step_aside(str(error), call.aligned.numel())
-    unpad(model, state, call, inputs, read)
 
 
 class _Mode:
@@ -133,6 +114,8 @@ class Graphs:
         """The one that was used longest ago comes first."""
         self._replays_at_eviction = 0
         self._has_leftovers = False
+        self._most_targets = 0
+        """In a replayed call since the allocator's cache was last emptied."""
 
     def plan(self, model: Any, memo: Memo, call: Call, inputs: dict[str, Any], read: Callable[[], Batch]) -> Any:
         """Return the value of `flat.RUN`."""
@@ -160,13 +143,21 @@ class Graphs:
         table = buckets.table_of(bucket, plan, batch.ids, positions)
         flat_batch = flat.FlatBatch(plan, positions, recipe.formulas, device)
         call.layout = Layout(inputs["input_ids"], flat_batch.slots)
+        if call.targets is not None:
+            self._free_outgrown_scratch(call.targets.count())
         return functools.partial(self._run, _Job(mode, recipe, bucket, table, flat_batch, batch.real.size))
 
     def _free_leftovers(self) -> None:
         """Return what a recording's trial passes and any dropped pool have left reserved, now that nothing holds it."""
         if self._has_leftovers:
-            self._has_leftovers = False
+            self._has_leftovers, self._most_targets = False, 0
             Pool.free_cache()
+
+    def _free_outgrown_scratch(self, targets: int) -> None:
+        """Return the head's scratch before it takes a larger one. An eager decoder would have reused the old block."""
+        if 0 < self._most_targets < targets:
+            Pool.free_cache()
+        self._most_targets = max(self._most_targets, targets)
 
     def _mode(self, key: Hashable) -> _Mode:
         mode = self.modes.setdefault(key, _Mode())
