@@ -7,7 +7,7 @@ import pytest
 from logitless.bench import command, results
 from logitless.bench.head import contenders
 from logitless.bench.head.cases import CASES
-from logitless.bench.plot import draw
+from logitless.bench.head.plot import draw
 from logitless.bench.results import Report, Result, Row
 from logitless.bench.table import markdown
 

@@ -206,7 +206,7 @@ def _plot(report: results.Report, path: Path | None) -> None:
         return
     if other := report.by_case().keys() & {step.LONGEST, "layers"}:
         raise ValueError(f"a run of `bench {other.pop()}` has no plot")
-    from logitless.bench.plot import save_plot
+    from logitless.bench.head.plot import save_plot
 
     (step_table.save_plot if step.CASE in report.by_case() else save_plot)(report, path)
 

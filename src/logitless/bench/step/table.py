@@ -74,7 +74,7 @@ def _problems(report: Report, outcome: str) -> list[str]:
 def save_plot(report: Report, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    from logitless.bench.plot import STYLES
+    from logitless.bench.styles import STYLES
 
     figure = Figure(figsize=(11, 1.0 + 1.7 * -(-len(report.results) // 2)), dpi=150, layout="constrained")
     for index, result in enumerate(report.results, start=1):

@@ -1,4 +1,4 @@
-"""Time against memory, one panel a shape."""
+"""Draw a run of `bench head`: time against memory, one panel a shape."""
 
 import math
 from pathlib import Path
@@ -9,20 +9,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from logitless.bench.head.shapes import MODELS, parse_shape
 from logitless.bench.results import FLOOR, OURS, Report, Result, Row
+from logitless.bench.styles import STYLES
 
-# Label, marker and colour. The colours stay distinct for colour-blind readers.
-STYLES = {
-    OURS: ("logitless", "*", "#D55E00"),
-    "logitless-fp8": ('logitless, precision="fp8"', "P", "#D55E00"),
-    "eager": ("PyTorch eager", "s", "#555555"),
-    "stock": ("Stock", "s", "#555555"),
-    "compile": ("torch.compile", "D", "#009E73"),
-    "compile-fp8": ("torch.compile, torchao's FP8", "d", "#009E73"),
-    "liger": ("Liger, default", "o", "#0072B2"),
-    "liger-best": ("Liger, larger chunks", "o", "#56B4E9"),
-    "torch-chunked": ("PyTorch chunked", "^", "#E69F00"),
-    "cce": ("Cut Cross-Entropy", "v", "#CC79A7"),
-}
 RATIO_TICKS = (0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 
 
@@ -58,7 +46,7 @@ def _draw_panel(axes: Axes, result: Result) -> None:
     for best in result.best_rows():
         if best.contender != FLOOR:
             _draw_contender(axes, best, [row for row in result.rows if row.contender == best.contender])
-    axes.axhline(1, color="#888888", linestyle="--", linewidth=1, label="Floor: the products alone", zorder=1)
+    axes.axhline(1, color="#888888", linestyle="--", linewidth=1, label="Floor: the matmuls alone", zorder=1)
     shape = parse_shape(result.shape)
     sizes = f"N={shape.tokens}, H={shape.hidden}, V={shape.vocab}"
     axes.set_title(f"{MODELS[result.shape]}: {sizes}" if result.shape in MODELS else sizes, fontsize=10)
