@@ -33,10 +33,27 @@ HANG_SECONDS = 180
 MEANINGS = {
     "fused": "Fused; the loss and every gradient match",
     "probed": "The probe accepts it, but no small stock model could be made to train, so nothing was compared",
-    "stock": "Stays stock, with the reason in the report",
+    "stock": "The head stays stock, with the reason in the report",
     "not built": "Not tried: the default config does not build here",
     "wrong": "Wrong",
     "crashed": "Crashed",
+}
+# A report's reason is for one model, and may quote an exception. The page groups models, by the first match here.
+PLAIN_REASONS = {
+    "cannot be probed.*pixel_values": "Its forward needs an image, and the probe has none",
+    "cannot be probed": "Its forward fails on the probe's synthetic inputs",
+    "its loss function is": "Its loss is not the causal one",
+    "computes its loss itself": "It computes its loss itself, and not through `loss_function`",
+    "the head is a": "Its head is not a plain `nn.Linear`",
+    "no output embeddings": "It has no LM head of its own; patch the part that has one",
+    "no attention that goes through": "It has no attention layer that takes the call's keywords",
+    "attention depends on a tensor": "Its attention is sparse or has a position bias",
+    "attention gets a mask|attention mask depends": "It builds an attention mask of its own",
+    "attention is in chunks": "Its attention is chunked",
+    "does not pass its keywords": "Its forward does not pass keywords on to its backbone",
+    "hidden states would differ": "A flat row would change its results, as with recurrent layers or its own positions",
+    "not told which experts": "Every expert takes every token",
+    "it also has|not stacked as|not gated MLPs": "Its experts have none of the [known forms](experts.md#which-experts)",
 }
 
 
@@ -179,10 +196,15 @@ def in_own_process(auto: Any, model_type: str) -> Finding:
     return finding
 
 
+def plain(reason: str) -> str:
+    matches = (text for pattern, text in PLAIN_REASONS.items() if re.search(pattern, reason, re.DOTALL))
+    return next(matches, reason[:1].upper() + reason[1:])
+
+
 def reasons(title: str, found: dict[tuple[str, str], str]) -> list[str]:
     groups = collections.defaultdict(list)
     for (kind, name), reason in found.items():
-        groups[reason].append(name if kind == "causal" else f"{name} (vision)")
+        groups[plain(reason)].append(name if kind == "causal" else f"{name} (vision)")
     rows = [f"| {reason} | {', '.join(names)} |" for reason, names in sorted(groups.items())]
     return ["", f"## {title}", "", "| Reason | Architectures |", "|---|---|", *rows] if rows else []
 
@@ -200,8 +222,9 @@ def page(findings: dict[tuple[str, str], Finding]) -> str:
     lines = [
         "# Architectures",
         "",
-        f"What `make architectures` found with transformers {transformers.__version__} and torch {torch.__version__},"
-        " on CPU in fp32. It writes this page.",
+        f"`make architectures` writes this page. It last ran with transformers {transformers.__version__} and torch"
+        f" {torch.__version__}, on a CPU in fp32.",
+        "To find a model, search for the `model_type` of its config. `print(logitless.patch(model))` has the details.",
         "",
         "`patch` has no table of models: it [probes each one](patch.md#how-it-works). The sweep shrinks each default",
         "config, sets soft-caps and logit scales to values that matter, and compares one training step on text alone",
@@ -216,15 +239,15 @@ def page(findings: dict[tuple[str, str], Finding]) -> str:
     unpadded = collections.Counter(kind for (kind, _), finding in findings.items() if finding.padded == "")
     lines.append(f"| Fused, and also unpadded | {unpadded['causal']} | {unpadded['vision']} |")
     ran = collections.Counter((kind, layer) for (kind, _), finding in findings.items() for layer in finding.layers)
-    lines += ["", "| Compared with [swapped layers](layers.md) at work | Causal LMs | Vision-language models |"]
+    lines += ["", "| [Swapped layers](layers.md) that ran in those steps | Causal LMs | Vision-language models |"]
     lines += ["|---|---|---|"]
     for layer in sorted({layer for _, layer in ran}):
         lines.append(f"| `{layer}` | {ran['causal', layer]} | {ran['vision', layer]} |")
-    for status, title in [("stock", "Stock"), ("wrong", "Wrong"), ("crashed", "Crashed")]:
+    for status, title in [("stock", "Stock head"), ("wrong", "Wrong"), ("crashed", "Crashed")]:
         lines += reasons(title, {key: each.detail for key, each in findings.items() if each.status == status})
     lines += reasons("Fused but not unpadded", {key: each.padded for key, each in findings.items() if each.padded})
     lines += listing("Fused experts", [key for key, each in findings.items() if "experts" in each.layers])
-    lines += reasons("Stock experts", {key: each.experts for key, each in findings.items() if each.experts})
+    lines += reasons("Some or all experts stock", {key: each.experts for key, each in findings.items() if each.experts})
     for status, title in [("fused", "Fused"), ("probed", "Accepted but not compared"), ("not built", "Not tried")]:
         lines += listing(title, [key for key, each in findings.items() if each.status == status])
     return "\n".join(lines) + "\n"
