@@ -1,14 +1,12 @@
 import re
 import subprocess
 import sys
-import typing
 from pathlib import Path
 
 import pytest
 import torch
 
-from logitless.cli import ENGINES, main
-from logitless.finetune.config import Settings
+from logitless.cli import main
 from logitless.ops.head.routes import choose_route
 
 ROOT = Path(__file__).parents[1]
@@ -44,10 +42,6 @@ def test_the_train_extra_lists_what_fine_tuning_imports():
     needed = {name.removeprefix("py") for name in imported - sys.stdlib_module_names}
     # The package and its `hf` extra bring the first two, and a run that needs the third says so.
     assert needed - listed == {"torch", "transformers", "deepspeed", "trl"}
-
-
-def test_the_flag_offers_the_configs_engines():
-    assert typing.get_args(typing.get_type_hints(Settings)["engine"]) == ENGINES
 
 
 def test_env_gives_versions_and_routes_with_their_reasons(capsys):

@@ -52,22 +52,10 @@ __all__ = [
 
 migration.install()
 
-# These need transformers, which `import logitless` must neither require nor wait for.
-_FROM_HF = (
-    "Report",
-    "TokenScores",
-    "UnsupportedModelError",
-    "nf4_config",
-    "patch",
-    "dequantize_experts",
-    "quantize_experts",
-    "token_scores",
-    "unpatch",
-)
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _FROM_HF:
+    """Import the names that need transformers, which `import logitless` must neither require nor wait for."""
+    if name not in __all__:
         raise AttributeError(f"module 'logitless' has no attribute {name!r}")
     try:
         return getattr(importlib.import_module("logitless.hf"), name)

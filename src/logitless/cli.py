@@ -7,13 +7,14 @@ import importlib.util
 import io
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, get_args
 
 from logitless import env
 from logitless.bench import command as bench
-from logitless.finetune.errors import InputError, printable
+from logitless.finetune.errors import InputError, as_input_errors, printable
+from logitless.finetune.settings import Dtype, Engine
 
 if TYPE_CHECKING:
     from logitless.finetune.config import Config
@@ -23,9 +24,6 @@ EXTRA_MODULES = {
     "bench": ("rich",),
 }
 EXTRAS = dict.fromkeys(("train", "check", "merge", "generate", "eval"), "train") | {"bench": "bench"}
-# The config's own list cannot be imported without the train extra.
-ENGINES = ("auto", "fsdp", "zero2", "zero3", "ulysses")
-DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 Options = TypeVar("Options")
 
@@ -68,60 +66,61 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"logitless {env.installed_version('logitless')}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def add_command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    def add(name: str, run: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(run=run)
+        return command
 
-    train = add_command("train", "fine-tune a causal language model; also runs under torchrun")
-    check = add_command("check", "find what would ruin a run, with no GPU; exits with 1 on an error")
-    for command in (train, check):
-        command.add_argument("config", type=Path, metavar="CONFIG.yaml", help="names the model, data and settings")
-        command.add_argument("--engine", choices=ENGINES, help="in place of the config's engine")
-    earlier = train.add_mutually_exclusive_group()
+    add_train_arguments(add("train", run_train, "fine-tune a causal language model; also runs under torchrun"))
+    add_check_arguments(add("check", run_check, "find what would ruin a run, with no GPU; exits with 1 on an error"))
+    merge = add("merge", run_merge, "write a run's adapter and its base as one stock checkpoint, with no GPU")
+    add_loading_arguments(merge)
+    merge.add_argument("out", type=Path, metavar="OUT", help="a folder that holds no model")
+    add_generate_arguments(add("generate", run_generate, "answer a prompt or fill in a middle; with no prompt, chat"))
+    add_eval_arguments(add("eval", run_eval, "measure a model's loss and token accuracy on data"))
+    bench.add_arguments(add("bench", bench.run, "measure time, memory and error beside the peers that are installed"))
+    add("env", run_env, "print versions, devices and kernel routes, for a bug report")
+    return parser
+
+
+def add_config_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("config", type=Path, metavar="CONFIG.yaml", help="names the model, data and settings")
+    command.add_argument("--engine", choices=get_args(Engine), help="in place of the config's engine")
+
+
+def add_set_argument(command: argparse.ArgumentParser, example: str) -> None:
+    summary = f"in place of a key of the config, such as {example}; may be repeated"
+    command.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=summary)
+
+
+def add_train_arguments(command: argparse.ArgumentParser) -> None:
+    add_config_arguments(command)
+    earlier = command.add_mutually_exclusive_group()
     earlier.add_argument("--overwrite", action="store_true", help="replace the output folder's model and checkpoints")
     earlier.add_argument("--resume", action="store_true", help="go on from the last complete checkpoint, if any")
-    train.add_argument("--skip-check", action="store_true", help="train despite the check's errors, where possible")
-    train.set_defaults(run=run_train)
-    check.add_argument("--json", action="store_true", help="print one JSON object")
-    check.add_argument("--row", action="append", default=[], metavar="FILE:LINE", help="also show this row's samples")
-    check.add_argument("--deepspeed-version", metavar="X.Y.Z", help="the one that will train, if not the one here")
-    check.add_argument("--card", metavar="SIZE", help="the memory of a GPU to fit, such as 24GiB, if not the one here")
-    check.set_defaults(run=run_check)
+    command.add_argument("--skip-check", action="store_true", help="train despite the check's errors, where possible")
+    add_set_argument(command, "training.max_steps=10")
 
-    merge = add_command("merge", "write a run's adapter and its base as one stock checkpoint, with no GPU")
-    generate = add_command("generate", "answer a prompt or fill in a middle; with no prompt, chat")
-    evaluate = add_command("eval", "measure a model's loss and token accuracy on data")
-    for command in (merge, generate, evaluate):
-        add_loading_arguments(command)
-    merge.add_argument("out", type=Path, metavar="OUT", help="a folder that holds no model")
-    merge.set_defaults(run=run_merge)
-    add_generate_arguments(generate)
-    generate.set_defaults(run=run_generate)
-    evaluate.add_argument("data", metavar="DATA", help="a file, a folder or a hub name, as in a config")
-    evaluate.add_argument("--batch-tokens", type=int, default=8192, metavar="N", help="in a batch (default: 8192)")
-    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
-    evaluate.set_defaults(run=run_eval)
-    examples = {train: "training.max_steps=10", check: "max_length=2048", evaluate: "loss_on=last"}
-    for command, example in (examples | {generate: "chat_template=chat.jinja"}).items():
-        summary = f"in place of a key of the config, such as {example}; may be repeated"
-        command.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=summary)
 
-    measure = add_command("bench", "measure time, memory and error beside the peers that are installed")
-    bench.add_arguments(measure)
-    measure.set_defaults(run=bench.run)
-
-    add_command("env", "print versions, devices and kernel routes, for a bug report").set_defaults(run=run_env)
-    return parser
+def add_check_arguments(command: argparse.ArgumentParser) -> None:
+    add_config_arguments(command)
+    command.add_argument("--json", action="store_true", help="print one JSON object")
+    command.add_argument("--row", action="append", default=[], metavar="FILE:LINE", help="also show this row's samples")
+    command.add_argument("--deepspeed-version", metavar="X.Y.Z", help="the one that will train, if not the one here")
+    command.add_argument("--card", metavar="SIZE", help="the memory of a GPU to fit, like 24GiB, if not the one here")
+    add_set_argument(command, "max_length=2048")
 
 
 def add_loading_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("model", metavar="RUN", help="a run's output_dir, a checkpoint, another model or a hub name")
     command.add_argument("--base", metavar="MODEL", help="in place of the base that an adapter names")
-    command.add_argument("--dtype", choices=DTYPES, default="auto", help="of the weights")
+    command.add_argument("--dtype", choices=get_args(Dtype), default="auto", help="of the weights")
     command.add_argument("--unquantized", action="store_true", help="use a QLoRA run's base as it is stored")
     command.add_argument("--trust-remote-code", action="store_true", help="let code in the model's repository run")
 
 
 def add_generate_arguments(command: argparse.ArgumentParser) -> None:
+    add_loading_arguments(command)
     command.add_argument("prompt", nargs="?", metavar="PROMPT", help="- reads it from stdin")
     command.add_argument("--suffix", metavar="TEXT", help="fill in the middle between PROMPT and this")
     command.add_argument("--path", metavar="REPOSITORY/FILE", help="where that middle is, if training named files")
@@ -133,6 +132,15 @@ def add_generate_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="in an answer (default: 256)")
     command.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's settings)")
     command.add_argument("--seed", type=int, metavar="N", help="for sampling")
+    add_set_argument(command, "chat_template=chat.jinja")
+
+
+def add_eval_arguments(command: argparse.ArgumentParser) -> None:
+    add_loading_arguments(command)
+    command.add_argument("data", metavar="DATA", help="a file, a folder or a hub name, as in a config")
+    command.add_argument("--batch-tokens", type=int, default=8192, metavar="N", help="in a batch (default: 8192)")
+    command.add_argument("--json", action="store_true", help="print one JSON object")
+    add_set_argument(command, "loss_on=last")
 
 
 def require_extra(command: str) -> None:
@@ -192,28 +200,19 @@ def options_of(args: argparse.Namespace, kind: type[Options]) -> Options:
     return kind(**{name: getattr(args, name) for name in kind.__annotations__})
 
 
-@contextlib.contextmanager
-def running_a_model(advice: str) -> Iterator[None]:
-    import torch
+def running_a_model(other_advice: str = "") -> contextlib.AbstractContextManager[None]:
     import transformers
 
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()  # In a log file, every redraw would stay.
-    try:
-        yield
-    except BrokenPipeError:
-        raise InputError("the program that read the output has ended.") from None
-    except OSError as error:
-        raise InputError(f"a file could not be read or written: {error}") from error
-    except torch.OutOfMemoryError as error:
-        raise InputError(f"the device ran out of memory. Try {advice}. {error}") from error
+    return as_input_errors(f"Try --dtype bfloat16{other_advice}.")
 
 
 def run_merge(args: argparse.Namespace) -> int:
     from logitless.finetune.after.merge import merge
     from logitless.finetune.after.saved import Loading
 
-    with running_a_model("--dtype bfloat16"):
+    with running_a_model():
         merge(options_of(args, Loading), args.out)
     return 0
 
@@ -222,13 +221,13 @@ def run_generate(args: argparse.Namespace) -> int:
     from logitless.finetune.after.generate import Request, generate
     from logitless.finetune.after.saved import Loading
 
-    with running_a_model("--dtype bfloat16"):
+    with running_a_model():
         generate(options_of(args, Loading), options_of(args, Request), args.set)
     return 0
 
 
 def run_eval(args: argparse.Namespace) -> int:
-    with contextlib.redirect_stdout(sys.stderr), running_a_model("--dtype bfloat16, or fewer --batch-tokens"):
+    with contextlib.redirect_stdout(sys.stderr), running_a_model(", or fewer --batch-tokens"):
         from logitless.finetune.after.evaluate import evaluate
         from logitless.finetune.after.saved import Loading
 

@@ -19,9 +19,9 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 from logitless.cli import main
-from logitless.finetune.config import parse_yaml
 from logitless.finetune.errors import InputError
 from logitless.finetune.parallel import ulysses
+from logitless.finetune.yaml_files import parse_yaml
 from tests.engines import test_train_ranks
 from tests.engines.launch import HANG_SECONDS, ROOT, environment, is_before, skip_deepspeed_with_lora_where_broken
 from tests.finetune.after.commands import random_adapter

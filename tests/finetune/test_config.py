@@ -3,10 +3,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from logitless.finetune.config import config_from, parse_yaml, read_config
+from logitless.finetune.config import config_from, read_config
 from logitless.finetune.errors import InputError
-from logitless.finetune.model.load import lora_config
+from logitless.finetune.model.lora import lora_config
 from logitless.finetune.run.arguments import check_arguments, training_arguments
+from logitless.finetune.yaml_files import parse_yaml
 
 HEAD = "model: some/model\ndata: rows.jsonl\n"
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").rglob("*.yaml"))

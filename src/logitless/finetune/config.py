@@ -1,4 +1,4 @@
-"""Read the YAML config. `training` and `lora` are checked where their libraries are imported."""
+"""Read a config and check it. `training` and `lora` are checked where their libraries are imported."""
 
 import dataclasses
 import functools
@@ -6,18 +6,19 @@ import glob
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal
-
-import yaml
+from typing import Any
 
 from logitless.finetune.data.documents import KNOWN_FIELDS, TASK_FORMATS, Schema
 from logitless.finetune.data.formats.markers import FAMILIES
 from logitless.finetune.errors import InputError, brief, repeated, suggestion
 from logitless.finetune.fields import checked_fields, checked_value
+from logitless.finetune.findings import Place
 from logitless.finetune.guard.history import Limits
 from logitless.finetune.model.earlier_adapter import continued_adapter
+from logitless.finetune.settings import DataSource, Fim, Folder, Hub, Settings
 from logitless.finetune.tasks.dpo_options import Dpo
-from logitless.finetune.text_files import COMPRESSIONS, read_text
+from logitless.finetune.text_files import COMPRESSIONS
+from logitless.finetune.yaml_files import parse_yaml
 
 REQUIRED = {"model": "a hub name or a folder", "data": "a file of rows, a folder of source files or a hub name"}
 OFTEN_MISPLACED = ("output_dir", "learning_rate", "max_steps", "num_train_epochs", "seed", "bf16", "fp16", "deepspeed")
@@ -26,84 +27,6 @@ DATA_SUFFIXES = (".arrow", ".csv", ".json", ".jsonl", ".ndjson", ".parquet", ".t
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 TRAINERS_SEED = 42
 HIGHEST_WEIGHT = 1000
-
-
-@dataclasses.dataclass(frozen=True)
-class Fim:
-    rate: float = 0.5
-    spm_rate: float = 0.0
-    line_rate: float = 0.5
-    level: Literal["file", "repo"] = "file"
-    family: str = "auto"
-    text: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
-class Hub:
-    subset: str | None = None
-    split: str = "train"
-    eval_split: str | None = "test"
-    revision: str | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Folder:
-    """`include` and `exclude` are patterns as in a .gitignore."""
-
-    read_as: Literal["auto", "rows", "source"] = "auto"
-    include: list[str] | str | None = None
-    exclude: list[str] | str | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class DataSource:
-    """An entry of `data`. An epoch has `weight` times its rows."""
-
-    path: str
-    weight: float = 1.0
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """The keys of a config, as written."""
-
-    model: str
-    data: str | list[Any]
-    task: Literal["sft", "dpo"] = "sft"
-    dpo: Dpo = dataclasses.field(default_factory=Dpo)
-    base: str | None = None
-    revision: str | None = None
-    attn_implementation: str | None = None
-    tokenizer: str | None = None
-    eval_data: str | None = None
-    eval_fraction: float | None = None
-    max_length: int = 1024
-    fim: Fim = Fim()
-    hub: Hub = Hub()
-    folder: Folder = Folder()
-    columns: dict[str, str] = dataclasses.field(default_factory=dict)
-    loss_on: Literal["targets", "last", "all"] = "targets"
-    chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
-    special_tokens: Literal["auto", "text", "tokens"] = "auto"
-    skip_bad_rows: float = 0.0
-    packing: bool = False
-    repair_tokens: bool = False
-    cache_dir: str | None = None
-    trust_remote_code: bool = False
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    quantize: Literal["nf4"] | None = None
-    patch: bool = True
-    unpad: bool = True
-    graphs: Literal["auto"] | bool = "auto"
-    memory: str | int | bool = "auto"
-    guard: Limits | bool = True
-    engine: Literal["auto", "fsdp", "zero2", "zero3", "ulysses"] = "auto"
-    sequence_parallel: int | None = None
-    completions: int = 3
-    lora: dict[str, Any] | None = None
-    training: dict[str, Any] = dataclasses.field(default_factory=dict)
-    precision: Literal["exact", "fp8", "fp8-all"] = "exact"
 
 
 SECTIONS = {"fim": Fim, "hub": Hub, "folder": Folder, "guard": Limits, "dpo": Dpo}
@@ -124,6 +47,10 @@ class Config(Settings):
     def locate(self, path: str) -> Path:
         """Paths are relative to the config, so that it means the same from any working directory."""
         return self.file.parent / os.path.expanduser(path)
+
+    @property
+    def place(self) -> Place:
+        return Place(str(self.file))
 
     @property
     def output_dir(self) -> Path:
@@ -173,30 +100,6 @@ class Config(Settings):
         others = [name for task, names in TASK_FORMATS.items() if task != self.task for name in names]
         renames = {theirs.strip().lower(): ours.lower() for theirs, ours in self.columns.items()}
         return Schema((*TASK_FORMATS[self.task], *others * self.takes_any_format), renames)
-
-
-class ConfigLoader(yaml.SafeLoader):
-    """PyYAML's safe loader, but `1e-5` is a number, `010` is ten, and a repeated key is an error."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{brief(key.value)} is given twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-    def construct_integer(self, node: yaml.ScalarNode) -> int:
-        return int(node.value) if node.value.isdecimal() else self.construct_yaml_int(node)
-
-
-ConfigLoader.add_constructor("tag:yaml.org,2002:int", ConfigLoader.construct_integer)
-ConfigLoader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
 
 
 def read_config(file: Path) -> Config:
@@ -257,29 +160,6 @@ def lower_keys(values: dict[Any, Any], where: str) -> dict[str, Any]:
     if twice := repeated(keys):
         raise InputError(f"{where}: {twice[0]!r} is given twice.")
     return dict(zip(keys, values.values(), strict=True))
-
-
-def parse_yaml(file: Path) -> dict[str, Any]:
-    text = as_typed(read_text(file))
-    try:
-        values = yaml.load(text, ConfigLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = ", ".join(filter(None, [error.context, error.problem]))
-        advice = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
-        raise InputError(f"{file}{line}: not valid YAML: {problem}.{advice}") from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{file}: not valid YAML: {error}") from error
-    if not isinstance(values, dict):
-        found = "nothing" if values is None else brief(values)
-        raise InputError(f"{file}: expected keys such as `model: ...` and `data: ...`, but found {found}.")
-    return values
-
-
-def as_typed(text: str) -> str:
-    """Undo what copying from a page or a chat adds: a code fence, and no-break spaces in the layout."""
-    text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)
-    return re.sub(r"(?m)^[ \xa0-]*(\w+:[ \xa0]*)?", lambda layout: layout[0].replace("\xa0", " "), text)
 
 
 def check_ranges(config: Config) -> None:
@@ -351,14 +231,18 @@ def check_choices(config: Config) -> None:
             )
 
 
-def is_hub_name(name: str, config: Config) -> bool:
-    is_path = name.lower().endswith(DATA_SUFFIXES) or config.locate(name).parent.exists()
-    return HUB_NAME.fullmatch(name) is not None and not is_path
+def may_be_on_hub(name: str, folder: Path = Path()) -> bool:
+    """`out/chta` is a mistyped path if `folder` has `out`."""
+    return HUB_NAME.fullmatch(name) is not None and not (folder / name).parent.exists()
+
+
+def may_be_hub_data(name: str, folder: Path = Path()) -> bool:
+    return may_be_on_hub(name, folder) and not name.lower().endswith(DATA_SUFFIXES)
 
 
 def check_data_paths(config: Config) -> None:
     for key, path in (*(("data", source.path) for source in config.sources), ("eval_data", config.eval_data)):
-        if path is None or config.matches(path) or is_hub_name(path, config):
+        if path is None or config.matches(path) or may_be_hub_data(path, config.file.parent):
             continue
         if not (path and os.path.exists(config.locate(path))):
             raise InputError(

@@ -1,9 +1,12 @@
 """Mistakes that the user can correct, and how their text is quoted back to them."""
 
+import contextlib
 import difflib
 import reprlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+import torch
 
 
 class InputError(ValueError):
@@ -12,6 +15,19 @@ class InputError(ValueError):
 
 class RowError(InputError):
     """One row cannot be used. Whoever catches this knows the row's place, and goes on to the next."""
+
+
+@contextlib.contextmanager
+def as_input_errors(to_save_memory: str) -> Iterator[None]:
+    """Report a lack of memory, and a file that cannot be read or written, as faults that the user can correct."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise InputError("the program that read the output has ended.") from None
+    except OSError as error:
+        raise InputError(f"a file could not be read or written: {error}") from error
+    except torch.OutOfMemoryError as error:
+        raise InputError(f"the device ran out of memory. {to_save_memory} {error}") from error
 
 
 def printable(text: str) -> str:
@@ -29,7 +45,7 @@ def brief(value: object) -> str:
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing if no known word is close."""
+    """Return a sentence to append to a message, or nothing if no known word is close."""
     close = difflib.get_close_matches(str(word).strip().lower(), list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 

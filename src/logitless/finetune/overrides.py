@@ -6,9 +6,10 @@ from typing import Any
 
 import yaml
 
-from logitless.finetune.config import OFTEN_MISPLACED, Config, ConfigLoader, check_data_paths, config_from, parse_yaml
+from logitless.finetune.config import OFTEN_MISPLACED, Config, check_data_paths, config_from
 from logitless.finetune.errors import InputError, brief
 from logitless.finetune.model.earlier_adapter import INHERITED
+from logitless.finetune.yaml_files import ConfigLoader, parse_yaml
 
 NOT_TEXT = ("bool", "int", "float", "null")
 

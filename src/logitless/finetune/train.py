@@ -16,12 +16,13 @@ from logitless.finetune.after.record import record_run
 from logitless.finetune.checks.packages import missing_for_task
 from logitless.finetune.checks.run import Checked, check_config
 from logitless.finetune.config import Config
-from logitless.finetune.errors import InputError, counted
+from logitless.finetune.errors import InputError, as_input_errors, counted
 from logitless.finetune.guard.callback import Guard
 from logitless.finetune.guard.history import Limits
 from logitless.finetune.guard.incident import GuardError
 from logitless.finetune.model.carry_over import complete_weights, copy_other_files
-from logitless.finetune.model.load import load_model, stops_of
+from logitless.finetune.model.generation import stops_of
+from logitless.finetune.model.load import load_model
 from logitless.finetune.run.arguments import training_arguments
 from logitless.finetune.run.completions import complete
 from logitless.finetune.run.output import Output, writing
@@ -53,7 +54,8 @@ UNSKIPPABLE = (
 def train(config: Config, *, overwrite: bool = False, skip_check: bool = False) -> None:
     is_main_process = os.environ.get("RANK", "0") == "0"
     output, display = Output(config, overwrite), Display(is_main_process)
-    try:
+    advice = "" if config.memory_budget else ", or set `gradient_checkpointing: true` under training"
+    with as_input_errors(f"Lower per_device_train_batch_size or max_length{advice}."):
         if message := missing_for_task(config):
             raise InputError(f"{config.file}: {message} In your clone of logitless, run: pip install '.[trl]'")
         if is_main_process:
@@ -66,13 +68,6 @@ def train(config: Config, *, overwrite: bool = False, skip_check: bool = False) 
             trainer = run(config, checked, args, output, display)
         if args.push_to_hub:
             trainer.push_to_hub()
-    except OSError as error:
-        raise InputError(f"a file could not be read or written: {error}") from error
-    except torch.OutOfMemoryError as error:
-        advice = "" if config.memory_budget else ", or set `gradient_checkpointing: true` under training"
-        raise InputError(
-            f"the device ran out of memory. Lower per_device_train_batch_size or max_length{advice}. {error}"
-        ) from error
     leave_process_group()
     check_finite(trainer)
 
@@ -250,8 +245,7 @@ def leave_process_group() -> None:
 
 def check_finite(trainer: RunTrainer) -> None:
     """A script that goes by the exit status must not take a diverged model for a good one."""
-    for step, loss in (
-        logged(trainer.state.log_history, "loss")[-1:] + logged(trainer.state.log_history, "eval_loss")[-1:]
-    ):
+    history = trainer.state.log_history
+    for step, loss in logged(history, "loss")[-1:] + logged(history, "eval_loss")[-1:]:
         if not math.isfinite(loss):
             raise InputError(f"the loss is {loss} at step {step}: the run diverged. Try a lower learning_rate.")

@@ -2,14 +2,15 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from logitless.finetune.data.samples import IGNORE, Sample, cut_oldest, cut_outer_ends, split_into_windows
+from logitless.finetune.data.samples import Sample, cut_oldest, cut_outer_ends, split_into_windows
+from logitless.ops.checks import IGNORE_INDEX
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
 lengths = st.integers(0, 20)
 
 
 def targets(sample):
-    return sample.labels[sample.labels != IGNORE].tolist()
+    return sample.labels[sample.labels != IGNORE_INDEX].tolist()
 
 
 @seeded

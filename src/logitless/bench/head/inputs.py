@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from logitless.bench.head.shapes import Shape
+from logitless.ops.checks import IGNORE_INDEX
 
-IGNORE_INDEX = -100
 LOGIT_DEVIATION = 6.0
 CHUNK_ELEMENTS = 2**28
 

@@ -12,7 +12,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from logitless.bench.head.inputs import IGNORE_INDEX, Inputs, row_chunks
+from logitless.bench.head.inputs import Inputs, row_chunks
+from logitless.ops.checks import IGNORE_INDEX
 
 Outputs = dict[str, Tensor]
 

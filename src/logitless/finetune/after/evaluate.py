@@ -13,9 +13,9 @@ from rich.console import Console
 from rich.progress import track
 
 import logitless
-from logitless.finetune.after.saved import Loading, Saved, may_be_on_hub
+from logitless.finetune.after.saved import Loading, Saved
 from logitless.finetune.checks.embeddings import check_positions
-from logitless.finetune.config import DATA_SUFFIXES
+from logitless.finetune.config import may_be_hub_data
 from logitless.finetune.data.encoding import encode_all
 from logitless.finetune.data.readers.sources import open_source
 from logitless.finetune.data.samples import Sample
@@ -63,8 +63,8 @@ class Evaluation:
 def evaluate(loading: Loading, data: str, batch_tokens: int, assignments: Sequence[str] = ()) -> Evaluation:
     if batch_tokens < 1:
         raise InputError(f"--batch-tokens must be at least 1, not {batch_tokens}.")
-    is_hub_name = may_be_on_hub(data) and not data.lower().endswith(DATA_SUFFIXES)
-    if not (is_hub_name or os.path.exists(path := os.path.expanduser(data)) or glob.glob(path, recursive=True)):
+    path = os.path.expanduser(data)
+    if not (may_be_hub_data(data) or os.path.exists(path) or glob.glob(path, recursive=True)):
         raise InputError(f"the data {os.path.abspath(data)} does not exist.")
     saved, findings = Saved(loading, assignments, data), Findings()
     name, samples, pairs = read_samples(saved, findings)

@@ -16,7 +16,7 @@ from logitless.finetune.after.prompts import Form, Prompter
 from logitless.finetune.after.saved import Loading, Saved
 from logitless.finetune.data.formats.chat.messages import Chat, Message, read_chat
 from logitless.finetune.errors import InputError, RowError, counted, printable
-from logitless.finetune.model.load import stops_of
+from logitless.finetune.model.generation import stops_of
 from logitless.finetune.text_files import is_unicode, read_text
 
 

@@ -21,7 +21,7 @@ from logitless.finetune.model.carry_over import (
     name_of,
     share_lost,
 )
-from logitless.finetune.model.load import stops_of, write_generation_config
+from logitless.finetune.model.generation import stops_of, write_generation_config
 from logitless.finetune.model.quantize import stored_quantization
 from logitless.finetune.model.weights import tensor_files
 from logitless.finetune.run.checkpoints import checkpoints_in

@@ -8,18 +8,19 @@ from typing import Any
 
 import torch
 from peft import PeftConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from logitless.compat.loading import optional_file
 from logitless.finetune.after.record import RECORDED, Record
-from logitless.finetune.config import HUB_NAME, Config, config_from
+from logitless.finetune.config import HUB_NAME, Config, config_from, may_be_on_hub
 from logitless.finetune.data.formats.chat.template import end_tokens, inner_tokens, set_chat_template
 from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.errors import InputError, brief, suggestion
-from logitless.finetune.model.adapter import ADAPTER_ERRORS, attached, one_line
-from logitless.finetune.model.load import add_stops, describe_missing, generation_config_of
+from logitless.finetune.model.adapter import ADAPTER_ERRORS, attached, loading_adapter
+from logitless.finetune.model.generation import add_stops, generation_config_of
+from logitless.finetune.model.load import load_whole
 from logitless.finetune.model.pretrained import Pretrained
-from logitless.finetune.model.quantize import keep_trainable, quantization_options
+from logitless.finetune.model.quantize import quantization_options
 from logitless.finetune.model.weights import fingerprint
 from logitless.finetune.overrides import overridden
 from logitless.finetune.run.checkpoints import latest_checkpoint
@@ -51,11 +52,6 @@ class Named(Pretrained):
             return optional_file(self.location, name, self.revision) is not None
         except (OSError, ValueError) as error:
             raise self.refusal(error) from error
-
-
-def may_be_on_hub(name: str) -> bool:
-    """`out/chta` is a mistyped folder if `out` is there."""
-    return HUB_NAME.fullmatch(name) is not None and not Path(name).parent.exists()
 
 
 def located(name: str, what: str, loading: Loading, is_hub_name: bool) -> Named:
@@ -146,14 +142,11 @@ class Saved:
         chosen = None if dtype == "auto" else getattr(torch, dtype)
         options = {"dtype": chosen or dtype, "device_map": {"": device}}
         options |= quantization_options(self.base, self.quantize, chosen)
-        model, loading = self.base.load(AutoModelForCausalLM, **options, output_loading_info=True)
-        keep_trainable(model)
-        if missing := set(loading["missing_keys"]) & dict(model.named_parameters()).keys():
-            raise self.base.refusal(describe_missing(missing, loading["unexpected_keys"]).replace("train from", "be"))
+        model, left_out = load_whole(self.base, options)
         if self.adapter and self.source.has("generation_config.json"):
             model.generation_config = generation_config_of(self.source)
         add_stops(model, self.unsaved_stops())
-        return model.eval(), sorted(loading["unexpected_keys"])
+        return model.eval(), left_out
 
     def unsaved_stops(self) -> list[int]:
         """A run that recorded itself has saved its stop tokens. For another, they are those of its tokenizer."""
@@ -162,7 +155,5 @@ class Saved:
         return sorted(each for each in end_tokens(self.vocabulary) - inner_tokens(self.vocabulary) if each is not None)
 
     def with_adapter(self, base: Any) -> Any:
-        try:
+        with loading_adapter(f"cannot load {self.describe()}"):
             return attached(base, self.adapter, self.source.location, len(self.tokenizer))
-        except ADAPTER_ERRORS as error:
-            raise InputError(f"cannot load {self.describe()}: {one_line(error)}") from error

@@ -9,22 +9,20 @@ import torch.nn.functional as F
 from logitless.finetune.checks.tables import Embeddings, Table, empty_model
 from logitless.finetune.config import Config
 from logitless.finetune.errors import InputError
-from logitless.finetune.findings import Findings, Place
-from logitless.finetune.model.adapter import ADAPTER_ERRORS, TABLE_KEYS, Tensors, adapter_tensors, one_line
+from logitless.finetune.findings import Findings
+from logitless.finetune.model.adapter import TABLE_KEYS, adapter_tensors, loading_adapter
 from logitless.finetune.model.earlier_adapter import record_in
-from logitless.finetune.model.load import lora_config, with_empty_lora
+from logitless.finetune.model.lora import lora_config, with_empty_lora
 from logitless.finetune.model.new_tokens import is_named
 from logitless.finetune.model.pretrained import Pretrained
-from logitless.finetune.model.weights import fingerprint
+from logitless.finetune.model.weights import Tensors, fingerprint
 
 FACTOR, NUMBER = re.compile(r"\.lora_[AB]\.weight$"), re.compile(r"\.\d+\b")
 
 
 def read_tensors(config: Config) -> Tensors:
-    try:
+    with loading_adapter(f"{config.file}: cannot load the adapter {config.adapter}"):
         return adapter_tensors(str(config.adapter))
-    except ADAPTER_ERRORS as error:
-        raise InputError(f"{config.file}: cannot load the adapter {config.adapter}: {one_line(error)}") from error
 
 
 def check_fit(config: Config, base: Pretrained) -> None:
@@ -53,7 +51,7 @@ def change_of(config: Config, base: Pretrained) -> str | None:
 
 def check_named_base(config: Config, base: Pretrained, findings: Findings) -> None:
     if config.base and (change := change_of(config, base)):
-        findings.warn("other-base", Place(str(config.file)), change, "Nothing, if you mean to use this `base`.")
+        findings.warn("other-base", config.place, change, "Nothing, if you mean to use this `base`.")
 
 
 def under_adapter(embeddings: Embeddings, config: Config, base: Pretrained) -> Embeddings:

@@ -4,7 +4,7 @@ from typing import Any
 
 from logitless.finetune.config import Config
 from logitless.finetune.errors import InputError
-from logitless.finetune.findings import Findings, Place
+from logitless.finetune.findings import Findings
 from logitless.hf.layers.experts.loading import stacked_weights
 from logitless.hf.layers.recurrent import slow_layers
 from logitless.hf.peft import parameter_wrappers
@@ -31,10 +31,10 @@ def check_experts(config: Config, model: Any, findings: Findings) -> None:
     if stacked and asked and not any(each.endswith(tuple(names)) for each in reached):
         message = f"lora: {min(asked)!r} does not reach the experts, so they will not train."
         remedy = f"Add `target_parameters: [{', '.join(names)}]`."
-        findings.warn("experts-not-trained", Place(str(config.file)), message, remedy)
+        findings.warn("experts-not-trained", config.place, message, remedy)
 
 
 def check_recurrent_layers(config: Config, model: Any, findings: Findings) -> None:
     if (found := next(slow_layers(model), None)) is not None:
         message = f"its {type(found[1]).__name__} layers would run transformers' slow fallback."
-        findings.warn("slow-fallback", Place(str(config.file)), message, f"On a GPU, `pip install {found[2]}`.")
+        findings.warn("slow-fallback", config.place, message, f"On a GPU, `pip install {found[2]}`.")

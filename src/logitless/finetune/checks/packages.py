@@ -12,7 +12,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from logitless.finetune.config import Config
 from logitless.finetune.errors import InputError, brief, suggestion
-from logitless.finetune.findings import Findings, Place
+from logitless.finetune.findings import Findings
 
 FIRST_TRL = "1.20"
 
@@ -28,7 +28,7 @@ def check_packages(config: Config, model: Any, findings: Findings) -> None:
     """`model` has no weights. The machine that trains may have what this one lacks, so that is only a warning."""
     for message in filter(None, (missing_for_task(config), missing_for_attention(config, model))):
         fix = "Install it where the run will train."
-        findings.warn("missing-package", Place(str(config.file)), message, fix, token=message)
+        findings.warn("missing-package", config.place, message, fix, token=message)
 
 
 def missing_for_attention(config: Config, model: Any) -> str | None:

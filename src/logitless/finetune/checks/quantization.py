@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from logitless.finetune.config import Config
 from logitless.finetune.errors import InputError
-from logitless.finetune.findings import Findings, Place
+from logitless.finetune.findings import Findings
 from logitless.finetune.model.quantize import stored_quantization
 from logitless.finetune.parallel.engines import deepspeed_settings
 from logitless.hf.layers.experts.loading import stacked_weights
@@ -38,7 +38,7 @@ def check_initialisation(config: Config) -> None:
 
 def check_quantization(config: Config, model: Any, findings: Findings) -> None:
     """`model` has no weights and no adapter."""
-    stored, place = stored_quantization(model.config), Place(str(config.file))
+    stored, place = stored_quantization(model.config), config.place
     if stored and config.quantize not in (None, stored):
         raise InputError(f"{config.file}: quantize is {config.quantize!r}, but the model is stored as {stored}.")
     if stored in ("nf4", "fp4", "int8") and config.lora is None:

@@ -24,7 +24,7 @@ from logitless.finetune.tasks.sft import build_trainer
 
 def rehearse(config: Config, model: Any, tokenizer: Any, data: Data, findings: Findings) -> None:
     """Raise `InputError` for what would stop the run anywhere, and warn of what would stop it on this machine."""
-    place = Place(str(config.file))
+    place = config.place
     try:
         Output(config, overwrite=False).check()
     except InputError as error:

@@ -10,9 +10,10 @@ from typing import Any
 
 from rich.text import Text
 
-from logitless.finetune.data.samples import IGNORE, Sample
+from logitless.finetune.data.samples import Sample
 from logitless.finetune.errors import InputError, brief, counted, printable
 from logitless.finetune.findings import Finding
+from logitless.ops.checks import IGNORE_INDEX
 
 PREVIEWS = 3
 # A sample's source, as `Place` writes it, and a row as the user names it.
@@ -35,7 +36,7 @@ class Preview:
     @classmethod
     def of(cls, sample: Sample, source: str, tokenizer: Any, kind: str = "tokens", is_whole: bool = False) -> "Preview":
         size = len(tokenizer)
-        tokens = zip(sample.input_ids.tolist(), (sample.labels != IGNORE).tolist(), strict=True)
+        tokens = zip(sample.input_ids.tolist(), (sample.labels != IGNORE_INDEX).tolist(), strict=True)
         parts = []
         for is_target, run in itertools.groupby(tokens, key=lambda token: token[1]):
             ids = [index for index, _ in run if index < size]

@@ -26,7 +26,7 @@ from logitless.finetune.data.formats.chat.template import set_chat_template
 from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.errors import InputError
 from logitless.finetune.findings import Findings, Place
-from logitless.finetune.model.load import check_new_rows, with_empty_lora
+from logitless.finetune.model.lora import check_new_rows, with_empty_lora
 from logitless.finetune.model.new_tokens import NewRows
 from logitless.finetune.model.pretrained import Pretrained, pretrained
 from logitless.finetune.parallel.engines import deepspeed_place, deepspeed_settings

@@ -51,7 +51,7 @@ def check_rounding(config: Config, training: dict[str, Any], findings: Findings)
         rate = (TASK_DEFAULTS.get(config.task, {}) | training).get("learning_rate", TRAINERS_RATE)
         findings.warn(
             "updates-rounded-away",
-            Place(str(config.file)),
+            config.place,
             f"in bfloat16, Adam's steps at a learning_rate of {rate:g} cannot change a weight that is larger than "
             f"{rate * BF16_STEPS:.2g}. A usual weight is about 0.02, and a norm's is 1.",
             "Remove `dtype`, which keeps the weights that train in fp32, or use `lora` or DeepSpeed.",

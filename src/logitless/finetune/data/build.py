@@ -13,7 +13,7 @@ import pyarrow as pa
 import tokenizers
 import transformers
 
-from logitless.finetune.config import Config, Settings
+from logitless.finetune.config import Config
 from logitless.finetune.data.cache import cached, make_private
 from logitless.finetune.data.encoding import encode_all
 from logitless.finetune.data.formats.encoder import Encoded
@@ -26,6 +26,7 @@ from logitless.finetune.data.store import Stored, Totals, Writer, read_blocks, r
 from logitless.finetune.data.usage import Usage, Uses
 from logitless.finetune.errors import counted, printable
 from logitless.finetune.findings import Finding, Findings, Place
+from logitless.finetune.settings import Settings
 
 SPLITS = ("train", "eval")
 # The cache's key has every setting but these, which change no sample or enter the key by what they name.

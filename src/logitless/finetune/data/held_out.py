@@ -6,8 +6,9 @@ from array import array
 
 import numpy as np
 
-from logitless.finetune.data.samples import IGNORE, Sample
+from logitless.finetune.data.samples import Sample
 from logitless.finetune.errors import InputError
+from logitless.ops.checks import IGNORE_INDEX
 
 DEFAULT_EVAL_FRACTION = 0.05
 DEFAULT_EVAL_LIMIT = 500
@@ -40,7 +41,9 @@ class Index:
 
     def add_pair(self, samples: list[Sample]) -> None:
         """Add a preference pair as one entry. It stands for its prompt, of which none may be on both sides."""
-        self.add([sample.take(slice(int(np.argmax(sample.labels != IGNORE)))) for sample in samples[:1]], is_chat=True)
+        self.add(
+            [sample.take(slice(int(np.argmax(sample.labels != IGNORE_INDEX)))) for sample in samples[:1]], is_chat=True
+        )
 
 
 def digest_of(sample: Sample) -> int:

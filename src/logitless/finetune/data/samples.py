@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-IGNORE = -100
+from logitless.ops.checks import IGNORE_INDEX
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -17,14 +17,14 @@ class Sample:
 
     @classmethod
     def of(cls, ids: np.ndarray, is_target: np.ndarray) -> "Sample":
-        labels = np.where(is_target, ids, IGNORE).astype(np.int32, copy=False)
-        labels[:1] = IGNORE
+        labels = np.where(is_target, ids, IGNORE_INDEX).astype(np.int32, copy=False)
+        labels[:1] = IGNORE_INDEX
         return cls(ids, labels)
 
     @classmethod
     def trained_from(cls, ids: np.ndarray, first_target: int) -> "Sample":
         labels = ids.copy()
-        labels[: max(first_target, 1)] = IGNORE
+        labels[: max(first_target, 1)] = IGNORE_INDEX
         return cls(ids, labels)
 
     def __len__(self) -> int:
@@ -32,11 +32,11 @@ class Sample:
 
     @property
     def targets(self) -> int:
-        return int(np.count_nonzero(self.labels != IGNORE))
+        return int(np.count_nonzero(self.labels != IGNORE_INDEX))
 
     def take(self, positions: np.ndarray | slice) -> "Sample":
         labels = self.labels[positions].copy()
-        labels[:1] = IGNORE
+        labels[:1] = IGNORE_INDEX
         return Sample(self.input_ids[positions], labels)
 
 
@@ -64,7 +64,7 @@ def cut_outer_ends(sample: Sample, markers: Sequence[int], max_length: int, head
     The first `head` tokens stay. None if the markers, the middle and the end token alone are too long.
     """
     prefix_at, suffix_at, middle_at = markers
-    targets = np.flatnonzero(sample.labels[middle_at + 1 :] != IGNORE)
+    targets = np.flatnonzero(sample.labels[middle_at + 1 :] != IGNORE_INDEX)
     middle_start = middle_at + 1 + (int(targets[0]) if len(targets) else 0)
     lead, suffix = np.arange(head, prefix_at), np.arange(suffix_at + 1, middle_at)
     # In the suffix-first order, the prefix lies between the middle marker and the middle.
@@ -83,11 +83,11 @@ def cut_oldest(sample: Sample, max_length: int, head: int) -> Sample | None:
 
     The first `head` tokens stay. None if the last answer does not fit with a token of context.
     """
-    end = int(np.flatnonzero(sample.labels != IGNORE)[-1]) + 1
+    end = int(np.flatnonzero(sample.labels != IGNORE_INDEX)[-1]) + 1
     start = max(head, end - max_length + head)
-    if start > head and not (sample.labels[start:end] == IGNORE).any():
+    if start > head and not (sample.labels[start:end] == IGNORE_INDEX).any():
         return None
     kept = sample.take(np.concatenate([np.arange(head), np.arange(start, end)]))
     if start > head:
-        kept.labels[head] = IGNORE  # What came before it is gone.
+        kept.labels[head] = IGNORE_INDEX  # What came before it is gone.
     return kept

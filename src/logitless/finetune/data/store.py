@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from logitless.finetune.data.samples import IGNORE, Sample
+from logitless.finetune.data.samples import Sample
+from logitless.ops.checks import IGNORE_INDEX
 
 TOKENS = pa.list_(pa.int32())
 # `lengths` are those of the samples packed into a row. Trainer's grouping by length reads `length`.
@@ -79,7 +80,7 @@ class Writer:
         self.totals.rows += len(block)
         self.totals.samples += len(pc.list_flatten(block["lengths"]))
         self.totals.tokens += len(ids)
-        self.totals.targets += int(np.count_nonzero(labels != IGNORE))
+        self.totals.targets += int(np.count_nonzero(labels != IGNORE_INDEX))
         self.totals.checksum = zlib.crc32(labels, zlib.crc32(ids, self.totals.checksum))
         self.stream.write_batch(block)
 

@@ -3,8 +3,9 @@
 import numpy as np
 
 from logitless.finetune.data.formats.tokens import ID_LIMIT
-from logitless.finetune.data.samples import IGNORE, Sample
+from logitless.finetune.data.samples import Sample
 from logitless.finetune.findings import Place
+from logitless.ops.checks import IGNORE_INDEX
 
 # A sample's last token predicts nothing, so its input row has to exist but takes no gradient.
 ROLES = ("input", "last", "target")
@@ -19,7 +20,7 @@ class Usage:
 
     def add(self, sample: Sample, place: Place) -> None:
         self.longest = max(self.longest, len(sample))
-        parts = (sample.input_ids[:-1], sample.input_ids[-1:], sample.labels[sample.labels != IGNORE])
+        parts = (sample.input_ids[:-1], sample.input_ids[-1:], sample.labels[sample.labels != IGNORE_INDEX])
         for role, ids in zip(ROLES, parts, strict=True):
             fresh = ids[self.unseen[role].take(ids)]
             if len(fresh):

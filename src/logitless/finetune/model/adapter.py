@@ -1,25 +1,31 @@
 """Put a saved adapter on its base, whole. peft alone goes on with tensors left over, missing, or random."""
 
+import contextlib
 import dataclasses
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from peft import get_peft_model, load_peft_weights
 from safetensors import SafetensorError
 
-from logitless.finetune.errors import counted
+from logitless.finetune.errors import InputError, counted
 from logitless.finetune.model.new_tokens import is_named
-
-Tensors = dict[str, torch.Tensor]
+from logitless.finetune.model.weights import Tensors
 
 # Where peft saves a whole table: as it is, under LoRA, and under trainable tokens.
 TABLE_KEYS = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
 ADAPTER_ERRORS = (OSError, ValueError, TypeError, LookupError, RuntimeError, ImportError, SafetensorError)
 
 
-def one_line(error: Exception) -> str:
-    return " ".join(" ".join(str(error).splitlines()[:2]).split())
+@contextlib.contextmanager
+def loading_adapter(description: str) -> Iterator[None]:
+    """Turn peft's errors into one line that opens with `description`."""
+    try:
+        yield
+    except ADAPTER_ERRORS as error:
+        raise InputError(f"{description}: {' '.join(' '.join(str(error).splitlines()[:2]).split())}") from error
 
 
 def adapter_tensors(location: str) -> Tensors:

@@ -20,9 +20,7 @@ from transformers import AutoConfig
 from logitless.finetune.errors import counted
 from logitless.finetune.model.pretrained import Pretrained
 from logitless.finetune.model.quantize import stored_quantization
-from logitless.finetune.model.weights import read_architecture, stored_tensors
-
-Tensors = dict[str, torch.Tensor]
+from logitless.finetune.model.weights import Tensors, read_architecture, stored_tensors
 
 OTHER_FILES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "USE_POLICY*", "*processor_config.json")
 # What training may change in a language model's config.

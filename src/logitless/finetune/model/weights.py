@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 from logitless.compat.loading import optional_file
 from logitless.finetune.model.pretrained import Pretrained
 
+Tensors = dict[str, torch.Tensor]
+
 CHECKPOINTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 READ_ERRORS = (OSError, SafetensorError, RuntimeError)
 VALUES_IN_A_FINGERPRINT = 64
@@ -29,8 +31,8 @@ def tensor_files(source: Pretrained) -> dict[str, str]:
     return {}
 
 
-def stored_tensors(source: Pretrained) -> dict[str, torch.Tensor]:
-    tensors: dict[str, torch.Tensor] = {}
+def stored_tensors(source: Pretrained) -> Tensors:
+    tensors: Tensors = {}
     try:
         for name in sorted(set(tensor_files(source).values())):
             file = source.file(name)
@@ -47,7 +49,7 @@ def fingerprint(source: Pretrained) -> str:
     return checksum_of(stored_tensors(source), zlib.crc32(json.dumps(architecture, sort_keys=True).encode()))
 
 
-def checksum_of(tensors: dict[str, torch.Tensor], checksum: int = 0) -> str:
+def checksum_of(tensors: Tensors, checksum: int = 0) -> str:
     for name, tensor in sorted(tensors.items()):
         values = tensor.flatten()[:: max(1, tensor.numel() // VALUES_IN_A_FINGERPRINT)].contiguous()
         checksum = zlib.crc32(name.encode() + bytes(values.view(torch.uint8).tolist()), checksum)
@@ -65,7 +67,7 @@ def read_index(file: str) -> dict[str, str]:
         raise OSError(f"{file} is not an index of shards: {error!r}") from error
 
 
-def load_pickled(file: str) -> dict[str, torch.Tensor]:
+def load_pickled(file: str) -> Tensors:
     try:
         return dict(torch.load(file, map_location="cpu", mmap=zipfile.is_zipfile(file), weights_only=True))
     except OSError:

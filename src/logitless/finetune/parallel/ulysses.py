@@ -11,9 +11,9 @@ from packaging.version import Version
 from torch.nn.functional import pad
 
 from logitless.finetune.config import Config
-from logitless.finetune.data.samples import IGNORE
 from logitless.finetune.errors import InputError
 from logitless.finetune.parallel.engines import launched_processes
+from logitless.ops.checks import IGNORE_INDEX
 
 FIRST_SOUND_TRAINER = "5.27"
 
@@ -85,7 +85,7 @@ def equally_wide(batch: dict[str, Any]) -> dict[str, Any]:
     ids = batch["input_ids"]
     widest = torch.tensor(ids.shape[1], device=ids.device)
     dist.all_reduce(widest, dist.ReduceOp.MAX)
-    fills = {"input_ids": 0, "position_ids": 0, "labels": IGNORE}
+    fills = {"input_ids": 0, "position_ids": 0, "labels": IGNORE_INDEX}
     return batch | {key: pad(batch[key], (0, int(widest) - ids.shape[1]), value=fill) for key, fill in fills.items()}
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from logitless.finetune.data.samples import IGNORE
 from logitless.finetune.data.store import Stored
+from logitless.ops.checks import IGNORE_INDEX
 
 NEW_TOKENS = 32
 SHOWN_CHARACTERS = 120
@@ -33,7 +33,7 @@ class Completion:
 
 
 def complete(trainer: Any, stored: Stored, ends: Container[int]) -> Completion:
-    ids, is_target = stored.sample.input_ids, stored.sample.labels != IGNORE
+    ids, is_target = stored.sample.input_ids, stored.sample.labels != IGNORE_INDEX
     end = int(np.flatnonzero(is_target)[-1]) + 1
     start = int(np.flatnonzero(~is_target[:end])[-1]) + 1  # Of the last answer.
     start = max(1, end // 2) if start == 1 else start  # Plain text has no prompt.

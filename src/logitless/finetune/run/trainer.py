@@ -12,7 +12,7 @@ from transformers import GenerationConfig, PrinterCallback, ProgressCallback
 from logitless.compat.trainer import CheckpointingTrainer
 from logitless.finetune.config import Config
 from logitless.finetune.errors import InputError
-from logitless.finetune.model.load import write_generation_config
+from logitless.finetune.model.generation import write_generation_config
 from logitless.finetune.run.checkpoints import rotate, seal, unseal
 from logitless.finetune.run.file_names import is_model_file
 from logitless.finetune.run.output import Output, writing

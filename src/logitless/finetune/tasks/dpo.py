@@ -25,12 +25,12 @@ from logitless.compat.trainer import before_restoring
 from logitless.compat.wrapping import rebound
 from logitless.finetune.config import Config
 from logitless.finetune.data.build import Data
-from logitless.finetune.data.samples import IGNORE
 from logitless.finetune.errors import InputError
 from logitless.finetune.guard.incident import PAIR_NUMBER
 from logitless.finetune.run.file_names import REFERENCE_SCORES
 from logitless.finetune.run.trainer import RunTrainer
 from logitless.finetune.tasks.sft import Collator, sampler_for
+from logitless.ops.checks import IGNORE_INDEX
 
 
 def build_trainer(config: Config, model: Any, tokenizer: Any, data: Data, args: Any) -> "DpoTrainer":
@@ -90,7 +90,7 @@ class PairCollator:
             (row, slice(row["lengths"][0], None)) for row in rows
         ]
         batch = Collator(self.pad_id)([{key: row[key][part] for key in ("input_ids", "labels")} for row, part in sides])
-        batch["completion_mask"] = batch.pop("labels").ne(IGNORE).long()
+        batch["completion_mask"] = batch.pop("labels").ne(IGNORE_INDEX).long()
         return batch | {PAIR_NUMBER: torch.tensor([row[PAIR_NUMBER] for row in rows])}
 
 
@@ -218,7 +218,7 @@ class Reference(TrainerCallback):
         """Return [pairs, 2]. TRL's method for this would switch the adapter off, and restart checkpointing."""
         trainer, keys = self.trainer, ("input_ids", "attention_mask", "completion_mask")
         ids, attended, is_scored = (batch[key].to(trainer.args.device) for key in keys)
-        inputs = {"input_ids": ids, "attention_mask": attended, "labels": ids.masked_fill(is_scored == 0, IGNORE)}
+        inputs = {"input_ids": ids, "attention_mask": attended, "labels": ids.masked_fill(is_scored == 0, IGNORE_INDEX)}
         with trainer.accelerator.autocast():
             log_probs = trainer.model_wrapped(**inputs, use_cache=False, fused_lm_head=True).log_probs
         if (

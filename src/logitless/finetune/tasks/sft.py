@@ -11,11 +11,11 @@ from logitless.finetune.config import Config
 from logitless.finetune.data.build import Data
 from logitless.finetune.data.histories import HistorySampler, related
 from logitless.finetune.data.mixing import MixSampler
-from logitless.finetune.data.samples import IGNORE
 from logitless.finetune.errors import InputError
 from logitless.finetune.parallel import ulysses
 from logitless.finetune.run.trainer import RunTrainer
 from logitless.finetune.tasks.target_mean import TargetMeanTrainer
+from logitless.ops.checks import IGNORE_INDEX
 
 PROBE_LENGTH = 8
 # Of the logits' spread. A masked token adds exactly nothing, but experts that get other tokens may round differently.
@@ -78,7 +78,7 @@ class Collator:
 
         batch = {
             "input_ids": padded([row["input_ids"] for row in rows], self.pad_id),
-            "labels": padded([row["labels"] for row in rows], IGNORE),
+            "labels": padded([row["labels"] for row in rows], IGNORE_INDEX),
         }
         if not self.by_position:
             return batch | {"attention_mask": padded([[1] * len(row["input_ids"]) for row in rows], 0)}

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch.utils.data import ConcatDataset
 
-from logitless.finetune.data.samples import IGNORE
 from logitless.finetune.run.trainer import RunTrainer
+from logitless.ops.checks import IGNORE_INDEX
 
 WEIGHT = "loss_weight"
 
 
 def count_targets(batch: dict[str, Any]) -> torch.Tensor:
     """Ulysses shifts the labels before it splits a sequence."""
-    return (batch["shift_labels"] if "shift_labels" in batch else batch["labels"][:, 1:]).ne(IGNORE).sum()
+    return (batch["shift_labels"] if "shift_labels" in batch else batch["labels"][:, 1:]).ne(IGNORE_INDEX).sum()
 
 
 class TargetMeanTrainer(RunTrainer):
@@ -51,7 +51,7 @@ class TargetMeanTrainer(RunTrainer):
         """Fill the last batch with rows that have no target, or it would be dropped, or filled with repeats."""
         rows, args = self.eval_dataset if eval_dataset is None else eval_dataset, self.args
         if args.world_size > 1 or args.dataloader_drop_last:
-            filler = {"input_ids": rows[0]["input_ids"][:2], "labels": [IGNORE] * 2, "lengths": [2]}
+            filler = {"input_ids": rows[0]["input_ids"][:2], "labels": [IGNORE_INDEX] * 2, "lengths": [2]}
             fillers: Any = [filler] * (-len(rows) % (args.eval_batch_size * args.world_size))
             rows = ConcatDataset([rows, fillers])
         return super().get_eval_dataloader(rows)

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from logitless.finetune.config import Folder
 from logitless.finetune.data.readers.listing import Lister
 from logitless.finetune.findings import Findings
+from logitless.finetune.settings import Folder
 from tests.finetune.data.files import lines_of, names_in, write_files
 
 BODY = "FAKE" * 16

@@ -26,7 +26,6 @@ from logitless.finetune.data.formats.fim import Parts, Repository, choose_middle
 from logitless.finetune.data.formats.tokens import END_WINDOW, check_ending, tokens_sample
 from logitless.finetune.data.formats.vocabulary import Vocabulary, joined
 from logitless.finetune.data.samples import (
-    IGNORE,
     Sample,
     cut_oldest,
     cut_outer_ends,
@@ -36,6 +35,7 @@ from logitless.finetune.data.samples import (
 )
 from logitless.finetune.errors import RowError, brief, counted
 from logitless.finetune.findings import Finding, Findings, Place
+from logitless.ops.checks import IGNORE_INDEX
 
 Fields = Mapping[str, Any]
 KEEPS_REASONING = "TRL's chat_templates/*_training.jinja keep reasoning that is written in <think> tags."
@@ -99,7 +99,7 @@ class Encoder:
 
     def stop_of(self, sample: Sample) -> list[int]:
         """Return the end token that a sample's targets end with, if any. A window or a cut row may end anywhere."""
-        end = self.end_of(sample.labels[sample.labels != IGNORE], self.vocabulary.endings)
+        end = self.end_of(sample.labels[sample.labels != IGNORE_INDEX], self.vocabulary.endings)
         is_window = len(sample) == self.config.max_length and end not in end_tokens(self.vocabulary)
         return [] if end is None or is_window or end in inner_tokens(self.vocabulary) else [end]
 

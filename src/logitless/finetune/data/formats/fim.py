@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from logitless.finetune.config import Fim
 from logitless.finetune.data.documents import Document
 from logitless.finetune.data.formats.vocabulary import Vocabulary, blocks, joined
 from logitless.finetune.data.samples import Sample
+from logitless.finetune.settings import Fim
 
 # The three markers and the end token, and the tokens that cutting a text in two places can add.
 OVERHEAD = 4 + 6

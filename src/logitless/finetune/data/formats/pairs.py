@@ -15,9 +15,10 @@ from logitless.finetune.data.formats.chat.windows import CHARACTERS_PER_TOKEN, W
 from logitless.finetune.data.formats.encoder import Encoded, Encoder, Fields
 from logitless.finetune.data.readers.json_rows import list_field
 from logitless.finetune.data.readers.tables import ANSWERS, MESSAGE, chat_fields
-from logitless.finetune.data.samples import IGNORE, Sample, shared_length
+from logitless.finetune.data.samples import Sample, shared_length
 from logitless.finetune.errors import RowError, brief
 from logitless.finetune.findings import Finding
+from logitless.ops.checks import IGNORE_INDEX
 
 SHORT_PROMPT = 32  # Characters. Two texts about different things often open with as many alike.
 HUMAN, ASSISTANT = "\n\nHuman:", "\n\nAssistant:"  # As HH-RLHF writes a chat in plain text.
@@ -46,7 +47,7 @@ def require_plain(fields: Fields) -> None:
 
 
 def first_target(sample: Sample) -> int:
-    return int(np.argmax(sample.labels != IGNORE))
+    return int(np.argmax(sample.labels != IGNORE_INDEX))
 
 
 def least(count: int, fits: Callable[[int], object]) -> int:
@@ -204,7 +205,7 @@ def chat_samples(windows: Windows, pair: ChatPair) -> list[Sample]:
 
 def widened(sample: Sample, start: int | None) -> Sample:
     """Score from `start`, and also what the template writes after the last stop token, as TRL does."""
-    is_target = sample.labels != IGNORE
+    is_target = sample.labels != IGNORE_INDEX
     if start is not None:
         is_target[start : first_target(sample)] = True
     is_target[len(sample) - int(np.argmax(is_target[::-1])) :] = True

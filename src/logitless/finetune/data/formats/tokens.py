@@ -8,9 +8,10 @@ import numpy as np
 from logitless.finetune.data.formats.special_tokens import check_split
 from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.data.readers.json_rows import list_field
-from logitless.finetune.data.samples import IGNORE, Sample
+from logitless.finetune.data.samples import Sample
 from logitless.finetune.errors import RowError, brief
 from logitless.finetune.findings import Findings, Place
+from logitless.ops.checks import IGNORE_INDEX
 
 # Above any vocabulary. Whether a smaller id fits is decided against the model, outside the cache.
 ID_LIMIT = 2**22
@@ -30,7 +31,7 @@ def tokens_sample(fields: Mapping[str, Any], place: Place, vocabulary: Vocabular
             raise RowError(f"there are {len(ids)} input_ids but {len(values)} in {key!r}.")
     labels = columns.get("labels", ids)
     for key in columns.keys() & TARGET_MASKS:
-        labels = np.where(columns[key] != 0, labels, IGNORE)
+        labels = np.where(columns[key] != 0, labels, IGNORE_INDEX)
     if (mask := columns.get("attention_mask")) is not None:
         ids, labels = ids[mask != 0], labels[mask != 0]
     if not in_range(ids, labels, place, findings):
@@ -63,7 +64,7 @@ def integers(fields: Mapping[str, Any], key: str) -> np.ndarray:
 
 def in_range(ids: np.ndarray, labels: np.ndarray, place: Place, findings: Findings) -> bool:
     wrong_ids = ids[(ids < 0) | (ids >= ID_LIMIT)]
-    wrong_labels = labels[((labels < 0) & (labels != IGNORE)) | (labels >= ID_LIMIT)]
+    wrong_labels = labels[((labels < 0) & (labels != IGNORE_INDEX)) | (labels >= ID_LIMIT)]
     if len(wrong_ids):
         message = f"input_ids holds {wrong_ids[0]}, which is no row of any embedding."
         fix = "Pad input_ids with a real token. Only labels are masked with -100."
@@ -78,7 +79,7 @@ def in_range(ids: np.ndarray, labels: np.ndarray, place: Place, findings: Findin
 
 
 def check_alignment(sample: Sample, place: Place, findings: Findings) -> None:
-    is_target = sample.labels[:-1] != IGNORE
+    is_target = sample.labels[:-1] != IGNORE_INDEX
     labels = sample.labels[:-1][is_target]
     if (labels != sample.input_ids[:-1][is_target]).any() and (labels == sample.input_ids[1:][is_target]).all():
         message = "each label is the next input id, and the model will shift the labels once more."
@@ -101,7 +102,7 @@ def check_start(sample: Sample, place: Place, vocabulary: Vocabulary, findings: 
 def check_ending(sample: Sample, place: Place, vocabulary: Vocabulary, findings: Findings) -> None:
     """For a sample that someone else laid out."""
     prefix_marker, _, middle_marker = vocabulary.own_triple
-    ids, last_targets = sample.input_ids, sample.labels[sample.labels != IGNORE][-END_WINDOW:].tolist()
+    ids, last_targets = sample.input_ids, sample.labels[sample.labels != IGNORE_INDEX][-END_WINDOW:].tolist()
     if prefix_marker in ids and middle_marker not in ids:
         findings.warn(
             "cut-from-the-right",

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from logitless.finetune.config import Folder
 from logitless.finetune.errors import InputError
 from logitless.finetune.findings import Findings
+from logitless.finetune.settings import Folder
 from logitless.finetune.text_files import open_text
 
 GENERATED = GitIgnoreSpec.from_lines(

@@ -11,9 +11,9 @@ from pathlib import Path, PurePosixPath
 import yaml
 from fsspec.utils import glob_translate
 
-from logitless.finetune.config import Hub
 from logitless.finetune.errors import InputError, brief, suggestion
 from logitless.finetune.findings import Findings, Place
+from logitless.finetune.settings import Hub
 from logitless.finetune.text_files import SIZE_LIMIT, open_text, suffix_of
 
 EVERYTHING = "all"  # As in datasets, where it is no split's name.
