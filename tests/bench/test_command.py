@@ -129,3 +129,13 @@ def test_plot_has_a_panel_a_shape_with_memory_across_and_time_up(report):
 def test_the_manual_s_saved_runs_still_open(name, capsys):
     assert bench("show", Path(__file__).parents[2] / f"docs/results/{name}.json") == 0
     assert "| logitless" in capsys.readouterr().out
+
+
+def test_show_takes_the_chosen_jobs_in_their_order(capsys):
+    saved = Path(__file__).parents[2] / "docs/results/step-h200.json"
+    assert bench("show", saved, "--jobs", "moe-full", "qwen7b-lora-padded") == 0
+    titles = {result.shape: result.title for result in results.load(saved).results}
+    shown = [line.split(" | ")[0][2:] for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
+    assert list(filter(None, shown[2:])) == [titles["moe-full"], titles["qwen7b-lora-padded"]]
+    assert bench("show", saved, "--jobs", "tiny") == 2
+    assert "none of the jobs tiny" in capsys.readouterr().err

@@ -18,7 +18,7 @@ from logitless.bench.step.contenders import DEFAULT_KINDS, KINDS, Contender, is_
 from logitless.bench.table import markdown, print_tables
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-PLOT_HELP = "draw time against memory, as .png, .svg or .pdf"
+PLOT_HELP = "draw the run, as .png, .svg or .pdf"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     layers.add_argument("--json", type=Path, metavar="FILE", help="save every figure")
     show = commands.add_parser("show", help="print a saved run as Markdown tables, and redraw its plot")
     show.add_argument("file", type=Path, help="written by --json")
+    show.add_argument("--jobs", nargs="+", default=[], metavar="NAME", help="only these jobs of `step`, in this order")
     show.add_argument("--plot", type=Path, metavar="FILE", help=PLOT_HELP)
 
 
@@ -82,7 +83,7 @@ def _add_step(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=int, default=5, help="timed steps of each contender (default: 5)")
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="the most that a contender may take on a job")
     parser.add_argument("--no-busy", dest="busy", action="store_false", help="do not profile the GPU's busy time")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw tokens a second, as .png, .svg or .pdf")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help=PLOT_HELP)
 
 
 def _add_longest(parser: argparse.ArgumentParser) -> None:
@@ -186,6 +187,11 @@ def _is_our_fault(row: results.Row) -> bool:
 def _show(args: argparse.Namespace) -> int:
     _check_plot(args.plot)
     report = results.load(args.file)
+    if args.jobs:
+        chosen = jobs.choose_jobs(_split(args.jobs))
+        report.results = [result for name in chosen for result in report.results if result.shape == name]
+        if not report.results:
+            raise ValueError(f"{str(args.file)!r} has none of the jobs {', '.join(chosen)}")
     print(_markdown(report))
     _plot(report, args.plot)
     return 0
@@ -206,9 +212,10 @@ def _plot(report: results.Report, path: Path | None) -> None:
         return
     if other := report.by_case().keys() & {step.LONGEST, "layers"}:
         raise ValueError(f"a run of `bench {other.pop()}` has no plot")
-    from logitless.bench.head.plot import save_plot
+    from logitless.bench.head import plot as head_plot
+    from logitless.bench.step import plot as step_plot
 
-    (step_table.save_plot if step.CASE in report.by_case() else save_plot)(report, path)
+    (step_plot if step.CASE in report.by_case() else head_plot).save_plot(report, path)
 
 
 def _split(values: list[str]) -> list[str]:

@@ -84,27 +84,27 @@ _PAIRS = ((1280, 1024, 1100, 900, 1200, 960, 1000, 1150),)
 _GROUPS = ((2048, 1900, 1850, 1800, 1750, 1700, 1650, 1600),)
 
 JOBS = {
-    "qwen0.5b-full": Job("Qwen2.5-0.5B, full", _QWEN_05B, _dense(8)),
-    "llama1b-full": Job("Llama-3.2-1B, full", _LLAMA_1B, _dense(8)),
-    "llama1b-lora-short": Job("Llama-3.2-1B, LoRA, 2 x 512", _LLAMA_1B, _dense(2, 512), lora=True),
-    "qwen7b-full-ckpt": Job("Qwen2.5-7B, full, checkpointed", _QWEN_7B, _dense(4), checkpointing=True),
+    "qwen0.5b-full": Job("Qwen2.5-0.5B, full fine-tune", _QWEN_05B, _dense(8)),
+    "llama1b-full": Job("Llama-3.2-1B, full fine-tune", _LLAMA_1B, _dense(8)),
+    "llama1b-lora-short": Job("Llama-3.2-1B, LoRA, 2 rows of 512 tokens", _LLAMA_1B, _dense(2, 512), lora=True),
+    "qwen7b-full-ckpt": Job("Qwen2.5-7B, full fine-tune, checkpointed", _QWEN_7B, _dense(4), checkpointing=True),
     "qwen7b-lora-ckpt": _lora("Qwen2.5-7B, LoRA, checkpointed", _QWEN_7B, _dense(4)),
     "qwen7b-lora-dropout": _lora("Qwen2.5-7B, LoRA with dropout", _QWEN_7B, _dense(4), dropout=0.05),
     "qwen7b-lora-padded": _lora("Qwen2.5-7B, LoRA, 60% padding", _QWEN_7B, _PADDED),
-    "qwen7b-lora-pairs": _lora("Qwen2.5-7B, LoRA, 4 pairs", _QWEN_7B, _PAIRS, prompt=768, group=2),
-    "qwen7b-lora-groups": _lora("Qwen2.5-7B, LoRA, a group of 8", _QWEN_7B, _GROUPS, prompt=1536, group=8),
+    "qwen7b-lora-pairs": _lora("Qwen2.5-7B, LoRA, pairs as in DPO", _QWEN_7B, _PAIRS, prompt=768, group=2),
+    "qwen7b-lora-groups": _lora("Qwen2.5-7B, LoRA, a group as in GRPO", _QWEN_7B, _GROUPS, prompt=1536, group=8),
     "qwen7b-qlora": _lora("Qwen2.5-7B, QLoRA", _QWEN_7B, _dense(4), nf4=True),
-    "qwen7b-qlora-short": _lora("Qwen2.5-7B, QLoRA, 2 x 512", _QWEN_7B, _dense(2, 512), nf4=True),
+    "qwen7b-qlora-short": _lora("Qwen2.5-7B, QLoRA, 2 rows of 512 tokens", _QWEN_7B, _dense(2, 512), nf4=True),
     "qwen7b-qlora-ragged": _lora("Qwen2.5-7B, QLoRA, changing lengths", _QWEN_7B, _ragged(), nf4=True),
-    "moe-full": Job("8 layers of Qwen3-30B-A3B, full", _moe(8), _dense(4)),
-    "moe-lora": _lora("24 layers of Qwen3-30B-A3B, LoRA", _moe(24), _dense(4)),
+    "moe-full": Job("Qwen3-30B-A3B (MoE), full fine-tune, 8 of 48 layers", _moe(8), _dense(4)),
+    "moe-lora": _lora("Qwen3-30B-A3B (MoE), LoRA, 24 of 48 layers", _moe(24), _dense(4)),
     # At rank 16 the fp32 adapters with their gradients and AdamW's states would take 9.6 GiB.
-    "moe-qlora": _lora("Qwen3-30B-A3B, QLoRA of rank 8", _moe(48), _dense(1), nf4=True, rank=8),
-    "llama8b-lora-32k": _lora("Llama-3.1-8B, LoRA, 32K", _LLAMA_8B, _dense(1, 32768), slow=True),
-    "llama8b-qlora-32k": _lora("Llama-3.1-8B, QLoRA, 32K", _LLAMA_8B, _dense(1, 32768), nf4=True, slow=True),
-    "llama8b-qlora-128k": _lora("Llama-3.1-8B, QLoRA, 128K", _LLAMA_8B, _dense(1, 131072), nf4=True, slow=True),
+    "moe-qlora": _lora("Qwen3-30B-A3B (MoE), QLoRA of rank 8", _moe(48), _dense(1), nf4=True, rank=8),
+    "llama8b-lora-32k": _lora("Llama-3.1-8B, LoRA, 32K tokens", _LLAMA_8B, _dense(1, 32768), slow=True),
+    "llama8b-qlora-32k": _lora("Llama-3.1-8B, QLoRA, 32K tokens", _LLAMA_8B, _dense(1, 32768), nf4=True, slow=True),
+    "llama8b-qlora-128k": _lora("Llama-3.1-8B, QLoRA, 128K tokens", _LLAMA_8B, _dense(1, 131072), nf4=True, slow=True),
     "llama8b-3-layers-120k": _lora(
-        "3 layers of Llama-3.1-8B, LoRA, 120K", _LLAMA_8B | {"num_hidden_layers": 3}, _dense(1, 120000), slow=True
+        "Llama-3.1-8B, LoRA, 120K tokens, 3 layers", _LLAMA_8B | {"num_hidden_layers": 3}, _dense(1, 120000), slow=True
     ),
     "tiny": Job("A tiny Llama, LoRA", _config("llama", 2048, 64, 128, 2, 4, 2, tied=True), _dense(2, 64), lora=True),
 }

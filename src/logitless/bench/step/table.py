@@ -1,7 +1,5 @@
 """Show what `bench step` and `bench longest` found."""
 
-from pathlib import Path
-
 from logitless.bench.results import NOT_REPLAYED, Report, Result, Row
 from logitless.bench.step.contenders import is_other_tree
 from logitless.bench.step.jobs import choose_jobs
@@ -69,25 +67,3 @@ def _problems(report: Report, outcome: str) -> list[str]:
     failed = [(result, row) for result in report.results for row in result.rows if row.problem]
     notes = [f"- {row.contender} {outcome} on {result.shape}: {row.problem}" for result, row in failed]
     return ["", *notes] if notes else []
-
-
-def save_plot(report: Report, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    from logitless.bench.styles import STYLES
-
-    figure = Figure(figsize=(11, 1.0 + 1.7 * -(-len(report.results) // 2)), dpi=150, layout="constrained")
-    for index, result in enumerate(report.results, start=1):
-        axes = figure.add_subplot(-(-len(report.results) // 2), 2, index)
-        rows = [row for row in reversed(result.rows) if not row.problem]
-        styles = [STYLES[row.contender.partition(":")[0]] for row in rows]
-        labels = [row.contender if ":" in row.contender else STYLES[row.contender][0] for row in rows]
-        speeds = [_tokens_a_second(result, row) / 1e3 for row in rows]
-        bars = axes.barh(labels, speeds, color=[style[2] for style in styles])
-        peaks = [(row.peak_mib or 0) / 1024 for row in rows]
-        axes.bar_label(bars, [f" {s:.1f}k, {p:.1f} GiB" for s, p in zip(speeds, peaks, strict=True)], fontsize=9)
-        axes.set(xticks=[], xlim=(0, 1.5 * max(speeds, default=1)))
-        axes.set_title(result.title, fontsize=10, loc="left")
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle(f"Whole training steps: tokens a second, and peak memory\n{report.device}", fontsize=11)
-    figure.savefig(path)
