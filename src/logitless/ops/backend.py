@@ -47,7 +47,8 @@ def uses_triton(device: torch.device, dtype: torch.dtype) -> bool:
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """Return the dtype that autocast gives matmuls on `device`, or None where it is off."""
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+    kind = device.type  # Each read builds the string.
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
 def is_traced() -> bool:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from logitless.kernels import hardware
+from logitless.kernels import layers as kernels
 from logitless.kernels.layers.types import Dropout
 from logitless.kernels.tiles import HIGHEST_DROPOUT_RANK
 from logitless.ops.backend import has_kernels
@@ -22,22 +23,18 @@ def draw(p: float, device: torch.device) -> Dropout:
 
 def dropped(x: Tensor, dropout: Dropout) -> Tensor:
     """Zero the dropped entries of `x` `[..., width]`, and scale the others by 1 / (1 - p)."""
-    from logitless.kernels.layers import dropout as kernel
-
     if has_kernels(x):
-        return kernel.apply(x.contiguous(), dropout)
+        return kernels.dropout.apply(x.contiguous(), dropout)
     # A second derivative, or a gradient that a kernel cannot read, needs the mask itself.
     ones = dropout.seed.new_ones(x.shape, dtype=torch.float32)
-    return x * (kernel.apply(ones, dropout) != 0) / (1 - dropout.p) if x.numel() else x
+    return x * (kernels.dropout.apply(ones, dropout) != 0) / (1 - dropout.p) if x.numel() else x
 
 
 def dropout_matmul(x: Tensor, a: Tensor, dropout: Dropout) -> Tensor:
     """Map `x` `[..., inputs]` to `[..., rank]`."""
     if not _is_fused(x, a):
         return F.linear(dropped(x, dropout), a)
-    from logitless.kernels.layers import dropout as kernel
-
-    return kernel.matmul(x.contiguous(), a.contiguous(), dropout)
+    return kernels.dropout.matmul(x.contiguous(), a.contiguous(), dropout)
 
 
 def dropout_grads(
@@ -50,11 +47,9 @@ def dropout_grads(
     if not _is_fused(dxa, a, x, add_to):
         dx = dropped(dxa @ a, dropout) if needs_dx else None
         return dx if dx is None or add_to is None else add_to + dx, None if x is None else dxa.T @ dropped(x, dropout)
-    from logitless.kernels.layers import dropout as kernel
-
     dx = dxa.new_empty(dxa.shape[0], a.shape[1]) if needs_dx and add_to is None else add_to
     x = None if x is None else x.contiguous()
-    return dx, kernel.matmul_backward(dxa.contiguous(), a.contiguous(), dropout, x, dx, add_to is not None)
+    return dx, kernels.dropout.matmul_backward(dxa.contiguous(), a.contiguous(), dropout, x, dx, add_to is not None)
 
 
 def _is_fused(first: Tensor, a: Tensor, *others: Tensor | None) -> bool:

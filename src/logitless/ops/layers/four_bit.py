@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from logitless.kernels import layers as kernels
 from logitless.kernels.layers.types import Blocks, Fp8Rows
 from logitless.ops.layers.weights import Dense
 
@@ -32,10 +33,8 @@ class FourBit(NamedTuple):
         return self
 
     def decode(self, dtype: torch.dtype) -> Tensor:
-        from logitless.kernels.layers import four_bit as kernel
-
         out = self.blocks.codes.new_empty(self.shape, dtype=dtype)
-        kernel.decode(self.blocks, out)
+        kernels.four_bit.decode(self.blocks, out)
         return out
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -58,11 +57,7 @@ class FourBit(NamedTuple):
         raise TypeError("4-bit codes have no gradient")
 
     def to_fp8(self) -> Fp8Rows:
-        from logitless.kernels.layers import four_bit as kernel
-
-        return kernel.decode_to_fp8(self.blocks, self.shape)
+        return kernels.four_bit.decode_to_fp8(self.blocks, self.shape)
 
     def transpose_to_fp8(self, scale: Tensor, out: Tensor) -> None:
-        from logitless.kernels.layers import four_bit as kernel
-
-        kernel.decode_transposed(self.blocks, scale, out)
+        kernels.four_bit.decode_transposed(self.blocks, scale, out)

@@ -8,7 +8,6 @@ The library's FP8 matmul cannot add to its result. So projections that share an 
 of their gradients side by side.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from logitless.compat.cuda import scaled_mm
+from logitless.kernels import layers as kernels
 from logitless.kernels import tiles
 from logitless.kernels.layers.types import FP8, Fp8Rows, Transposed
 from logitless.ops.backend import has_kernels
@@ -80,7 +80,7 @@ def applies(projection: Projection, x: Tensor, *others: Tensor | None) -> bool:
 
 def rounded(x: Tensor, weight: Any) -> Fp8Rows:
     """Round `x` `[..., width]`, unless the weight has been given that."""
-    return weight.given[1] if weight.given and weight.given[0] is x else _kernel().cast_rows(x.contiguous())
+    return weight.given[1] if weight.given and weight.given[0] is x else kernels.fp8.cast_rows(x.contiguous())
 
 
 def multiply(x: Fp8Rows, projection: Projection, like: Tensor) -> Tensor:
@@ -104,7 +104,7 @@ def backward(
 ) -> tuple[Any, list[PerTensor]]:
     """Compute `project_all_backward`."""
     dys = [each.contiguous() for each in dys]
-    scales = _kernel().row_scales(*dys) if scales is None else scales
+    scales = kernels.fp8.row_scales(*dys) if scales is None else scales
     pairing = pair(x.contiguous(), scales) if any(each.weight for each in needs) else None
     side_by_side, parts = room_for(dys, scales) if needs_dx else (None, [None] * len(dys))
     found = [
@@ -129,7 +129,7 @@ def backward_from_rounded(
 ) -> tuple[Any, list[PerTensor]]:
     """Compute `project_all_backward`, where every weight is trained."""
     (transposed, scale, x_scales), x_transposed = dys.transposed, room_to_transpose(x)
-    _kernel().cast_tiles(x.contiguous(), x_scales, None, Transposed(x_transposed, scale, dys.rows.scales))
+    kernels.fp8.cast_tiles(x.contiguous(), x_scales, None, Transposed(x_transposed, scale, dys.rows.scales))
     parts = transposed.split_with_sizes([each.weight.outputs for each in projections])
     found = [PerTensor(_grad_weight(each, x_transposed, scale), None, None, None) for each in parts]
     return grad_input(dys.rows, projections, x) if needs_dx else None, found
@@ -174,10 +174,9 @@ def pair(x: Tensor, dy_scales: Tensor, x_scales: Tensor | None = None) -> Pairin
     Dividing a token's x by any number and multiplying its dy by the same changes nothing. So both are brought to the
     geometric mean of their sizes. A token with a huge activation then flushes only what adds next to nothing.
     """
-    kernel = _kernel()
-    x_scales = kernel.row_scales(x) if x_scales is None else x_scales
+    x_scales = kernels.fp8.row_scales(x) if x_scales is None else x_scales
     pairing = Pairing(room_to_transpose(x), paired_scale(x_scales, dy_scales), x_scales)
-    kernel.cast_tiles(x, x_scales, None, Transposed(*pairing[:2], dy_scales))
+    kernels.fp8.cast_tiles(x, x_scales, None, Transposed(*pairing[:2], dy_scales))
     return pairing
 
 
@@ -189,18 +188,18 @@ def from_gradient(
     projection: Projection, needs: PerTensor, dy: Tensor, scales: Tensor, out: Tensor | None, xa: Any, pairing: Any
 ) -> tuple[Any, PerTensor]:
     """Do all that reads a contiguous dy: round it into any `out`, and return dxa and the gradients but for A's."""
-    kernel, lora, dweight, dxa, db = _kernel(), projection.lora, None, None, None
+    lora, dweight, dxa, db = projection.lora, None, None, None
     if lora is not None and is_thin(lora):
         target, out, dtype = None if out is None else Fp8Rows(out, scales), None, tracked(lora.b).dtype
-        dxa, db = kernel.cast_and_multiply(dy, target, lora.b, False, xa if needs.b else None, lora.scale, dtype)
+        dxa, db = kernels.fp8.cast_and_multiply(dy, target, lora.b, False, xa if needs.b else None, lora.scale, dtype)
     elif lora is not None:
         dxa, db = grad_xa(projection, dy), factor_gradient(lora.b, dy.T, xa, lora.scale) if needs.b else None
     if needs.weight:
         transposed = room_to_transpose(dy)
-        kernel.cast_tiles(dy, scales, out, Transposed(transposed, pairing.scale, pairing.x_scales))
+        kernels.fp8.cast_tiles(dy, scales, out, Transposed(transposed, pairing.scale, pairing.x_scales))
         dweight = _grad_weight(transposed, pairing.transposed, pairing.scale)
     elif out is not None:
-        kernel.cast_tiles(dy, scales, out)
+        kernels.fp8.cast_tiles(dy, scales, out)
     return dxa, PerTensor(dweight, dy.sum(0) if needs.bias else None, None, db)
 
 
@@ -224,10 +223,3 @@ def _grad_weight(dy: Tensor, x: Tensor, scale: Tensor) -> Tensor:
 
 def _columns(matrix: Tensor, widths: list[int]) -> Sequence[Tensor]:
     return [matrix] if len(widths) == 1 else matrix.split_with_sizes(widths, 1)
-
-
-@functools.cache
-def _kernel() -> Any:
-    from logitless.kernels.layers import fp8  # It imports Triton.
-
-    return fp8

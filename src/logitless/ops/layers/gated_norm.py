@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from logitless.compat.autograd import direct_apply
+from logitless.kernels import layers as kernels
 from logitless.ops.backend import has_kernels, is_traced, upcast
 from logitless.ops.layers.formulas import gradients_of_formula
 from logitless.ops.layers.saving import VersionGuard
@@ -57,10 +58,8 @@ class _GatedNorm(torch.autograd.Function):
         ctx.save_for_backward(x, gate, weight)
         if norm.size > WIDEST_GROUP or norm.dtype is torch.float64 or not has_kernels(x, gate, weight):
             return formula(x, gate, weight, norm)
-        from logitless.kernels.layers import gated_norm as kernel
-
         y = x.new_empty(x.shape, dtype=norm.dtype)
-        kernel.forward(y, *_operands(x, gate, weight, norm))
+        kernels.gated_norm.forward(y, *_operands(x, gate, weight, norm))
         return y
 
     @staticmethod
@@ -70,9 +69,9 @@ class _GatedNorm(torch.autograd.Function):
         (x, gate, weight), norm, needs = ctx.saved_tensors, ctx.norm, ctx.needs_input_grad[:3]
         if norm.size > WIDEST_GROUP or not has_kernels(x, gate, weight, dy):
             return *gradients_of_formula(partial(formula, norm=norm), (x, gate, weight), needs, dy), None
-        from logitless.kernels.layers import gated_norm as kernel
-
-        dx, dgate, dweight = kernel.backward(dy.contiguous(), *_operands(x, gate, weight, norm), trains=needs[2])
+        dx, dgate, dweight = kernels.gated_norm.backward(
+            dy.contiguous(), *_operands(x, gate, weight, norm), trains=needs[2]
+        )
         return dx.view(x.shape), dgate.view(x.shape), dweight, None
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from logitless.kernels import layers as kernels
 from logitless.kernels.layers.types import LoraOutput
 from logitless.ops import checks
 from logitless.ops.backend import has_kernels, is_traced, upcast
@@ -64,11 +65,9 @@ def product(inputs: Sequence[LoraOutput], activation: str, scales: Tensor | None
     """
     if not _has_kernels(inputs):
         return formula(*_totals(inputs), activation)
-    from logitless.kernels.layers import glu as kernel
-
     gate, up = gate_and_up(inputs)
     out = gate.base.new_empty((*inputs[0].base.shape[:-1], gate.base.shape[-1]))
-    kernel.forward(gate, up, out, activation, scales)
+    kernels.glu.forward(gate, up, out, activation, scales)
     return out
 
 
@@ -88,8 +87,6 @@ def gradients(
         return _gradients(gate, up, total(dout), activation), formula(
             gate, up, activation
         ) if recompute_output else None
-    from logitless.kernels.layers import glu as kernel
-
     if not dout.base.is_contiguous():
         dout = dout._replace(base=dout.base.contiguous())
     bases = [each.base for each in inputs]
@@ -102,7 +99,7 @@ def gradients(
         results = [each.new_empty(each.shape) for each in bases]
     out = None if not recompute_output else dout.base if reuse_dout else torch.empty_like(dout.base)
     (first, second), (dgate, dup) = gate_and_up(inputs), results if len(results) == 2 else _halves(results[0])
-    kernel.backward(first, second, dout, dgate, dup, out, activation, scales)
+    kernels.glu.backward(first, second, dout, dgate, dup, out, activation, scales)
     return results, out
 
 

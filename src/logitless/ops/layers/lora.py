@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from logitless.kernels import hardware
+from logitless.kernels import layers as kernels
 from logitless.kernels.layers.types import LoraOutput
 from logitless.ops.backend import has_kernels
 from logitless.ops.layers.parameters import tracked
@@ -36,9 +37,7 @@ def total(output: LoraOutput) -> Tensor:
         return base
     if not has_kernels(base, xa, lora_b):
         return (base + xa @ lora_b.T * scale).to(base.dtype)
-    from logitless.kernels.layers import lora as kernel
-
-    return kernel.add(base, xa, lora_b, scale)
+    return kernels.lora.add(base, xa, lora_b, scale)
 
 
 def output_grads(output: LoraOutput, needs: LoraOutput, dy: Tensor) -> tuple[Tensor | None, ...]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from logitless.compat.autograd import direct_apply
+from logitless.kernels import layers as kernels
 from logitless.kernels.layers.types import Fp8Rows, new_fp8_rows
 from logitless.kernels.tiles import WIDEST_NORM
 from logitless.ops import checks
@@ -102,11 +103,9 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, norm: Norm, residual: Tensor | None, rounded: Any) -> Any:
         if x.shape[-1] <= WIDEST_NORM and norm.dtype != torch.float64 and has_kernels(x, weight, residual):
-            from logitless.kernels.layers import rms_norm as kernel
-
             scale = None if weight is None else weight.contiguous()
             copy = None if rounded is None or not x.is_contiguous() else new_fp8_rows(x)
-            y, total = kernel.forward(x, scale, _laid_out_as(x, residual), *norm, copy)
+            y, total = kernels.rms_norm.forward(x, scale, _laid_out_as(x, residual), *norm, copy)
             if copy is not None:
                 rounded.append(copy)
         else:
@@ -120,12 +119,10 @@ class _Normalise(torch.autograd.Function):
         ctx.guard.check()
         (x, weight), norm, trains = ctx.saved_tensors, ctx.norm, ctx.needs_input_grad[1]
         if x.shape[-1] <= WIDEST_NORM and has_kernels(x, weight, dy, dtotal):
-            from logitless.kernels.layers import rms_norm as kernel
-
             # Offloading hooks may hand a saved tensor back in another layout.
             x, scale = _in_whole_rows(x), None if weight is None else weight.contiguous()
             upstream = _laid_out_as(x, dy), _laid_out_as(x, dtotal)
-            dx, dweight = kernel.backward(x, scale, *upstream, norm.eps, norm.offset, trains)
+            dx, dweight = kernels.rms_norm.backward(x, scale, *upstream, norm.eps, norm.offset, trains)
         else:
             dx, dweight = _gradients(x, weight, dy, dtotal, norm, trains)
         return dx, dweight, None, dx if ctx.needs_input_grad[3] else None, None

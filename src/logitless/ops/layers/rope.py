@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from logitless.compat.autograd import direct_apply
+from logitless.kernels import layers as kernels
 from logitless.kernels.layers.rope_types import Rotation
 from logitless.ops import checks
 from logitless.ops.backend import has_kernels, is_traced, upcast
@@ -92,9 +93,7 @@ def _pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
 def _rotate_pair(q: Tensor, k: Any, cos: Tensor, sin: Tensor, rotation: Rotation, backward: bool) -> Any:
     if torch.float64 in rotation.dtypes or not has_kernels(q, k, cos, sin):
         return formula(q, k, cos, sin, rotation, backward)
-    from logitless.kernels.layers import rope as kernel
-
-    return kernel.turn(q, k, cos, sin, rotation, backward)
+    return kernels.rope.turn(q, k, cos, sin, rotation, backward)
 
 
 class _Rotate(torch.autograd.Function):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import torch.nn.functional as F
 from torch import Tensor
 
+from logitless.kernels import layers as kernels
 from logitless.kernels.layers.types import Fp8Rows, Transposed
 from logitless.ops.backend import is_readable
 
@@ -68,11 +69,7 @@ class Dense(NamedTuple):
         return dy.T @ x
 
     def to_fp8(self) -> Fp8Rows:
-        from logitless.kernels.layers import fp8 as kernel
-
-        return kernel.cast_rows(self.tensor.contiguous())
+        return kernels.fp8.cast_rows(self.tensor.contiguous())
 
     def transpose_to_fp8(self, scale: Tensor, out: Tensor) -> None:
-        from logitless.kernels.layers import fp8 as kernel
-
-        kernel.cast_tiles(self.tensor.contiguous(), None, None, Transposed(out, scale))
+        kernels.fp8.cast_tiles(self.tensor.contiguous(), None, None, Transposed(out, scale))

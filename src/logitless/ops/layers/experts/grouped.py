@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from logitless.kernels import hardware
+from logitless.kernels import layers as kernels
 from logitless.kernels.layers.experts_types import Routing
 
 _ZEROES_EMPTY_GROUPS = torch.__version__ >= "2.11"
@@ -29,22 +30,20 @@ def matmul(
     scale: float | None = None,
 ) -> Tensor:
     """Return `(x @ weight[e].T + xa @ b[e].T) * scale + bias[e]` for each row's expert e. `update` is xa and b."""
-    from logitless.kernels.layers import experts_matmul as kernel
-
     out = x.tensor.new_empty(len(routing.slots), weight.shape[1])
-    kernel.matmul(out, x.tensor, weight, routing, x.gather, None if bias is None else bias.contiguous(), update, scale)
+    kernels.experts_matmul.matmul(
+        out, x.tensor, weight, routing, x.gather, None if bias is None else bias.contiguous(), update, scale
+    )
     return out
 
 
 def gradient(left: Rows, right: Rows, routing: Routing) -> Tensor:
     """Return `left.T @ right` over each expert's rows, `[experts, left's width, right's width]`."""
-    from logitless.kernels.layers import experts_matmul as kernel
-
     if _prefers_torch(left, right):
         rows = [each.tensor.index_select(0, routing.tokens) if each.gather else each.tensor for each in (left, right)]
         return torch.nn.functional.grouped_mm(rows[0].T, rows[1], offs=routing.starts[1:])
     out = left.tensor.new_empty(len(routing.starts) - 1, left.tensor.shape[1], right.tensor.shape[1])
-    kernel.gradient(out, left.tensor, right.tensor, routing, (left.gather, right.gather))
+    kernels.experts_matmul.gradient(out, left.tensor, right.tensor, routing, (left.gather, right.gather))
     return out
 
 

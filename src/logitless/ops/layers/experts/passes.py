@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from logitless.compat.autograd import direct_apply, retains_graph, saves_privately
+from logitless.kernels import layers as kernels
 from logitless.kernels.layers.experts_types import Gate, Routing
 from logitless.ops.backend import has_kernels
 from logitless.ops.layers.experts.formula import formula
@@ -48,18 +49,14 @@ def _project_back(dy: Rows, dyb: Any, stack: Stack, routing: Routing) -> Tensor:
 
 
 def _combine(y: Tensor, weights: Tensor | None, routing: Routing) -> Tensor:
-    from logitless.kernels.layers import experts as kernel
-
     out = y.new_empty(len(routing.rows), y.shape[1])
-    kernel.combine(out, y, weights, routing)
+    kernels.experts.combine(out, y, weights, routing)
     return out
 
 
 def _finish(z: Tensor, weights: Tensor, down: Stack, routing: Routing, gate: Gate) -> Tensor:
-    from logitless.kernels.layers import experts as kernel
-
     product = Rows(z.new_empty(len(z), z.shape[1] // gate.parts))
-    kernel.forward(product.tensor, z, routing, gate)
+    kernels.experts.forward(product.tensor, z, routing, gate)
     return _combine(_project(product, _times_a(product, down, routing), down, routing), weights, routing)
 
 
@@ -80,12 +77,10 @@ def _backward_down(
     dy: Rows, z: Tensor, dz: Tensor, weights: Tensor, down: Stack, needs: Sequence[bool], routing: Routing, gate: Gate
 ) -> tuple[Tensor, Gradients]:
     """Fill `dz`, and return the gradients of the router's weights and of down's tensors."""
-    from logitless.kernels.layers import experts as kernel
-
     dyb, dweights = _times_b(dy, down, routing), torch.empty_like(weights)
     from_bias = None if down.bias is None else matmul(dy, down.bias[:, None], routing)
     buffer = _project_back(dy, dyb, down, routing)
-    kernel.backward(buffer, z, dz, weights, dweights, from_bias, routing, gate, keep_output=any(needs))
+    kernels.experts.backward(buffer, z, dz, weights, dweights, from_bias, routing, gate, keep_output=any(needs))
     # The buffer now holds the gating's output times the router's weights, which dy then does without.
     xa = _times_a(Rows(buffer), down, routing) if needs[3] else None
     ones = weights.view(-1, 1).index_select(0, routing.slots).to(z.dtype) if needs[1] else None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from logitless.kernels import layers as kernels
 from logitless.kernels.layers.experts_types import Routing
 from logitless.ops.layers.four_bit import FourBit
 
@@ -55,9 +56,7 @@ def route(chosen: Tensor, experts: int, for_kernels: bool) -> Routing:
     keys = chosen.clamp(-1, experts).remainder(experts + 1).to(torch.int16 if experts < 2**15 else torch.int32)
     ranked, slots = keys.flatten().sort(stable=True)
     if for_kernels:
-        from logitless.kernels.layers import experts as kernel
-
-        return kernel.index(ranked, slots, chosen.shape[1], experts)
+        return kernels.experts.index(ranked, slots, chosen.shape[1], experts)
     starts = torch.searchsorted(ranked, torch.arange(experts + 1, dtype=keys.dtype, device=keys.device), out_int32=True)
     rows = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(slots), device=slots.device))
     return Routing(slots, rows.view(chosen.shape), starts)
