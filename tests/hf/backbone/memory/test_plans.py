@@ -4,10 +4,12 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 import transformers
+from peft.helpers import rescale_adapter_scale
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import logitless
@@ -270,4 +272,32 @@ def test_a_recomputation_has_the_hooks_and_the_mode_of_its_forward(monkeypatch, 
     assert tiny.largest_error(gradients(patched), gradients(stock))[0] < 2e-5
     assert report.memory.layers_recomputed == report.memory.layers_run > 0
     assert [each.training for each in patched.modules()] == [each.training for each in stock.modules()]
+    tiny.assert_same_step(stock, patched, dense())
+
+
+def with_scaled_adapters(model):
+    with rescale_adapter_scale(model, 0.25):
+        return model(**dense()).loss
+
+
+def with_other_weights(model):
+    weights = {name: each * 1.5 for name, each in model.named_parameters() if "layers" in name}
+    return torch.func.functional_call(model, weights, (), dense()).loss
+
+
+def with_another_attribute(model):
+    with mock.patch.object(model.get_decoder().layers[1].self_attn, "scaling", 0.05):
+        return model(**dense()).loss
+
+
+@pytest.mark.parametrize("forward", [with_scaled_adapters, with_other_weights, with_another_attribute])
+def test_a_recomputation_has_the_weights_and_the_attributes_of_its_forward(monkeypatch, forward):
+    force(monkeypatch, R, R, R)
+    stock, patched, report = twins(lora)
+    for model in (stock, patched):
+        model(**dense()).loss.backward()
+        model.zero_grad()
+        forward(model).backward()
+    assert tiny.largest_error(gradients(patched), gradients(stock))[0] < 2e-5
+    assert report.memory.layers_recomputed == 6
     tiny.assert_same_step(stock, patched, dense())

@@ -12,8 +12,9 @@ from logitless.compat.compiled import compiler_callback
 from logitless.compat.compiler import runs_while_tracing
 from logitless.hf.backbone.memory.budget import AUTO
 from logitless.hf.backbone.memory.examine import Examined
-from logitless.hf.backbone.memory.layers import SWITCH, Takeover
+from logitless.hf.backbone.memory.layers import Takeover
 from logitless.hf.backbone.memory.memory import Given, Memory
+from logitless.hf.backbone.memory.settings import SWITCH
 from logitless.hf.backbone.memory.step import Step
 from logitless.hf.context import local
 from logitless.hf.errors import Unsupported

@@ -48,7 +48,7 @@ class Examined(Stack):
 
     def settings_of(self, index: int) -> Settings:
         if index not in self._settings or not self._settings[index].are_current():
-            self._settings[index] = Settings(self.layers[index])
+            self._settings[index] = Settings(self.layers[index], not self.is_sharded)
         return self._settings[index]
 
 

@@ -19,10 +19,9 @@ from logitless.compat.autograd import version
 from logitless.compat.modules import CHECKPOINT_FUNCTION
 from logitless.hf.backbone.memory.measure import Tally
 from logitless.hf.backbone.memory.offload import Offloaded, saving_as
-from logitless.hf.backbone.memory.settings import Settings
+from logitless.hf.backbone.memory.settings import SWITCH, Settings
 from logitless.hf.context import Recomputed, local
 
-SWITCH = "gradient_checkpointing"
 RunLayer = Callable[[int, Callable[..., Any], Tensor, tuple[Any, ...]], Any]
 """Takes a layer's index, its forward, its hidden states and its other positional arguments."""
 

@@ -13,6 +13,7 @@ from logitless.hf.backbone.graphs.buckets import TooLarge
 from logitless.hf.backbone.memory import layers, sizes
 from logitless.hf.backbone.memory.memory import Given, Memory
 from logitless.hf.backbone.memory.planner import TILINGS, Action, Plan, choose, peak
+from logitless.hf.backbone.memory.settings import Settings
 from logitless.hf.context import Recomputed, local
 
 FILLED_SHARE = 3 / 4
@@ -45,7 +46,8 @@ class Recorded:
         self._plan = self._plan or self._choose(hidden)
         if self._plan.actions[index] is Action.KEEP:
             return forward(hidden, *others)
-        settings = self._memory.stack.settings_of(index)
+        # Not those that the stack keeps: the weights are aliases now, which must not outlast the recording.
+        settings = Settings(self._memory.stack.layers[index], with_tensors=False)
         return layers.recomputed(settings, forward, (hidden, *others), Recomputed(), draws=self._draws is not False)
 
     def _choose(self, hidden: Tensor) -> Plan:
