@@ -100,6 +100,14 @@ def test_lora_bias_on_a_layer_without_one_is_not_dropped(base, tmp_path, capsys)
     assert command(capsys, "generate", tmp_path / "run", "a", "--max-new-tokens", 2).out != "\n"
 
 
+def test_replicated_layers_are_refused_before_the_base_loads(base, tmp_path, capsys, monkeypatch):
+    random_adapter(load(base), tmp_path / "run", layer_replication=[[0, 2], [1, 2]])
+    assert command(capsys, "generate", tmp_path / "run", "a", "--max-new-tokens", 2).out != "\n"
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", None)
+    assert "under its layer_replication" in refusal(capsys, "merge", tmp_path / "run", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
 def test_adapters_on_experts(tokenizer, tmp_path, capsys):
     shape = {"hidden_size": 32, "moe_intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 2}
     architecture = Qwen3MoeConfig(vocab_size=512, num_hidden_layers=1, num_experts=4, num_experts_per_tok=2, **shape)

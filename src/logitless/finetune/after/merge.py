@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig
 
 from logitless.compat.loading import weights_filled_by
 from logitless.finetune.after.saved import Loading, Saved
@@ -21,7 +21,7 @@ from logitless.finetune.model.carry_over import (
     name_of,
     share_lost,
 )
-from logitless.finetune.model.generation import stops_of, write_generation_config
+from logitless.finetune.model.generation import stops_of, without_generation_config, write_generation_config
 from logitless.finetune.model.quantize import stored_quantization
 from logitless.finetune.model.weights import tensor_files
 from logitless.finetune.run.checkpoints import checkpoints_in
@@ -46,6 +46,11 @@ def merge(loading: Loading, folder: Path) -> None:
     display, saved = Display(is_main_process=True), Saved(loading)
     if saved.adapter is None:
         raise InputError(f"{saved.source.location} is a whole model already, so there is nothing to merge.")
+    if getattr(saved.adapter, "layer_replication", None):
+        raise InputError(
+            f"{saved.source.location} cannot be merged: under its layer_replication, layers share the base's weights "
+            "and differ only in their adapters. generate and eval take it as it is."
+        )
     output = NewModelFolder(dataclasses.replace(saved.config, training={"output_dir": str(folder)}), overwrite=False)
     output.check()
     with output.held():
@@ -114,10 +119,10 @@ def lost_to_rounding(model: Any, dtype: torch.dtype) -> float:
     before: dict[str, torch.Tensor] = {}
     after: dict[str, torch.Tensor] = {}
     for number, layer in list(enumerate(layers))[:: len(layers) // LAYERS_COMPARED + 1]:
-        wide = copy.deepcopy(layer).float()
-        before |= first_values(wide, number)
-        wide.merge()
-        after |= first_values(wide, number)
+        in_fp32 = copy.deepcopy(layer).float()
+        before |= first_values(in_fp32, number)
+        in_fp32.merge()
+        after |= first_values(in_fp32, number)
     return share_lost(after, before, dict.fromkeys(after, dtype))
 
 
@@ -146,11 +151,9 @@ def unloaded(model: Any) -> Any:
 
 def save(saved: Saved, model: Any, unused: list[str], folder: Path) -> list[str]:
     """Return lines that say what was carried over from the base."""
-    # transformers will not save every generation config that it loads.
-    generation, model.generation_config = model.generation_config, GenerationConfig()
-    model.save_pretrained(folder)
-    model.generation_config = generation
-    write_generation_config(generation, folder)
+    with without_generation_config(model):
+        model.save_pretrained(folder)
+    write_generation_config(model.generation_config, folder)
     dataclasses.replace(saved.record, base=None, quantize=None).attach(saved.tokenizer)
     saved.tokenizer.save_pretrained(folder)
     return [*copy_other_files(saved.base, folder), *complete_weights(saved.base, folder, unused, restore_dtype=False)]

@@ -1,11 +1,13 @@
 """A model's generation config, and the tokens at which it stops."""
 
 import json
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig
 
+from logitless.compat.wrapping import rebound
 from logitless.finetune.model.pretrained import Pretrained
 
 
@@ -28,6 +30,11 @@ def add_stops(model: Any, ids: list[int]) -> list[int]:
     if new := [index for index in ids if index not in known]:
         model.generation_config.eos_token_id = [*known, *new]
     return new
+
+
+def without_generation_config(model: Any) -> AbstractContextManager[None]:
+    """transformers will not save every generation config that it loads, as one with an unused temperature."""
+    return rebound(model, "generation_config", GenerationConfig())
 
 
 def write_generation_config(generation: GenerationConfig, folder: Path) -> None:

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig, PrinterCallback, ProgressCallback
+from transformers import PrinterCallback, ProgressCallback
 
 from logitless.compat.trainer import CheckpointingTrainer
 from logitless.finetune.config import Config
 from logitless.finetune.errors import InputError
-from logitless.finetune.model.generation import write_generation_config
+from logitless.finetune.model.generation import without_generation_config, write_generation_config
 from logitless.finetune.run.checkpoints import rotate, seal, unseal
 from logitless.finetune.run.file_names import is_model_file
 from logitless.finetune.run.output import Output, writing
@@ -165,13 +165,12 @@ class RunTrainer(CheckpointingTrainer):
 
     @contextlib.contextmanager
     def as_saved(self) -> Iterator[None]:
-        """transformers will not save every generation config that it loads, as one with an unused temperature."""
-        model, settings = self.pretrained, vars(self.pretrained.config)
-        generation, model.generation_config = getattr(model, "generation_config", None), GenerationConfig()
+        """Give the model the settings that it is to be saved with, in place of those of training."""
+        settings = vars(self.pretrained.config)
         in_training = {"use_cache": settings.pop("use_cache")} if "use_cache" in settings else {}
         settings |= {} if self.use_cache is None else {"use_cache": self.use_cache}
         try:
-            yield
+            with without_generation_config(self.pretrained):
+                yield
         finally:
-            model.generation_config = generation
             settings |= in_training
