@@ -3,13 +3,15 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import transformers
 
 import logitless
 from logitless.hf.state import state_of
-from logitless.integrations import llama_factory
+from logitless.integrations import llama_factory, trainer
 from logitless.integrations.switches import check_options, switch_on
 from tests.hf import tiny
 from tests.hf.models import with_lora
+from tests.liger.conftest import no_lasting_switch  # noqa: F401
 
 
 def test_a_missing_trainer_is_named(monkeypatch):
@@ -45,6 +47,15 @@ def test_llama_factory_takes_the_options_of_patch_from_its_config(monkeypatch):
     assert read(["--stage", "sft"]) == ["--stage", "sft"] and not llama_factory._options
 
 
+def test_llama_factorys_options_have_the_last_word_over_trainers_flag_for_liger(monkeypatch, tmp_path):
+    for module in (llama_factory, trainer):
+        monkeypatch.setattr(module, "_options", {})
+    trainer.replace_liger()  # As `install` does.
+    llama_factory._taking_options(lambda config: config)({"logitless": {"layers": ["rope"]}})
+    arguments = transformers.TrainingArguments(tmp_path, use_liger_kernel=True, use_cpu=True, report_to="none")
+    assert state_of(transformers.Trainer(tiny.model(), arguments).model).report.fused_layers == {"rope": 2}
+
+
 def test_every_option_of_patch_passes_through_the_switches():
     options = {name: each.default for name, each in inspect.signature(logitless.patch).parameters.items()}
     del options["model"]
@@ -53,6 +64,12 @@ def test_every_option_of_patch_passes_through_the_switches():
     switch_on(model, {})  # As Trainer does when training starts.
     found = state_of(model).options
     assert (found.graphs, found.memory, found.guards) == (True, 2 * 2**30, True)
+
+
+@pytest.mark.parametrize("rms_norm", [False, True])
+def test_gated_norms_are_noted_as_stock_only_without_rms_norm(rms_norm):
+    notes = switch_on(tiny.model(), {"rms_norm_gated": True, "rms_norm": rms_norm}).notes
+    assert notes == ([] if rms_norm else ["rms_norm_gated stays stock, as it follows rms_norm"])
 
 
 @pytest.mark.parametrize(("options", "message"), [({"grafs": True}, "no option grafs: True"), (True, "not True")])

@@ -61,6 +61,7 @@ def _taking_options(read_args: Callable[..., Any]) -> Callable[..., Any]:
         global _options
         config = read_args(*args, **kwargs)
         _options = check_options(config.get("logitless") if isinstance(config, dict) else None)
+        replace_liger(**_options)  # With `use_liger_kernel`, Trainer patches the model again.
         return {key: config[key] for key in config if key != "logitless"} if isinstance(config, dict) else config
 
     return read

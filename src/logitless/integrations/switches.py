@@ -12,16 +12,17 @@ from torch import nn
 from logitless.hf import Report, UnsupportedModelError
 from logitless.hf.apply import find_model
 from logitless.hf.layers.kinds import KINDS
+from logitless.hf.options import PatchOptions
 from logitless.hf.patching import options_of, patch, patch_with
 from logitless.hf.state import State, is_patched, state_of
 
 # Each of these only picks another kernel for the same function, so the stock layer gives the same result.
-_WITHOUT_KERNEL = ("layer_norm", "relu_squared", "rms_norm_gated")
+_WITHOUT_KERNEL = ("layer_norm", "relu_squared")
 SWITCHES = {
     "fused_linear_cross_entropy": True,
     "cross_entropy": False,
     **dict.fromkeys(KINDS, True),
-    **dict.fromkeys(_WITHOUT_KERNEL, False),
+    **dict.fromkeys((*_WITHOUT_KERNEL, "rms_norm_gated"), False),
 }
 """With their defaults."""
 
@@ -66,10 +67,29 @@ def switch_on(
     """
     given = check_switches(switches)
     on = {**SWITCHES, "fused_linear_cross_entropy": not given.get("cross_entropy"), **given}
+    target, switched = find_model(model), _switched(model, on, logits_in_eval, token_scaling)
+    report = patch_with(model, switched)
+    if options:
+        report = patch(model, **{"head": switched.head, "layers": switched.layers, **options})
+    if why_no_head is not None and not (report.fused or switched.head):
+        report.head = why_no_head
+    if token_scaling and not report.fused:
+        raise UnsupportedModelError(f"token scaling needs the fused head, and that stays stock: {report.head}")
+    notes = [f"{name} stays stock, as there is no kernel for it" for name in _WITHOUT_KERNEL if on[name]]
+    if on["rms_norm_gated"] and "rms_norm" not in state_of(target).options.layers:
+        notes.append("rms_norm_gated stays stock, as it follows rms_norm")
+    notes += [_cross_entropy_note(target, report)] if on["cross_entropy"] else []
+    report.notes += [note for note in notes if note not in report.notes]
+    _log_once(state_of(target))
+    return report
+
+
+def _switched(model: nn.Module, on: Mapping[str, bool], logits_in_eval: bool, token_scaling: bool) -> PatchOptions:
+    """Add the switches that are `on` to the options that the model has."""
     target, before = find_model(model), options_of(model)
     was_fused = is_patched(target)
     head = was_fused or (on["fused_linear_cross_entropy"] and target.get_output_embeddings() is not None)
-    switched = dataclasses.replace(
+    return dataclasses.replace(
         before,
         head=head,
         layers=before.layers | {kind for kind in KINDS if on[kind]},
@@ -81,17 +101,6 @@ def switch_on(
         cross_entropy=not head and (before.cross_entropy or on["cross_entropy"]),
         guards=True,
     )
-    report = patch_with(model, switched)
-    if options:
-        report = patch(model, **{"head": head, "layers": switched.layers, **options})
-    report.head = report.head if report.fused or head or why_no_head is None else why_no_head
-    if token_scaling and not report.fused:
-        raise UnsupportedModelError(f"token scaling needs the fused head, and that stays stock: {report.head}")
-    notes = [f"{name} stays stock, as there is no kernel for it" for name in _WITHOUT_KERNEL if on[name]]
-    notes += [_cross_entropy_note(target, report)] if on["cross_entropy"] else []
-    report.notes += [note for note in notes if note not in report.notes]
-    _log_once(state_of(target))
-    return report
 
 
 def _cross_entropy_note(model: Any, report: Report) -> str:

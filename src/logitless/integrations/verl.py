@@ -54,12 +54,10 @@ def _patching(build: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def build_and_patch(self: Any) -> Any:
         if self.model_config.model_type != "language_model":
             return build(self)
-        engine = sys.modules[_ENGINE]
+        engine, stock = sys.modules[_ENGINE], {"use_fused_kernels": False}
         prepare = engine.apply_monkey_patch
         # Its fused kernels replace the forward of the model's class.
-        with wrapping.rebound(
-            engine, "apply_monkey_patch", lambda **given: prepare(**given | {"use_fused_kernels": False})
-        ):
+        with wrapping.rebound(engine, "apply_monkey_patch", lambda **given: prepare(**given | stock)):
             model = build(self)
         if self.model_config.use_fused_kernels:
             _fuse(model, self.ulysses_sequence_parallel_size)

@@ -52,7 +52,7 @@ def _wrap(cls: type, name: str, wrap: wrapping.Wrap) -> None:
 
 
 def _requiring_flag(original: Method) -> Method:
-    """The original insists that Liger is installed."""
+    """Replace the check of the arguments, which insists that Liger is installed."""
 
     def check(self: Any) -> None:
         if not self.use_liger_kernel:
@@ -111,12 +111,8 @@ def _reads_logits(trainer: Any) -> bool:
     """Tell whether the trainer takes the labels away from the model, to compute a loss of its own."""
     args = trainer.args
     own_loss = trainer.label_smoother is not None or trainer.compute_loss_func is not None
-    return (
-        own_loss
-        or args.enable_dft_loss
-        or args.enable_channel_loss
-        or not trainer.template.loss_scale.is_binary_loss_scale
-    )
+    own_loss = own_loss or args.enable_dft_loss or args.enable_channel_loss
+    return own_loss or not trainer.template.loss_scale.is_binary_loss_scale
 
 
 def _only_with_logits(original: Method) -> Method:
@@ -139,17 +135,8 @@ def _passing_scoring_on(original: Method) -> Method:
 
 
 def _from_scores(original: Method) -> Method:
-    wrapping.require_parameters(
-        "swift",
-        original,
-        "self",
-        "model",
-        "model_inputs",
-        "logits_to_keep",
-        "input_ids",
-        "compute_entropy",
-        exactly=True,
-    )
+    parameters = "self", "model", "model_inputs", "logits_to_keep", "input_ids", "compute_entropy"
+    wrapping.require_parameters("swift", original, *parameters, exactly=True)
 
     def log_probs(
         self: Any, model: Any, model_inputs: Any, logits_to_keep: int, input_ids: Tensor, compute_entropy: bool = False
