@@ -61,7 +61,7 @@ def print_errors(path: Path) -> None:
 
 
 def token_rows() -> tuple[Tensor, Tensor]:
-    """Rows to train on, and rows from every tenth file to hold out."""
+    """Return rows to train on, and rows from every tenth file to hold out."""
     texts, tokenizer = sources(), ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(texts, VOCAB, show_progress=False)
     files = [torch.tensor(each.ids, dtype=torch.long) for each in tokenizer.encode_batch(texts)]

@@ -184,10 +184,8 @@ def main() -> None:
     training.add_argument("--precisions", nargs="+", choices=(*PRECISIONS, *SIMULATED), default=PRECISIONS)
     training.add_argument("--seeds", nargs="+", type=int, default=range(3))
     options = vars(parser.parse_args())
-    routes.FP8_LEAST, fp8.LEAST = (
-        (0, 0, 0),
-        fp8.Least(0, 0, 0),
-    )  # This model is too small to gain, and would stay exact.
+    # This model is too small to gain, and would stay exact.
+    routes.FP8_LEAST, fp8.LEAST = (0, 0, 0), fp8.Least(0, 0, 0)
     transformers.logging.disable_progress_bar()
     warnings.filterwarnings("error", "logitless: precision")
     with hopper_route():

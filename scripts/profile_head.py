@@ -69,7 +69,7 @@ def idle(work: list[tuple[float, float, str]]) -> list[float]:
 
 
 def summarise(work: list[tuple[float, float, str]], steps: int, verbose: bool) -> dict[str, float]:
-    """Medians over the steps, from each kernel's or copy's start and end in microseconds."""
+    """Take medians over the steps, from each kernel's or copy's start and end in microseconds."""
     marks = [index for index, (_, _, name) in enumerate(work) if MARKER in name]
     if len(marks) != 2 * steps:
         raise RuntimeError(f"the profile holds {len(marks)} markers, not {2 * steps}")
@@ -111,11 +111,7 @@ def main() -> None:
         rows.append({"model": family, "route": report.route, **figures})
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {options.rows} x {options.length} tokens")
     for row in rows:
-        print(
-            "  ".join(
-                f"{name} {value:.1f}" if isinstance(value, float) else f"{name} {value}" for name, value in row.items()
-            )
-        )
+        print(*(f"{name} {value:{'.1f' if isinstance(value, float) else ''}}" for name, value in row.items()), sep="  ")
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1))
 

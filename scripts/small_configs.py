@@ -1,4 +1,4 @@
-"""Shrinking any transformers config to a model that trains in a moment, going by the names of its fields."""
+"""Shrink any transformers config to a model that trains in a moment, going by the names of its fields."""
 
 import re
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ SIZES = [
 ]
 DEPTH = re.compile(r"num_(hidden_)?layers|n_layers?|(en|de)coder_layers|depth")
 # At their defaults these do next to nothing, and a patch that dropped them would pass.
-TAILS = [(r".*logits?_soft_?cap(ping)?", 2.5), (r"logits?_scal(e|ing)|(lm_head|output)_multiplier", 0.6)]
+LOGIT_TRANSFORMS = {r".*logits?_soft_?cap(ping)?": 2.5, r"logits?_scal(e|ing)|(lm_head|output)_multiplier": 0.6}
 
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 _MOE = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1}
@@ -58,7 +58,7 @@ SPECIAL: dict[str, dict[str, Any]] = {
 
 
 def candidates(model_type: str) -> Iterator[Any]:
-    """Ways to make a small config, from the smallest. Each is a function, since making one may raise."""
+    """Yield ways to make a small config, from the smallest. Each is a function, since making one may raise."""
     cls = transformers.CONFIG_MAPPING[model_type]
     for depth, trim_lists in ((2, True), (4, False), (None, False)):
         yield lambda depth=depth, trim_lists=trim_lists: cls(**_shrunk(cls(), depth, trim_lists))
@@ -70,9 +70,8 @@ def _shrunk(config: Any, depth: int | None, trim_lists: bool) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     for name, value in fields.items():
         if isinstance(part := vars(config).get(name), transformers.PretrainedConfig):
-            changes[name] = _shrunk(part, depth, trim_lists) | (
-                {"model_type": part.model_type} if part.model_type else {}
-            )
+            changes[name] = _shrunk(part, depth, trim_lists)
+            changes[name] |= {"model_type": part.model_type} if part.model_type else {}
         elif depth and trim_lists and isinstance(value, list) and len(value) == layers:
             changes[name] = [value[0], value[-1]]  # The last layer is often of the rarer kind.
         elif (new := _value(name, value, depth)) is not None:
@@ -83,7 +82,7 @@ def _shrunk(config: Any, depth: int | None, trim_lists: bool) -> dict[str, Any]:
 
 
 def _value(name: str, value: Any, depth: int | None) -> Any:
-    for pattern, new in TAILS:
+    for pattern, new in LOGIT_TRANSFORMS.items():
         if re.fullmatch(pattern, name) and not name.startswith("attn"):
             return new
     if name in ("is_decoder", "output_router_logits"):
@@ -102,11 +101,7 @@ def _value(name: str, value: Any, depth: int | None) -> Any:
 def _rotary(fields: dict[str, Any]) -> dict[str, Any]:
     """Multimodal rotary embeddings split half of a head among time, height and width."""
     rotary = fields.get("rope_parameters")
-    if (
-        not isinstance(rotary, dict)
-        or "rope_theta" not in rotary
-        or not re.search("vl|4v|ocr|omni", fields["model_type"])
-    ):
+    if not (isinstance(rotary, dict) and "rope_theta" in rotary and re.search("vl|4v|ocr|omni", fields["model_type"])):
         return {}
     half = int(8 * rotary.get("partial_rotary_factor", 1))
     side = half * 3 // 8

@@ -1,14 +1,12 @@
 """The experts where only a GPU can show it: real sizes, 64-bit offsets, graphs and runs of training."""
 
-import argparse
-import inspect
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 import logitless
 from logitless.hf.layers.experts.loading import quantize_experts
+from tests.gpu.curves import curve
 from tests.hf import tiny
 from tests.hf.layers import experts_models as models
 from tests.ops.layers.cases import check, run
@@ -58,20 +56,6 @@ def sized(family):
     options = {**models.FAMILIES[family], **sizes, "num_hidden_layers": 2, "num_experts_per_tok": 2}
     options.pop("layer_types", None)
     return AutoModelForCausalLM.from_config(tiny.config(family, **options)).cuda().train()
-
-
-def curve(model, steps=200):
-    source = torch.tensor(list(inspect.getsource(argparse).encode("ascii", "ignore")), device="cuda")
-    starts = torch.randint(len(source) - 128, (steps, 8, 1), generator=torch.Generator().manual_seed(0))
-    optimiser, losses = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=3e-4), []
-    for ids in source[starts.cuda() + torch.arange(128, device="cuda")]:
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = model(input_ids=ids, labels=ids).loss
-        loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-        losses.append(loss.detach())
-    return torch.stack(losses).view(-1, 10).mean(1)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])

@@ -1,8 +1,6 @@
 """The layer kernels where only a GPU can show it: real sizes, 64-bit offsets, repeatability and a run of training."""
 
-import argparse
 import functools
-import inspect
 
 import pytest
 import torch
@@ -10,6 +8,7 @@ import torch
 import logitless
 from logitless.ops.layers.dropout import draw, dropout_grads, dropout_matmul, dropped
 from logitless.ops.layers.lora import add_lora
+from tests.gpu.curves import curve
 from tests.hf import tiny
 from tests.ops.layers import cases as ops
 from tests.ops.setups import Setup
@@ -123,25 +122,10 @@ def test_offsets_past_32_bits():
         torch.cuda.empty_cache()
 
 
-def curve(model, text):
-    optimiser, losses = torch.optim.AdamW(model.parameters(), lr=3e-4), []
-    for ids in text:
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = model(input_ids=ids, labels=ids).loss
-        loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-        losses.append(loss.detach())
-    return torch.stack(losses).view(-1, 10).mean(1)
-
-
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma2", "mistral"])
 def test_200_bf16_steps_on_real_text_track_the_stock_curve(family):
-    source = torch.tensor(list(inspect.getsource(argparse).encode("ascii", "ignore")), device="cuda")
-    starts = torch.randint(len(source) - 128, (200, 8, 1), generator=torch.Generator().manual_seed(0))
-    text = source[starts.cuda() + torch.arange(128, device="cuda")]
     *models, report = tiny.twins(family, hidden_size=128, intermediate_size=256, head_dim=32)
-    want, got = (curve(model.cuda(), text) for model in models)
+    want, got = (curve(model.cuda()) for model in models)
     assert (report.fused_calls, report.layer_route, report.layer_fallbacks) == (200, "triton", {})
     assert report.layer_calls == {kind: 200 * count for kind, count in report.fused_layers.items()}
     assert len(report.layer_calls) == 3 and want[-1] < 0.7 * want[0]

@@ -81,7 +81,7 @@ class Config(Settings):
 
     @property
     def memory_budget(self) -> int | str | None:
-        """What `patch` gets as `memory`. `auto` leaves checkpointing to a config that sets it."""
+        """Return what `patch` gets as `memory`. `auto` leaves checkpointing to a config that sets it."""
         if self.memory is False or not self.patch or self.sets_checkpointing:
             return None
         return "auto" if self.memory is True else self.memory

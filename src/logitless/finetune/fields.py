@@ -58,7 +58,7 @@ def checked_value(value: Any, hint: Any, where: str) -> Any:
 
 
 def readings(value: Any) -> list[Any]:
-    """What the writer may have meant: YAML reads `max_steps: 1e3` as a float and `save_strategy: no` as false."""
+    """List what the writer may have meant: YAML reads `1e3` as a float, and `save_strategy: no` as false."""
     if value is False:
         return [value, "no"]
     if isinstance(value, float) and value.is_integer():

@@ -97,7 +97,7 @@ class Findings:
             self.note(*key, other.first_places[key], count)
 
     def listed(self) -> list[Finding]:
-        """Errors first."""
+        """List the findings, errors first."""
         findings = [finding for group in self.groups.values() for finding in group.values()]
         return sorted(findings, key=lambda finding: finding.severity)
 

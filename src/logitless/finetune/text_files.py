@@ -90,7 +90,7 @@ def is_text(text: str) -> bool:
 
 
 def is_unicode(text: str) -> bool:
-    """False if `text` holds half of a surrogate pair, on which tokenizers crash."""
+    """Tell whether `text` is free of halves of surrogate pairs, on which tokenizers crash."""
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -263,7 +263,7 @@ def is_transformers_available() -> bool:
 
 
 def __getattr__(name: str) -> Any:
-    """The names that need transformers, which the losses and layers do without."""
+    """Import the names that need transformers, which the losses and layers do without."""
     if name in ("AutoLigerKernelForCausalLM", "_apply_liger_kernel", "_apply_liger_kernel_to_instance"):
         return getattr(importlib.import_module("logitless.liger.models"), name)
     if name.startswith(_APPLY):

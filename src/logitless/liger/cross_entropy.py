@@ -4,7 +4,6 @@ Unlike the other losses they are not dataclasses, since a class weight may be a 
 """
 
 import dataclasses
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,7 @@ from logitless.ops.head.objective import LossOptions
 from logitless.ops.head.types import Head
 
 
-@dataclass
+@dataclasses.dataclass
 class CrossEntropyOutput:
     """Returned in place of the loss if anything else was asked for. Only `loss` has a gradient."""
 

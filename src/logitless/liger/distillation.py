@@ -49,7 +49,7 @@ class LigerFusedLinearJSDLoss(Loss):
         student_bias: Tensor | None = None,
         teacher_bias: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-        """With `return_soft_hard_loss`, the loss and then its two terms, unweighted and without gradients."""
+        """Return the loss, and with `return_soft_hard_loss` also its two terms, unweighted and without gradients."""
         heads = student_input, student_weight, teacher_input, teacher_weight, student_bias, teacher_bias
         soft = self.soft_loss(true_labels != self.ignore_index, *heads)
         if not self.weight_hard_loss and not self.return_soft_hard_loss:
@@ -132,9 +132,8 @@ class LigerFusedLinearKLDivLoss(Loss):
     ) -> Tensor:
         tokens, vocab = student_input.shape[:-1], len(student_weight)
         check_companion("target", target, (*tokens, vocab), student_input)
-        counted = (
-            target.new_ones(tokens, dtype=torch.bool) if shift_labels is None else shift_labels != self.ignore_index
-        )
+        if (counted := counted_by(shift_labels, self.ignore_index)) is None:
+            counted = target.new_ones(tokens, dtype=torch.bool)
         check_companion("shift_labels", counted, tokens, student_input, floats=False)
         rows = as_matrix(student_input), as_matrix(target.detach()), counted.reshape(-1)
         with accumulating(student_weight, self.accum_dtype) as weight:

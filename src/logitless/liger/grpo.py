@@ -129,7 +129,7 @@ class LigerFusedLinearGRPOLoss(Loss):
         return torch.minimum(capped * advantages, ratio.clamp(1 - self.epsilon_low, 1 + self.epsilon_high) * advantages)
 
     def _vespo_weight(self, log_ratio: Tensor, advantages: Tensor, sampler: Tensor | None) -> Tensor:
-        """`w**k * exp(rate * (1 - w))` for each row's whole importance ratio `w`."""
+        """Return `w**k * exp(rate * (1 - w))` for each row's whole importance ratio `w`."""
         log_w = log_ratio.clamp(-_HIGHEST, _HIGHEST).sum(-1, keepdim=True)
         if sampler is not None:
             log_w = log_w + sampler.log().clamp(_LOWEST, _HIGHEST).sum(-1, keepdim=True)

@@ -1,6 +1,7 @@
 """Liger's ways of patching a model."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -53,10 +54,7 @@ def _with_defaults(model_type: str, given: dict[str, Any]) -> dict[str, bool]:
     parameters = signature(model_type).parameters
     switches = {name: parameters[name].default for name in SWITCHES}
     # To ask for one loss is to do without the other.
-    for asked, other in (
-        ("cross_entropy", "fused_linear_cross_entropy"),
-        ("fused_linear_cross_entropy", "cross_entropy"),
-    ):
+    for asked, other in itertools.permutations(("cross_entropy", "fused_linear_cross_entropy")):
         if given.get(asked):
             switches[other] = False
     return check_switches(switches | check_switches(given))

@@ -50,7 +50,7 @@ def _score(hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, 
 
 @torch.no_grad()
 def _logit_sums(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Each row's sum of all its logits, at ignored positions too. The sum is linear, so it needs no logits."""
+    """Sum all of each row's logits, at ignored positions too. The sum is linear, so it needs no logits."""
     sums = (hidden.sum(1, dtype=torch.float32) * weight.sum(0, dtype=torch.float32)).sum(-1)
     return sums if bias is None else sums + hidden.shape[1] * bias.sum(dtype=torch.float32)
 

@@ -19,7 +19,7 @@ def liger_rotary_pos_emb(
     unsqueeze_dim: int = 1,
     rotary_dim: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Rotates the first `rotary_dim` entries of each head, by default as many as `cos` is wide.
+    """Rotate the first `rotary_dim` entries of each head, by default as many as `cos` is wide.
 
     `cos` and `sin` already belong to the positions, so `position_ids` is unused, as in Liger and transformers.
     """
@@ -31,7 +31,7 @@ def liger_rotary_pos_emb(
 
 
 def _table(table: Tensor, heads_axis: int, width: int, halved: bool) -> Tensor:
-    """`[batch, length, width]`. Beside a `rotary_dim` only its first half counts, since it may have no second."""
+    """Return [batch, length, width]. Beside a `rotary_dim` only the first half counts, as there may be no second."""
     table = table[None] if table.ndim == 2 else table.squeeze(heads_axis) if table.ndim == 4 else table
     return table[..., : width // 2].tile(2) if halved or table.shape[-1] != width else table
 
@@ -70,7 +70,7 @@ def liger_llama4_text_rotary_pos_emb(xq: Tensor, xk: Tensor, freqs_cis: Tensor) 
 
 
 def liger_llama4_vision_rotary_pos_emb(query: Tensor, key: Tensor, freqs_ci: Tensor) -> tuple[Tensor, Tensor]:
-    """As for text. A table that has been cast to a real dtype has lost its imaginary part, and only scales."""
+    """Rotate as for text. A table that has been cast to a real dtype has lost its imaginary part, and only scales."""
     turns = freqs_ci if freqs_ci.is_complex() else freqs_ci.to(torch.complex64)
     return liger_llama4_text_rotary_pos_emb(query, key, turns.to(query.device))
 

@@ -51,7 +51,7 @@ def test_relative_error_undoes_the_loss_scale_and_leaves_its_arguments_alone():
 def test_floor_does_one_product_and_one_more_for_each_gradient(monkeypatch, gradients):
     monkeypatch.setattr(floor, "MAX_ROWS", 16)
     made = make_inputs(Shape(40, 8, 50), torch.float32, CPU)
-    step = floor.product_floor(made, gradients)
+    step = floor.matmul_floor(made, gradients)
     step()
     with torch.profiler.profile() as profile:
         outputs = step()

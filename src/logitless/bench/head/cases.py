@@ -1,4 +1,4 @@
-"""What is measured. A case is data: its inputs, its floor, its contenders and the reference that they must match."""
+"""What is measured. A case is data: its inputs, its contenders and the reference that they must match."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from logitless.bench.head.contenders import CROSS_ENTROPY, Contender
-from logitless.bench.head.floor import product_floor
 from logitless.bench.head.inputs import Inputs, half_ignored, make_inputs, with_teacher, with_upstream
 from logitless.bench.head.reference import Outputs, head_reference
 from logitless.bench.head.score_contenders import DIVERGENCE, ENTROPY, LOG_PROBS, SFT, TIGHT
@@ -33,7 +32,6 @@ class Case:
     name: str
     title: str
     inputs: Callable[[Shape, torch.dtype, torch.device], Inputs] = make_inputs
-    floor: Callable[[Inputs, Sequence[str]], Step] = product_floor
     contenders: Mapping[str, Contender] = field(default_factory=lambda: CROSS_ENTROPY)
     reference: Callable[[Inputs], Outputs] = head_reference
     default_contenders: tuple[str, ...] = ("logitless",)

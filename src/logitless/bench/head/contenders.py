@@ -25,7 +25,7 @@ LIGER_CHUNK_CONSTANTS = (4, 8, 16, 32)
 
 
 def stock_loss(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    """What transformers' models do: all the logits, widened to fp32."""
+    """Do as transformers' models do: build all the logits, widened to fp32."""
     return F.cross_entropy(F.linear(hidden, weight).float(), target)
 
 

@@ -1,7 +1,7 @@
-"""The floor: the library's matrix products that a head cannot avoid, and nothing else.
+"""The floor: the library's matmuls that a head cannot avoid, and nothing else.
 
-One product gives the logits; a teacher and each wanted gradient take one more. They run over every token, ignored or
-not, into buffers made beforehand. A GPU's clock depends on the bits it multiplies, so the gradient products read
+One matmul gives the logits; a teacher and each wanted gradient take one more. They run over every token, ignored or
+not, into buffers made beforehand. A GPU's clock depends on the bits it multiplies, so the gradient matmuls read
 real probabilities, as they do in training.
 """
 
@@ -13,11 +13,11 @@ from torch import Tensor
 from logitless.bench.head.inputs import Inputs, row_chunks
 from logitless.bench.head.reference import Outputs
 
-# Every named shape is one product. Longer inputs repeat it, since their logits would not fit.
+# Every named shape is one matmul. Longer inputs repeat it, since their logits would not fit.
 MAX_ROWS = 16384
 
 
-def product_floor(inputs: Inputs, gradients: Sequence[str]) -> Callable[[], Outputs]:
+def matmul_floor(inputs: Inputs, gradients: Sequence[str]) -> Callable[[], Outputs]:
     hidden, weight = inputs.hidden, inputs.weight
     logits = hidden.new_empty(min(len(hidden), MAX_ROWS), len(weight))
     d_logits = probabilities(hidden[:MAX_ROWS], weight) if gradients else logits

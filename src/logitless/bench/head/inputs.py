@@ -28,13 +28,13 @@ class Inputs:
 
 
 def row_chunks(tokens: int, vocab: int) -> Iterator[slice]:
-    """Runs of rows whose fp32 logits take at most 1 GiB."""
+    """Yield runs of rows whose fp32 logits take at most 1 GiB."""
     rows = max(1, CHUNK_ELEMENTS // vocab)
     return (slice(start, start + rows) for start in range(0, tokens, rows))
 
 
 def make_inputs(shape: Shape, dtype: torch.dtype, device: torch.device, ignored: float = 0.0) -> Inputs:
-    """The same tensors on every call. `ignored` is the share of labels, at random places, that carry no loss."""
+    """Make the same tensors on every call. `ignored` is the share of labels, at random places, with no loss."""
     generator = torch.Generator(device).manual_seed(0)
     hidden = torch.randn(shape.tokens, shape.hidden, generator=generator, device=device).to(dtype)
     weight = torch.randn(shape.vocab, shape.hidden, generator=generator, device=device)
@@ -58,7 +58,7 @@ def with_upstream(shape: Shape, dtype: torch.dtype, device: torch.device) -> Inp
 
 
 def with_teacher(shape: Shape, dtype: torch.dtype, device: torch.device) -> Inputs:
-    """A teacher of the same size that agrees in part: its logits differ by about a third of their deviation."""
+    """Add a teacher of the same size that agrees in part: its logits differ by about a third of their deviation."""
     inputs, generator = make_inputs(shape, dtype, device), torch.Generator(device).manual_seed(1)
     noise = torch.randn(inputs.hidden.shape, generator=generator, device=device)
     return replace(inputs, teacher=((inputs.hidden + noise / 3).to(dtype), inputs.weight.clone()))

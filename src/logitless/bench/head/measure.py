@@ -10,6 +10,7 @@ import torch
 from logitless.bench.failures import failure_noted
 from logitless.bench.head.cases import Case, Step
 from logitless.bench.head.contenders import Loss
+from logitless.bench.head.floor import matmul_floor
 from logitless.bench.head.inputs import Inputs
 from logitless.bench.head.reference import PER_TOKEN, Outputs, largest_error, relative_error
 from logitless.bench.memory import MIB, with_peak_bytes
@@ -32,7 +33,7 @@ def measure(case: Case, inputs: Inputs, reference: Outputs, names: Sequence[str]
     floor = Row(FLOOR)
     rows, entries = [floor], []
     with failure_noted(floor):
-        entries.append(Entry(floor, case.floor(inputs, case.gradients)))
+        entries.append(Entry(floor, matmul_floor(inputs, case.gradients)))
         entries[0].step()
     for name in names:
         absent = Row(name)

@@ -1,7 +1,7 @@
 """The loss and its gradients in high precision, a chunk of rows at a time so that any N fits.
 
-On a GPU, 16-bit inputs go through one tensor-core product with fp32 output. Their products are exact in fp32, so these
-are fp32 logits at a fraction of an fp32 product's cost. The softmax and both gradient products are plain fp32, with
+On a GPU, 16-bit inputs go through one tensor-core matmul with fp32 output. Their products are exact in fp32, so these
+are fp32 logits at a fraction of an fp32 matmul's cost. The softmax and both gradient matmuls are plain fp32, with
 TF32 off. On a CPU, and for fp32 inputs, everything is fp64.
 """
 
@@ -23,18 +23,18 @@ PER_TOKEN = ("log_probs", "entropy")
 
 
 def head_reference(inputs: Inputs) -> Outputs:
-    """The mean cross-entropy with the per-token scores, or the mean JSD if the inputs have a teacher."""
+    """Compute the mean cross-entropy with the per-token scores, or the mean JSD if the inputs have a teacher."""
     tensor_cores = inputs.hidden.is_cuda and inputs.hidden.element_size() == 2
-    wide = torch.float32 if tensor_cores else torch.float64
+    dtype = torch.float32 if tensor_cores else torch.float64
 
     def log_softmax(x: Tensor, w: Tensor) -> Tensor:
-        return (torch.mm(x, w.T, out_dtype=wide) if tensor_cores else x.to(wide) @ w.to(wide).T).log_softmax(dim=1)
+        return (torch.mm(x, w.T, out_dtype=dtype) if tensor_cores else x.to(dtype) @ w.to(dtype).T).log_softmax(dim=1)
 
-    weight = inputs.weight.to(wide)
+    weight = inputs.weight.to(dtype)
     kept = (inputs.target != IGNORE_INDEX).nonzero()[:, 0]
-    shares = (torch.ones_like(inputs.target, dtype=wide) if inputs.upstream is None else inputs.upstream) / len(kept)
-    found = {name: torch.zeros_like(inputs.target, dtype=wide) for name in ("losses", "entropy")}
-    d_hidden, d_weight = torch.zeros_like(inputs.hidden, dtype=wide), torch.zeros_like(weight)
+    shares = (torch.ones_like(inputs.target, dtype=dtype) if inputs.upstream is None else inputs.upstream) / len(kept)
+    found = {name: torch.zeros_like(inputs.target, dtype=dtype) for name in ("losses", "entropy")}
+    d_hidden, d_weight = torch.zeros_like(inputs.hidden, dtype=dtype), torch.zeros_like(weight)
     with _without_tf32():
         for chunk in row_chunks(len(kept), len(weight)):
             rows = kept[chunk]
@@ -46,13 +46,13 @@ def head_reference(inputs: Inputs) -> Outputs:
                 losses, d_logits = _cross_entropy(log_p, inputs.target[rows, None])
             found["losses"][rows] = losses
             d_hidden[rows] = d_logits.mul_(shares[rows, None]) @ weight
-            d_weight.addmm_(d_logits.T, inputs.hidden[rows].to(wide))
+            d_weight.addmm_(d_logits.T, inputs.hidden[rows].to(dtype))
     loss = (found["losses"].double() * shares).sum()
     return {"loss": loss, "dX": d_hidden, "dW": d_weight, "log_probs": -found["losses"], "entropy": found["entropy"]}
 
 
 def relative_error(value: Tensor, reference: Tensor, scale: float = 1.0) -> float:
-    """The L2 distance of `value / scale` from the reference, as a share of the reference's norm."""
+    """Return the L2 distance of `value / scale` from the reference, as a share of the reference's norm."""
     difference = value.to(reference.dtype, copy=True).div_(scale).sub_(reference)
     return float(difference.norm() / reference.norm().clamp_min(torch.finfo(reference.dtype).tiny))
 
@@ -67,7 +67,7 @@ def _cross_entropy(log_p: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _jsd(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
-    """By autograd, so that the reference does not share our derivation."""
+    """Differentiate by autograd, so that the reference does not share our derivation."""
     logits = log_p.requires_grad_()
     log_p = logits.log_softmax(dim=1)
     log_m = torch.logaddexp(log_p + math.log(1 - JSD_BETA), log_q + math.log(JSD_BETA))

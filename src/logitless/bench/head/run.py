@@ -12,7 +12,7 @@ from logitless.bench.head.shapes import CPU_SHAPE, NAMED, Shape, parse_shape
 from logitless.bench.results import FLOOR, Result, Row
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-# A CPU run should take seconds. Most CPUs emulate 16-bit products, and compiling alone takes longer than the rest.
+# A CPU run should take seconds. Most CPUs emulate 16-bit matmuls, and compiling alone takes longer than the rest.
 CPU_CASES = ("train", "frozen", "eval", "ignored")
 SLOW_ON_CPU = ("compile",)
 
@@ -35,7 +35,7 @@ def plan(
     dtype: str | None = None,
     rounds: int | None = None,
 ) -> list[Job]:
-    """The jobs in running order. Whatever is left out takes the device's default."""
+    """List the jobs in running order. Whatever is left out takes the device's default."""
     gpu = device.type == "cuda"
     _require_known("case", cases, CASES)
     _require_known("contender", contenders, dict.fromkeys(name for case in CASES.values() for name in case.contenders))

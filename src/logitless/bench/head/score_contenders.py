@@ -77,9 +77,9 @@ def trl_divergence(inputs: Inputs) -> dict[str, Loss]:
     from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 
     def loss(hidden: Tensor, weight: Tensor, _: Tensor) -> Tensor:
-        return ChunkedDivergenceFunction.apply(hidden, weight, None, *inputs.teacher, None, JSD_BETA, *tails)[0].mean()
+        options = (JSD_BETA, 1.0, 1.0, None, 1.0, None)  # then the temperature, and each head's scale and cap
+        return ChunkedDivergenceFunction.apply(hidden, weight, None, *inputs.teacher, None, *options)[0].mean()
 
-    tails = (1.0, 1.0, None, 1.0, None)  # the temperature, then each head's scale and cap
     return {"": loss}
 
 

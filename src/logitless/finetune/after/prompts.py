@@ -1,15 +1,15 @@
 """Make a prompt's ids with training's own encoders, so that they are those which came before a target there."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
 from logitless.finetune.after.saved import Saved
 from logitless.finetune.data.documents import Document, SourceFile
 from logitless.finetune.data.formats.chat.disguise import disguised, encode_disguised, texts_in
 from logitless.finetune.data.formats.chat.messages import Chat, Message, alpaca_prompt
 from logitless.finetune.data.formats.chat.template import template_for
-from logitless.finetune.data.formats.encoder import Encoder
 from logitless.finetune.data.formats.fim import Parts, Repository, infill_sample
+from logitless.finetune.data.formats.special_tokens import reads_controls
 from logitless.finetune.errors import InputError, brief
 from logitless.finetune.findings import Findings, Place
 
@@ -26,13 +26,12 @@ class Prompter:
         is_chat = formats & {"chat", "alpaca"} if formats else self.saved.tokenizer.chat_template
         return "chat" if is_chat else "text"
 
-    def reads_controls(self, texts: list[str], **options: Any) -> bool:
-        encoder = Encoder(Document(Place("the prompt")), self.saved.config, self.saved.vocabulary, Findings())
-        return encoder.reads_controls(texts, **options)
+    def reads_controls(self, texts: list[str], may_be_formatted: bool = True) -> bool:
+        choice, vocabulary = self.saved.config.special_tokens, self.saved.vocabulary
+        return reads_controls(texts, choice, may_be_formatted, Place("the prompt"), vocabulary, Findings())
 
     def text(self, prompt: str) -> list[int]:
-        vocabulary = self.saved.vocabulary
-        return vocabulary.started(vocabulary.text(prompt, self.reads_controls([prompt]))).tolist()
+        return self.saved.vocabulary.sequence(prompt, self.reads_controls([prompt])).tolist()
 
     def chat(self, chat: Chat) -> list[int]:
         vocabulary = self.saved.vocabulary

@@ -25,10 +25,9 @@ def missing_for_task(config: Config) -> str | None:
 
 
 def check_packages(config: Config, model: Any, findings: Findings) -> None:
-    """`model` has no weights. The machine that trains may have what this one lacks, so that is only a warning."""
+    """`model` has no weights."""
     for message in filter(None, (missing_for_task(config), missing_for_attention(config, model))):
-        fix = "Install it where the run will train."
-        findings.warn("missing-package", config.place, message, fix, token=message)
+        warn_of_missing(message, config, findings)
 
 
 def missing_for_attention(config: Config, model: Any) -> str | None:
@@ -51,3 +50,8 @@ def missing_for_attention(config: Config, model: Any) -> str | None:
             return f"attn_implementation {name!r} cannot run here: {error}"
         raise InputError(f"{where}: {error}") from error
     return None
+
+
+def warn_of_missing(message: str, config: Config, findings: Findings) -> None:
+    """The machine that trains may have a package that this one lacks, so that is only a warning."""
+    findings.warn("missing-package", config.place, message, "Install it where the run will train.", token=message)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from logitless.finetune.checks.packages import warn_of_missing
 from logitless.finetune.config import Config
 from logitless.finetune.errors import InputError
 from logitless.finetune.findings import Findings
@@ -38,7 +39,7 @@ def check_initialisation(config: Config) -> None:
 
 def check_quantization(config: Config, model: Any, findings: Findings) -> None:
     """`model` has no weights and no adapter."""
-    stored, place = stored_quantization(model.config), config.place
+    stored = stored_quantization(model.config)
     if stored and config.quantize not in (None, stored):
         raise InputError(f"{config.file}: quantize is {config.quantize!r}, but the model is stored as {stored}.")
     if stored in ("nf4", "fp4", "int8") and config.lora is None:
@@ -50,15 +51,14 @@ def check_quantization(config: Config, model: Any, findings: Findings) -> None:
     if config.quantize is None:
         return
     if importlib.util.find_spec("bitsandbytes") is None:
-        message = f"quantize {config.quantize!r} needs bitsandbytes."
-        findings.warn("missing-package", place, message, "Install it where the run will train.", token=message)
+        warn_of_missing(f"quantize {config.quantize!r} needs bitsandbytes.", config, findings)
     left, total = sizes_left(model)
     if sum(left.values()) > MOST_LEFT * total:
         message = (
             f"{sum(left.values()):,} of the decoder's {total:,} weights are not quantised, and "
             f"stay as they are, such as {max(left, key=left.__getitem__)}."
         )
-        findings.warn("not-quantized", place, message, "Allow 2 bytes for each of those, or 4 without bf16.")
+        findings.warn("not-quantized", config.place, message, "Allow 2 bytes for each of those, or 4 without bf16.")
 
 
 def sizes_left(model: Any) -> tuple[dict[str, int], int]:

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from transformers.integrations import get_reporting_integration_callbacks
 
+from logitless.finetune.checks.packages import warn_of_missing
 from logitless.finetune.config import Config
 from logitless.finetune.data.build import Data
 from logitless.finetune.errors import InputError
-from logitless.finetune.findings import Findings, Place
+from logitless.finetune.findings import Findings
 from logitless.finetune.run.arguments import cpu_arguments
 from logitless.finetune.run.output import Output
 from logitless.finetune.run.trainer import MissingPackageError, without_adapter
@@ -24,16 +25,16 @@ from logitless.finetune.tasks.sft import build_trainer
 
 def rehearse(config: Config, model: Any, tokenizer: Any, data: Data, findings: Findings) -> None:
     """Raise `InputError` for what would stop the run anywhere, and warn of what would stop it on this machine."""
-    place = config.place
     try:
         Output(config, overwrite=False).check()
     except InputError as error:
-        findings.warn("output-in-use", place, str(error), "`train` would stop here, unless it is told how to go on.")
+        fix = "`train` would stop here, unless it is told how to go on."
+        findings.warn("output-in-use", config.place, str(error), fix)
     with tempfile.TemporaryDirectory() as folder:
         # A logger or the hub must not hear of a rehearsal.
         args = cpu_arguments(config, output_dir=folder, push_to_hub=False)
         loggers, args.report_to = args.report_to, []
-        with missing_packages(place, findings):
+        with missing_packages(config, findings):
             check_loggers(config, loggers)
         if not data.totals["train"].rows or (config.eval_data and not data.totals["eval"].rows):
             return  # The findings say why.
@@ -44,7 +45,7 @@ def rehearse(config: Config, model: Any, tokenizer: Any, data: Data, findings: F
         trainer = build_trainer(alone, stub, tokenizer, data, args)
         trainer.model, trainer.pretrained = model, without_adapter(model)
         steps = trainer.check_settings()
-        with missing_packages(place, findings):
+        with missing_packages(config, findings):
             trainer.create_optimizer()
         trainer.optimizer = trainer.optimizer or torch.optim.SGD(model.parameters(), args.learning_rate)
         trainer.create_scheduler(steps)
@@ -61,10 +62,8 @@ def check_loggers(config: Config, names: list[str]) -> None:
 
 
 @contextmanager
-def missing_packages(place: Place, findings: Findings) -> Iterator[None]:
-    """The machine that trains may have them."""
+def missing_packages(config: Config, findings: Findings) -> Iterator[None]:
     try:
         yield
     except MissingPackageError as error:
-        message = str(error).removeprefix(f"{place.file}: ")
-        findings.warn("missing-package", place, message, "Install it where the run will train.", token=message)
+        warn_of_missing(str(error).removeprefix(f"{config.file}: "), config, findings)

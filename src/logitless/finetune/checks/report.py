@@ -112,7 +112,7 @@ class CheckReport:
 
     @property
     def ok(self) -> bool:
-        """Whether there is no error. There may be warnings."""
+        """Tell whether there is no error. There may be warnings."""
         return not self.errors
 
     def as_json(self) -> dict[str, Any]:

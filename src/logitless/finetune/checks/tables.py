@@ -42,7 +42,7 @@ class Embeddings:
 
 
 def empty_model(source: Pretrained) -> Any:
-    """The model's modules with no weights."""
+    """Build the model's modules with no weights."""
     architecture = source.load(AutoConfig)
     try:
         with torch.device("meta"):
@@ -69,7 +69,7 @@ def stored_embeddings(model: Any, source: Pretrained) -> Embeddings:
 def stored_table(names: list[str], rows: int, source: Pretrained) -> Table:
     @functools.cache
     def opened() -> tuple[str, Rows]:
-        """At the first read, which a skipped check never makes."""
+        """Open the file at the first read, which a skipped check never makes."""
         file, key = locate(names, source)
         return key, rows_in(file, key)
 
@@ -94,7 +94,7 @@ def rows_in(file: str, key: str) -> Rows:
 
 
 def mapped_rows(file: str, key: str, start: int, stop: int) -> torch.Tensor:
-    """Opened for each block, so that the pages of the last are unmapped."""
+    """Open the file for each block, so that the pages of the last are unmapped."""
     if file.endswith(".bin"):
         return load_pickled(file)[key][start:stop].clone()
     with safe_open(file, "pt") as weights:
@@ -102,7 +102,7 @@ def mapped_rows(file: str, key: str, start: int, stop: int) -> torch.Tensor:
 
 
 def locate(names: list[str], source: Pretrained) -> tuple[str, str]:
-    """The file and the key of a weight. From the hub, only that file is downloaded."""
+    """Return the file and the key of a weight. From the hub, only that file is downloaded."""
     files = tensor_files(source)
     if not files:
         raise source.refusal(f"it has none of {', '.join(CHECKPOINTS)}.")
@@ -133,7 +133,7 @@ def live_embeddings(model: Any) -> Embeddings:
 
 
 def trains(module: Any, index: int) -> bool:
-    """Whether the optimizer can move row `index` of an embedding or a head, through any of peft's wrappers."""
+    """Tell whether the optimizer can move row `index` of an embedding or a head, through any of peft's wrappers."""
     moving = [name for name, weight in module.named_parameters() if weight.requires_grad]
     if any("trainable_tokens" not in name for name in moving):
         return True

@@ -33,9 +33,8 @@ def check_weights(model: Any, source: Pretrained, place: Place, findings: Findin
     unused = [name for name, keys in filled.items() if not keys]
     loaded = {id(weights[key]) for keys in filled.values() for key in keys}  # A tied weight has several keys.
     fix = "Check that the folder's config.json and weights belong together, and that the names have no extra prefix."
-    if missing := [
-        key for key, weight in model.named_parameters() if id(weight) not in loaded and not may_be_missing(key, model)
-    ]:
+    unloaded = (key for key, weight in model.named_parameters() if id(weight) not in loaded)
+    if missing := [key for key in unloaded if not may_be_missing(key, model)]:
         findings.error("weights-not-loaded", place, describe_missing(missing, unused), fix)
     # Only the headers are read, but from the hub every shard would be downloaded for them.
     for name, tensor in stored_tensors(source).items() if source.is_local else ():
@@ -69,9 +68,8 @@ def check_same_tokens(
     except (InputError, TypeError):
         ordinary = {}
     message = None
-    if other := sorted(
-        index for index in used if index in ordinary and tokenizer.convert_ids_to_tokens(index) != ordinary[index]
-    ):
+    compared = sorted(ordinary.keys() & used)
+    if other := [index for index in compared if tokenizer.convert_ids_to_tokens(index) != ordinary[index]]:
         first = other[0]
         message = (
             f"the tokenizer is not the model's: {counted(len(other), 'id')} in the data stand for other tokens. "

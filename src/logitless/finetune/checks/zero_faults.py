@@ -33,40 +33,12 @@ FIRST_WITH_ULYSSES = "0.18.2"  # That accelerate can drive.
 BUCKETS = ("overlap_comm", "contiguous_gradients")
 ACCUMULATION = "gradient_accumulation_steps"
 FAULTS = (
-    Fault(
-        "error",
-        "refills a gradient bucket while it is being reduced",
-        BUCKETS,
-        "0.8.0",
-        "0.14.3",
-        NO_OVERLAP,
-    ),
-    Fault(
-        "warning",
-        "turns an infinite norm into NaN, which defeats clipping",
-        (),
-        "0.13.2",
-        "0.16.6",
-        "use ZeRO-3",
-    ),
+    Fault("error", "refills a gradient bucket while it is being reduced", BUCKETS, "0.8.0", "0.14.3", NO_OVERLAP),
+    Fault("warning", "turns an infinite norm into NaN, which defeats clipping", (), "0.13.2", "0.16.6", "use ZeRO-3"),
     Fault("error", "stops alternating its two gradient buffers", BUCKETS, "0.17.2", "0.17.5", NO_OVERLAP),
-    Fault(
-        "warning",
-        "alternates its two gradient buffers only in part",
-        BUCKETS,
-        "0.17.5",
-        "0.18.5",
-        NO_OVERLAP,
-    ),
+    Fault("warning", "alternates its two gradient buffers only in part", BUCKETS, "0.17.5", "0.18.5", NO_OVERLAP),
     Fault("warning", "reuses reduction buffers too early", ("overlap_comm",), "0", "0.19.0", NO_OVERLAP),
-    Fault(
-        "error",
-        "counts only the last micro-batch",
-        (ACCUMULATION,),
-        "0.17.6",
-        "0.18.3",
-        "do not accumulate",
-    ),
+    Fault("error", "counts only the last micro-batch", (ACCUMULATION,), "0.17.6", "0.18.3", "do not accumulate"),
     Fault(
         "error",
         "drops micro-batches under CPU offload",
@@ -75,14 +47,7 @@ FAULTS = (
         "0.19.0",
         "do not offload",
     ),
-    Fault(
-        "warning",
-        "has a race between streams",
-        ("overlap_comm", "torch_compile"),
-        "0",
-        "0.19.3",
-        NO_OVERLAP,
-    ),
+    Fault("warning", "has a race between streams", ("overlap_comm", "torch_compile"), "0", "0.19.3", NO_OVERLAP),
 )
 
 
@@ -121,7 +86,7 @@ def check_ulysses(version: str | None, place: Place, findings: Findings) -> None
 
 
 def features(zero: Mapping[str, Any], settings: Mapping[str, Any], training: Mapping[str, Any]) -> set[str]:
-    """With DeepSpeed's defaults for these two stages."""
+    """Name the features that are on, given DeepSpeed's defaults for these two stages."""
     steps = (settings.get(ACCUMULATION), training.get(ACCUMULATION))
     offload = zero.get("offload_optimizer")
     is_on = {

@@ -1,1 +1,1 @@
-"""From a user's files to cached samples: `sources` reads documents, `formats` encodes them, `build` stores them."""
+"""From a user's files to cached samples: `readers` makes documents, `formats` encodes them, `build` stores them."""

@@ -25,10 +25,8 @@ class BadRows:
         first, *others = self.first
         share = f"{self.bad:,} of this source's {counted(self.rows, 'row')} ({100 * self.bad / self.rows:.3g}%)"
         if self.bad / self.rows <= allowed:
-            message, places = (
-                f"{share} are bad, and skipped. The first: {first.message}",
-                [str(each.place) for each in others],
-            )
+            message = f"{share} are bad, and skipped. The first: {first.message}"
+            places = [str(each.place) for each in others]
             details = {"token": first.place.file, "count": self.bad, "other_places": places}
             findings.warn("skipped-rows", first.place, message, f"Nothing, or: {first.fix}", **details)
             return

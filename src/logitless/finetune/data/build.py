@@ -52,7 +52,7 @@ class Data:
     has_pairs: bool  # Then each row is a chosen and a rejected sample.
 
     def dataset(self, split: str) -> Any:
-        """Memory-mapped, or None if the split is empty."""
+        """Map a split into memory, or return None if it is empty."""
         from datasets import Dataset
 
         return Dataset.from_file(str(self.folder / f"{split}.arrow")) if self.totals[split].rows else None

@@ -4,35 +4,30 @@ import dataclasses
 import decimal
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from logitless.finetune.errors import RowError, brief, suggestion
-from logitless.finetune.findings import Place
+from logitless.finetune.findings import Findings, Place
 
+
+class Format(NamedTuple):
+    needed: tuple[str, ...]  # Its target is the last.
+    optional: tuple[str, ...] = ()
+
+
+ANSWERS = ("chosen", "rejected")
 _VERDICTS = ("label", "weight")  # Whether a row is to be trained on at all.
-# The fields that a format needs, its target last, and those that it may have. The first that fits wins, since exported
-# sets often repeat a row as `text`, or a part of it as `prompt`.
+_FOR_TEMPLATES = ("system", "tools", "chat_template_kwargs")
+# The first that fits wins, since exported sets often repeat a row as `text`, or a part of it as `prompt`.
 FORMATS = {
-    "tokens": (("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks")),
-    "infill": (("prefix", "suffix", "middle"), ()),
-    "chat": (("messages",), ("tools", "functions", "system", "chat_template_kwargs", *_VERDICTS)),
-    "alpaca": (("instruction", "output"), ("input", "system", "history", "tools", "chat_template_kwargs", *_VERDICTS)),
-    "completion": (("prompt", "completion"), _VERDICTS),
-    "text": (("text",), ()),
-    "pair": (
-        ("chosen", "rejected"),
-        (
-            "prompt",
-            "messages",
-            "instruction",
-            "input",
-            "history",
-            "system",
-            "tools",
-            "functions",
-            "chat_template_kwargs",
-            "weight",
-        ),
+    "tokens": Format(("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks")),
+    "infill": Format(("prefix", "suffix", "middle")),
+    "chat": Format(("messages",), ("functions", *_FOR_TEMPLATES, *_VERDICTS)),
+    "alpaca": Format(("instruction", "output"), ("input", "history", *_FOR_TEMPLATES, *_VERDICTS)),
+    "completion": Format(("prompt", "completion"), _VERDICTS),
+    "text": Format(("text",)),
+    "pair": Format(
+        ANSWERS, ("prompt", "messages", "instruction", "input", "history", "functions", *_FOR_TEMPLATES, "weight")
     ),
 }
 TASK_FORMATS = {"sft": tuple(name for name in FORMATS if name != "pair"), "dpo": ("pair",)}
@@ -87,16 +82,16 @@ class Schema:
 
     def formats_with(self, keys: Iterable[str]) -> list[str]:
         present = set(keys)
-        return [name for name in self.formats if present.issuperset(FORMATS[name][0])]
+        return [name for name in self.formats if present.issuperset(FORMATS[name].needed)]
 
     def format_of(self, fields: Mapping[str, Any]) -> str:
         if names := self.formats_with(fields):
             # In a CSV file, the columns that a row does not use are empty.
-            return next((name for name in names if fields[FORMATS[name][0][-1]] != ""), names[0])
+            return next((name for name in names if fields[FORMATS[name].needed[-1]] != ""), names[0])
         raise RowError(self.unknown_fields(fields))
 
     def unknown_fields(self, keys: Iterable[str]) -> str:
-        found, sets = list(keys), [FORMATS[name][0] for name in self.formats]
+        found, sets = list(keys), [FORMATS[name].needed for name in self.formats]
         hint = next(filter(None, (suggestion(key, KNOWN_FIELDS) for key in found if key not in KNOWN_FIELDS)), "")
         begun = (needed for needed in sets if not set(needed).isdisjoint(found))
         missing = [key for key in next(begun, ()) if key not in found]
@@ -127,3 +122,21 @@ def flag_field(fields: Mapping[str, Any], key: str) -> bool:
     if (flag := FLAGS.get(plain_key(fields.get(key, "")))) is None:
         raise RowError(f"{key!r} must be 0, 1, true or false, not {brief(fields[key])}.")
     return flag
+
+
+def is_rejected(fields: Mapping[str, Any], name: str, place: Place, findings: Findings) -> bool:
+    """Tell whether the row is labelled as a bad answer, as in data for KTO, or has a weight of 0."""
+    label, weight = (plain_key(fields.get(key, "")) if key in FORMATS[name].optional else "" for key in _VERDICTS)
+    if weight not in FLAGS and weight.replace(".", "", 1).isdecimal():
+        raise RowError(
+            f"'weight' is {weight}, but a row is trained on whole or not at all. Write 1 or 0, or remove it."
+        )
+    if not FLAGS.get(weight, True):
+        findings.warn("rejected-row", place, "the row has a weight of 0. It is left out.", "Nothing.")
+        return True
+    if label in ("0", "0.0"):
+        raise RowError("'label' is 0, which may mark a bad answer or be a class. Write false, or remove the field.")
+    if label == "false":
+        message = "the row is labelled false, as a bad answer. It is left out."
+        findings.warn("rejected-row", place, message, "Nothing, unless `label` means something else.")
+    return label == "false"

@@ -8,7 +8,6 @@ import numpy as np
 
 from logitless.finetune.data.samples import Sample
 from logitless.finetune.errors import InputError
-from logitless.ops.checks import IGNORE_INDEX
 
 DEFAULT_EVAL_FRACTION = 0.05
 DEFAULT_EVAL_LIMIT = 500
@@ -41,9 +40,7 @@ class Index:
 
     def add_pair(self, samples: list[Sample]) -> None:
         """Add a preference pair as one entry. It stands for its prompt, of which none may be on both sides."""
-        self.add(
-            [sample.take(slice(int(np.argmax(sample.labels != IGNORE_INDEX)))) for sample in samples[:1]], is_chat=True
-        )
+        self.add([samples[0].take(slice(samples[0].first_target))], is_chat=True)
 
 
 def digest_of(sample: Sample) -> int:

@@ -30,9 +30,8 @@ def related(samples: Iterable[Stored]) -> Iterator[list[Stored]]:
 
 def _shares_history(one: Stored, other: Stored) -> bool:
     first, second = one.sample.input_ids, other.sample.input_ids
-    return one.document == other.document and shared_length(first, second) >= LEAST_SHARED * min(
-        len(first), len(second)
-    )
+    least = LEAST_SHARED * min(len(first), len(second))
+    return one.document == other.document and shared_length(first, second) >= least
 
 
 class HistorySampler:

@@ -25,7 +25,7 @@ class Portion:
 
     @property
     def targets_in_an_epoch(self) -> float:
-        """On average."""
+        """Count them on average."""
         return self.targets * self.in_an_epoch / max(self.rows, 1)
 
 

@@ -8,7 +8,7 @@ from logitless.finetune.data.store import Stored
 
 
 def pack(samples: Iterable[Stored], max_length: int) -> list[list[Stored]]:
-    """Best fit, longest first. Samples that share a history stay in one row as far as they fit."""
+    """Pack by best fit, longest first. Samples that share a history stay in one row as far as they fit."""
     rows: list[list[Stored]] = []
     rooms: list[tuple[int, int]] = []  # What each row has left and its index, in order.
     pieces = (piece for run in related(samples) for piece in _pieces(run, max_length))

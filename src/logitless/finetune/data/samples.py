@@ -34,6 +34,10 @@ class Sample:
     def targets(self) -> int:
         return int(np.count_nonzero(self.labels != IGNORE_INDEX))
 
+    @property
+    def first_target(self) -> int:
+        return int(np.argmax(self.labels != IGNORE_INDEX))
+
     def take(self, positions: np.ndarray | slice) -> "Sample":
         labels = self.labels[positions].copy()
         labels[:1] = IGNORE_INDEX
@@ -47,7 +51,7 @@ def shared_length(first: np.ndarray, second: np.ndarray) -> int:
 
 
 def marker_positions(ids: np.ndarray, triple: Sequence[int]) -> list[int] | None:
-    """Where the prefix, suffix and middle markers are, if `ids` has each once and in that order."""
+    """Find the prefix, suffix and middle markers, if `ids` has each once and in that order."""
     found = [np.flatnonzero(ids == marker) for marker in triple]
     positions = [int(each[0]) for each in found if len(each) == 1]
     return positions if len(positions) == 3 and positions == sorted(positions) else None

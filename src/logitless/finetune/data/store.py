@@ -104,7 +104,7 @@ def read_samples(file: Path) -> Iterator[Stored]:
 
 
 def stored_in(block: pa.RecordBatch) -> Iterator[Stored]:
-    """Each sample of a block, those of a packed row one by one."""
+    """Yield each sample of a block, those of a packed row one by one."""
     ids, labels = (block[name].flatten().to_numpy() for name in ("input_ids", "labels"))
     start = 0
     for row in block.select(["lengths", "source", "document"]).to_pylist():

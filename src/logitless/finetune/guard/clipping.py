@@ -6,14 +6,14 @@ several meshes without accelerate, and its earlier versions have no such method.
 through.
 """
 
-import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from accelerate import Accelerator
 
 from logitless.compat.trainer import call_before_clipping
+from logitless.compat.wrapping import wrap_once
 
 watching: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -26,16 +26,14 @@ def tell_guards(parameters: list[Any]) -> None:
 def watch_clipping(guard: Any) -> None:
     watching.add(guard)
     call_before_clipping(lambda model: tell_guards(list(model.parameters()) if watching else []))
-    original = Accelerator.clip_grad_norm_
-    if getattr(original, "wrapped_by_logitless", False):
-        return
+    wrap_once(Accelerator, "clip_grad_norm_", telling_guards)
 
-    @functools.wraps(original)
-    def clip_grad_norm_(self: Any, parameters: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+
+def telling_guards(original: Callable[..., Any]) -> Callable[..., Any]:
+    def clip(self: Any, parameters: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
         if watching and not hasattr(parameters, "grad"):
             parameters = list(parameters)
             tell_guards(parameters)
         return original(self, parameters, *args, **kwargs)
 
-    vars(clip_grad_norm_)["wrapped_by_logitless"] = True
-    Accelerator.clip_grad_norm_ = clip_grad_norm_
+    return clip

@@ -33,7 +33,7 @@ class Meter:
         self.is_fsdp1 = any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules())
 
     def loss_scale(self) -> float | None:
-        """None unless the engine scales the loss, and skips the steps that overflow."""
+        """Return None unless the engine scales the loss, and skips the steps that overflow."""
         if scaler := getattr(self.optimizer, "scaler", None):
             return float(scaler.get_scale())
         if self.deepspeed is not None and next(iter(self.parameters.values())).dtype == torch.float16:
@@ -42,7 +42,7 @@ class Meter:
 
     @torch.no_grad()
     def measure(self, losses: list[torch.Tensor]) -> Gradients:
-        """One collective, whatever the data, so that the ranks reach the same verdict."""
+        """Measure in one collective, whatever the data, so that the ranks reach the same verdict."""
         zero = torch.zeros((), device=self.device)
         parts = map(local_gradient, self.parameters.values())
         norms = [zero if part is None else norm_of(part).to(self.device) for part in parts]
@@ -72,7 +72,7 @@ def norm_of(part: torch.Tensor) -> torch.Tensor:
 
 
 def local_gradient(weight: Any) -> torch.Tensor | None:
-    """This rank's part of the reduced gradient."""
+    """Return this rank's part of the reduced gradient."""
     if hasattr(weight, "ds_id"):
         from deepspeed.utils import safe_get_local_grad
 

@@ -67,7 +67,7 @@ def from_all_ranks(suspects: list[Suspect]) -> list[Suspect]:
 
 
 def worst_parameters(gradients: Gradients) -> list[tuple[str, str]]:
-    """Those that are not finite, or else those that make up nine tenths of the squared norm."""
+    """List those that are not finite, or else those that make up nine tenths of the squared norm."""
     names = [without_wrappers(name) for name in gradients.names]
     if spoilt := (~gradients.squares.isfinite()).nonzero().flatten().tolist():
         return [(names[index], "its gradient is not finite") for index in spoilt]

@@ -21,7 +21,24 @@ def continued_adapter(values: dict[str, Any], file: Path) -> dict[str, Any]:
         if values.get("base"):
             raise InputError(f"{file}: base is for an adapter in a folder, which model {brief(name)} is not.")
         return {}
-    stored, start = read_object(folder / "adapter_config.json"), f"{file}: model {brief(name)} is an adapter"
+    stored = read_object(folder / "adapter_config.json")
+    base = trainable_base(stored, values, f"{file}: model {brief(name)} is an adapter")
+    revision = stored.get("revision") if base == stored.get("base_model_name_or_path") else None
+    has_tokenizer, record = (folder / "tokenizer_config.json").is_file(), record_in(folder)
+    variables = record.get("settings", {}).get("chat_template_kwargs", {})
+    return {
+        "adapter": folder,
+        "model": base,
+        "lora": stored,
+        "tokenizer": values.get("tokenizer") or (str(folder) if has_tokenizer else None),
+        "revision": values.get("revision", revision),
+        "quantize": values.get("quantize", record.get("quantize")),
+        "chat_template_kwargs": values.get("chat_template_kwargs", {} if values.get("chat_template") else variables),
+    }
+
+
+def trainable_base(stored: dict[str, Any], values: dict[str, Any], start: str) -> str:
+    """Return the base of the adapter with the `stored` config, or refuse to train it. `start` opens each message."""
     if stored.get("peft_type") != "LORA":
         raise InputError(f"{start} of the type {brief(stored.get('peft_type'))}, and only LoRA can be trained on.")
     if stored.get("task_type") not in (None, "CAUSAL_LM"):
@@ -31,26 +48,12 @@ def continued_adapter(values: dict[str, Any], file: Path) -> dict[str, Any]:
             f"{start}, which goes on training with its own settings. Remove `lora` (--set lora=null), or for a new "
             "adapter, run `logitless merge` and name its result."
         )
-    base = values.get("base") or stored.get("base_model_name_or_path")
-    if (
-        not base
-        or not isinstance(base, str)
-        or (not values.get("base") and os.path.isabs(base) and not os.path.isdir(base))
-    ):
+    if given := values.get("base"):
+        return given
+    base = stored.get("base_model_name_or_path")
+    if not base or not isinstance(base, str) or (os.path.isabs(base) and not os.path.isdir(base)):
         raise InputError(f"{start} whose base, {brief(base)}, is not there. Name it as `base`.")
-    has_tokenizer, record = (folder / "tokenizer_config.json").is_file(), record_in(folder)
-    variables = record.get("settings", {}).get("chat_template_kwargs", {})
-    return {
-        "adapter": folder,
-        "model": base,
-        "lora": stored,
-        "tokenizer": values.get("tokenizer") or (str(folder) if has_tokenizer else None),
-        "revision": values.get(
-            "revision", stored.get("revision") if base == stored.get("base_model_name_or_path") else None
-        ),
-        "quantize": values.get("quantize", record.get("quantize")),
-        "chat_template_kwargs": values.get("chat_template_kwargs", {} if values.get("chat_template") else variables),
-    }
+    return base
 
 
 def record_in(folder: Path) -> dict[str, Any]:

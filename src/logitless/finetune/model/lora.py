@@ -45,7 +45,7 @@ def with_lora(model: Any, lora: LoraConfig, config: Config) -> Any:
 
 
 def with_empty_lora(model: Any, config: Config) -> Any:
-    """For a model with no weights: it shows which modules would train."""
+    """Add LoRA to a model with no weights, to show which modules would train."""
     lora = lora_config(config)
     if lora is None:
         return model

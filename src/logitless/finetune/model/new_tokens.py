@@ -69,7 +69,7 @@ def gathered(weight: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 def training_rows(lora: Any, model: Any, rows: NewRows) -> Any:
-    """`lora` with the new rows among peft's trainable tokens, which an adapter saves and restores."""
+    """Return `lora` with the new rows among peft's trainable tokens, which an adapter saves and restores."""
     names = {module: name for name, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     whole = [table for table in (embedding, head) if table and is_named(names[table], lora.modules_to_save or ())]

@@ -41,7 +41,7 @@ SHARED_VALUES = {
 
 
 def engine_arguments(config: Config) -> dict[str, Any]:
-    """Fields of TrainingArguments."""
+    """Return the fields of TrainingArguments that choose the engine."""
     if settings := deepspeed_settings(config):
         if config.engine == "fsdp" or config.training.get("fsdp"):
             raise InputError(f"{config.file}: both DeepSpeed and FSDP are asked for. Choose one.")
@@ -121,9 +121,8 @@ def with_deepspeeds_batch(config: Config, training: dict[str, Any], processes: i
     size, steps = (training.get(key) for key in keys)
     known = (size or 1) * (steps or 1) * (processes or 1)
     if type(total) is not int or total < 1 or total % known or (size and steps and processes and total != known):
-        given = [f"{key} {training[key]}" for key in keys if key in training] + [f"{processes} process(es)"] * bool(
-            processes
-        )
+        given = [f"{key} {training[key]}" for key in keys if key in training]
+        given += [f"{processes} process(es)"] if processes else []
         raise InputError(
             f"{config.file}: the DeepSpeed config has train_batch_size {brief(total)}, which does not follow from "
             f'{" and ".join(given) or "any batch"}. Set it to "auto".'
@@ -156,7 +155,7 @@ def parse_deepspeed(text: str, file: Path) -> dict[str, Any]:
 
 
 def deepspeed_place(config: Config, key: str) -> Place:
-    """Where `key` is written. It may be in either file."""
+    """Find where `key` is written. It may be in either file."""
     files = list(filter(None, (deepspeed_file(config), config.file)))
     for file in filter(Path.is_file, files):
         for number, line in enumerate(read_text(file).split("\n"), start=1):

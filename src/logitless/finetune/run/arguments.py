@@ -67,7 +67,7 @@ def training_arguments(config: Config) -> TrainingArguments:
 
 
 def check_arguments(config: Config) -> None:
-    """Everything about `training` that does not depend on the machine."""
+    """Check everything about `training` that does not depend on the machine."""
     cpu_arguments(config)
 
 

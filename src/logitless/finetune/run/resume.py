@@ -29,15 +29,8 @@ RESTORED = (
 LENGTH = ("max_steps", "num_train_epochs")
 # These take effect from the next step on.
 APPLIED = (
-    *LENGTH,
-    *(
-        "max_grad_norm",
-        "label_smoothing_factor",
-        "neftune_noise_alpha",
-        "average_tokens_across_devices",
-        "bf16",
-        "fp16",
-    ),
+    *(*LENGTH, "max_grad_norm", "label_smoothing_factor", "neftune_noise_alpha"),
+    *("average_tokens_across_devices", "bf16", "fp16"),
 )
 SAMPLING = ("train_sampling_strategy", "group_by_length", "dataloader_drop_last")
 SAMPLES, EVALUATION = "checksum of the samples", "checksum of the evaluation data"
@@ -73,7 +66,7 @@ def settings_of(config: Config, model: Any, data: Data, args: Any) -> dict[str, 
         # As text, since the order of a list does not count here.
         WEIGHTS: str([each.in_an_epoch for each in data.portions]) if config.is_weighted else None,
         "batch size": args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size,
-        "seed": args.seed if args.data_seed is None else args.data_seed,
+        "seed": config.data_seed,
         "sequence_parallel": ulysses.group_size(config),
     }
     return json.loads(
@@ -112,8 +105,7 @@ class Resumption(TrainerCallback):
         self.checkpoint, seal = checkpoint, read_seal(checkpoint)
         self.is_current = seal.get("format") == FORMAT
         earlier = {} if self.is_current else first_format.recorded_settings(checkpoint) | {WEIGHTS: None}
-        saved = (BEFORE_TASKS if seal else {}) | earlier | seal.get("settings", {})
-        self.saved = saved
+        self.saved = saved = (BEFORE_TASKS if seal else {}) | earlier | seal.get("settings", {})
         self.changes = {
             key: OPAQUE.get(key, f"{key} ({saved[key]}, now {value})")
             for key, value in settings.items()

@@ -86,9 +86,8 @@ class PairCollator:
     pad_id: int
 
     def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
-        sides = [(row, slice(row["lengths"][0])) for row in rows] + [
-            (row, slice(row["lengths"][0], None)) for row in rows
-        ]
+        sides = [(row, slice(row["lengths"][0])) for row in rows]
+        sides += [(row, slice(row["lengths"][0], None)) for row in rows]
         batch = Collator(self.pad_id)([{key: row[key][part] for key in ("input_ids", "labels")} for row, part in sides])
         batch["completion_mask"] = batch.pop("labels").ne(IGNORE_INDEX).long()
         return batch | {PAIR_NUMBER: torch.tensor([row[PAIR_NUMBER] for row in rows])}
@@ -208,9 +207,8 @@ class Reference(TrainerCallback):
         taken, (steps, in_an_epoch) = np.zeros(len(self.scores["train"]), bool), trainer.count_steps()
         in_a_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         for epoch in itertools.takewhile(lambda _: not taken.all(), range(math.ceil(steps / in_an_epoch))):
-            taken[list(itertools.islice(trainer.shuffler.order(epoch), (steps - epoch * in_an_epoch) * in_a_step))] = (
-                True
-            )
+            count = (steps - epoch * in_an_epoch) * in_a_step
+            taken[list(itertools.islice(trainer.shuffler.order(epoch), count))] = True
         return taken
 
     @torch.no_grad()
@@ -221,11 +219,9 @@ class Reference(TrainerCallback):
         inputs = {"input_ids": ids, "attention_mask": attended, "labels": ids.masked_fill(is_scored == 0, IGNORE_INDEX)}
         with trainer.accelerator.autocast():
             log_probs = trainer.model_wrapped(**inputs, use_cache=False, fused_lm_head=True).log_probs
-        if (
-            alpha := trainer.config.dpo.ld_alpha
-        ) is not None:  # It weighs what one answer has beyond the other's length.
+        if (alpha := trainer.config.dpo.ld_alpha) is not None:
+            # It weighs what one answer has beyond the other's length.
             counts = is_scored[:, 1:].cumsum(1)
-            log_probs = (
-                torch.where(counts > counts[:, -1].view(2, -1).amin(0).repeat(2)[:, None], alpha, 1.0) * log_probs
-            )
+            shorter = counts[:, -1].view(2, -1).amin(0).repeat(2)
+            log_probs = torch.where(counts > shorter[:, None], alpha, 1.0) * log_probs
         return log_probs.sum(1).view(2, -1).T.contiguous()

@@ -52,9 +52,7 @@ def run_sizes(trainer: TargetMeanTrainer, data: Data) -> list[int]:
 
 def sampler_for(trainer: RunTrainer, data: Data, sizes: list[int]) -> HistorySampler | None:
     """Return None where Trainer's own shuffle will do."""
-    args = trainer.args
-    seed = args.seed if args.data_seed is None else args.data_seed
-    order = args.train_batch_size, seed, lambda: int(trainer.state.epoch or 0)
+    order = trainer.args.train_batch_size, trainer.config.data_seed, lambda: int(trainer.state.epoch or 0)
     if trainer.config.is_weighted:
         return MixSampler(data.portions, sizes or [1] * data.totals["train"].rows, *order)
     return HistorySampler(sizes, *order) if sizes else None
@@ -99,10 +97,9 @@ class IsolationProbe(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         samples = torch.tensor(self.ids * 3 * PROBE_LENGTH, device=args.device)[: 3 * PROBE_LENGTH].view(3, -1)
+        is_zero3 = any(hasattr(each, "ds_id") for each in self.trainer.model.parameters())
         # An engine that shards the weights allows no backward pass but that of a training step.
-        is_sharded = self.trainer.is_fsdp_enabled or any(
-            hasattr(each, "ds_id") for each in self.trainer.model.parameters()
-        )
+        is_sharded = self.trainer.is_fsdp_enabled or is_zero3
         self.trainer.model_wrapped.eval()
         leaks = self.changes_logits(*samples) if is_sharded else self.passes_gradient(*samples[1:])
         self.trainer.model_wrapped.train()

@@ -59,7 +59,7 @@ def test_the_files_listed_are_those_that_git_would_add(tmp_path):
         write_files(folder, rules)
         added = subprocess.check_output([*git, "ls-files", "--others", "--exclude-standard"], text=True).split()
         listed = Lister(folder, Folder(), frozenset(), Findings()).files()
-        ours = {each.path.relative_to(folder).as_posix() for each in listed if not each.objection}
+        ours = {each.path.relative_to(folder).as_posix() for each in listed if not each.skip_reason}
         assert ours == set(added) - set(rules), rules
 
 

@@ -2,14 +2,13 @@
 
 import dataclasses
 import random
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from logitless.finetune.config import Config
-from logitless.finetune.data.documents import FLAGS, FORMATS, Document, normalised, plain_key, text_field
-from logitless.finetune.data.formats import special_tokens as spelling
+from logitless.finetune.data.documents import FORMATS, Document, is_rejected, normalised, text_field
 from logitless.finetune.data.formats.chat.disguise import disguised, texts_in
 from logitless.finetune.data.formats.chat.messages import (
     Chat,
@@ -19,12 +18,14 @@ from logitless.finetune.data.formats.chat.messages import (
     read_alpaca,
     read_chat,
 )
-from logitless.finetune.data.formats.chat.template import Template, end_tokens, inner_tokens, template_for
+from logitless.finetune.data.formats.chat.template import Template, template_for
 from logitless.finetune.data.formats.chat.turns import DroppedTargetError
-from logitless.finetune.data.formats.chat.windows import OTHER_TEMPLATE, Windows
+from logitless.finetune.data.formats.chat.windows import OTHER_TEMPLATE, Windows, needs
+from logitless.finetune.data.formats.endings import ended, stops_in, without_end
 from logitless.finetune.data.formats.fim import Parts, Repository, choose_middle, chunks, infill_sample
-from logitless.finetune.data.formats.tokens import END_WINDOW, check_ending, tokens_sample
-from logitless.finetune.data.formats.vocabulary import Vocabulary, joined
+from logitless.finetune.data.formats.special_tokens import check_content, reads_controls
+from logitless.finetune.data.formats.tokens import check_ending, tokens_sample
+from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.data.samples import (
     Sample,
     cut_oldest,
@@ -35,7 +36,6 @@ from logitless.finetune.data.samples import (
 )
 from logitless.finetune.errors import RowError, brief, counted
 from logitless.finetune.findings import Finding, Findings, Place
-from logitless.ops.checks import IGNORE_INDEX
 
 Fields = Mapping[str, Any]
 KEEPS_REASONING = "TRL's chat_templates/*_training.jinja keep reasoning that is written in <think> tags."
@@ -74,7 +74,7 @@ class Encoder:
             return self.failed(Finding("error", "broken-row", self.place, str(error), "Correct the row, or remove it."))
         if not self.kinds:
             self.kinds = [self.kind_of(sample, name) for sample in samples]
-            self.stops = {stop for sample in samples for stop in self.stop_of(sample)}
+            self.stops = stops_in(samples, self.vocabulary, self.config.max_length)
             if self.config.loss_on == "all":
                 samples = [Sample.trained_from(sample.input_ids, 1) for sample in samples]
         places = self.places or [self.place] * len(samples)
@@ -87,7 +87,7 @@ class Encoder:
         fields = normalised(self.document.fields.items(), None if self.document.file else self.config.schema.renames)
         name = self.config.schema.format_of(fields)
         self.note_unused(fields, name)
-        return name, [] if self.is_rejected(fields, name) else getattr(self, name)(fields)
+        return name, [] if is_rejected(fields, name, self.place, self.findings) else getattr(self, name)(fields)
 
     def failed(self, error: Finding) -> Encoded:
         if self.document.may_hide_rows:
@@ -97,35 +97,10 @@ class Encoder:
     def kind_of(self, sample: Sample, name: str) -> str:
         return "infill" if name == "text" and self.vocabulary.triple[2] in sample.input_ids else name
 
-    def stop_of(self, sample: Sample) -> list[int]:
-        """Return the end token that a sample's targets end with, if any. A window or a cut row may end anywhere."""
-        end = self.end_of(sample.labels[sample.labels != IGNORE_INDEX], self.vocabulary.endings)
-        is_window = len(sample) == self.config.max_length and end not in end_tokens(self.vocabulary)
-        return [] if end is None or is_window or end in inner_tokens(self.vocabulary) else [end]
-
-    def is_rejected(self, fields: Fields, name: str) -> bool:
-        """Tell whether the row is labelled as a bad answer, as in data for KTO, or has a weight of 0."""
-        label, weight = (
-            plain_key(fields.get(key, "")) if key in FORMATS[name][1] else "" for key in ("label", "weight")
-        )
-        if weight not in FLAGS and weight.replace(".", "", 1).isdecimal():
-            raise RowError(
-                f"'weight' is {weight}, but a row is trained on whole or not at all. Write 1 or 0, or remove it."
-            )
-        if not FLAGS.get(weight, True):
-            self.findings.warn("rejected-row", self.place, "the row has a weight of 0. It is left out.", "Nothing.")
-            return True
-        if label in ("0", "0.0"):
-            raise RowError("'label' is 0, which may mark a bad answer or be a class. Write false, or remove the field.")
-        if label == "false":
-            message = "the row is labelled false, as a bad answer. It is left out."
-            self.findings.warn("rejected-row", self.place, message, "Nothing, unless `label` means something else.")
-        return label == "false"
-
     def note_unused(self, fields: Fields, name: str) -> None:
         needed, optional = FORMATS[name]
         if name == "completion" and isinstance(fields["prompt"], list):
-            optional = FORMATS["chat"][1]
+            optional = FORMATS["chat"].optional
         if unused := sorted(key for key, value in fields.items() if key not in needed + optional and value != ""):
             self.findings.note(f"with fields that are not trained on: {brief(unused)}", "row", self.place)
 
@@ -142,11 +117,11 @@ class Encoder:
         parts = Parts(*(text_field(fields, key) for key in ("prefix", "middle", "suffix")))
         texts = (parts.prefix, parts.middle, parts.suffix)
         if not any(texts):
-            return self.fitted(None)
-        spelling.check_content(texts, self.place, self.vocabulary, self.findings)
+            return self.no_target()
+        check_content(texts, self.place, self.vocabulary, self.findings)
         rate = self.config.fim.spm_rate
         self.has_markers = True
-        return self.fitted(infill_sample(parts, self.vocabulary, rate > 0 and self.dice(*texts).random() < rate))
+        return self.fitted(infill_sample(parts, self.vocabulary, rate > 0 and self.rng(*texts).random() < rate))
 
     def chat(self, fields: Fields) -> list[Sample]:
         return self.conversation(read_chat(fields, "messages"), fields)
@@ -164,7 +139,7 @@ class Encoder:
             chat = Chat([*map(as_context, chat.messages[:last]), chat.messages[last]], chat.tools)
         answers = [chat.messages[index] for index in chat.targets]
         if not any(answer.content or answer.calls or answer.reasoning for answer in answers):
-            return self.fitted(None)
+            return self.no_target()
         chat, originals = self.disguised(chat)
         windows = Windows(chat, template, originals, self.config, self.vocabulary, self.place, self.findings)
         made = windows.samples()
@@ -186,37 +161,35 @@ class Encoder:
             return self.conversation(read_chat(fields, "completion", "prompt"), fields)
         prompt, completion = text_field(fields, "prompt"), text_field(fields, "completion")
         if not completion:
-            return self.fitted(None)
-        with_controls = self.reads_controls([prompt, self.without_end(completion)])
+            return self.no_target()
+        with_controls = self.reads_controls([prompt, without_end(completion, self.vocabulary)])
         return self.fitted(self.completed(prompt, completion, with_controls))
 
     def completed(self, prompt: str, completion: str, with_controls: bool) -> Sample:
-        whole = prompt + (completion if with_controls else self.without_end(completion))
+        whole = prompt + (completion if with_controls else without_end(completion, self.vocabulary))
         # Tokenised alone, a completion would gain a leading space from some tokenizers. A token that straddles the
         # boundary is a target, since the model has to produce a part of it.
-        prompt_ids, ids = (
-            self.vocabulary.started(self.vocabulary.text(each, with_controls)) for each in (prompt, whole)
-        )
-        return Sample.trained_from(self.ended(ids), shared_length(prompt_ids, ids))
+        prompt_ids, ids = (self.vocabulary.sequence(each, with_controls) for each in (prompt, whole))
+        return Sample.trained_from(ended(ids, self.vocabulary), shared_length(prompt_ids, ids))
 
     def text(self, fields: Fields) -> list[Sample]:
         text, file, fim = text_field(fields, "text"), self.document.file, self.config.fim
         if not text.strip():
             if file:
                 self.findings.note("skipped as empty", "file", self.place)
-            return [] if file else self.fitted(None)
+            return [] if file else self.no_target()
         if file:
-            spelling.check_content([text], self.place, self.vocabulary, self.findings)
-        elif self.reads_controls([self.without_end(text)]):
+            check_content([text], self.place, self.vocabulary, self.findings)
+        elif self.reads_controls([without_end(text, self.vocabulary)]):
             return self.formatted(text)
         else:
-            text = self.without_end(text)
+            text = without_end(text, self.vocabulary)
         if text and fim.rate and (self.document.is_code or fim.text):
             return self.source(text)
-        return self.windows(self.ended(self.vocabulary.started(self.vocabulary.text(text))))
+        return self.windows(ended(self.vocabulary.sequence(text), self.vocabulary))
 
     def formatted(self, text: str) -> list[Sample]:
-        ids = self.ended(self.vocabulary.started(self.vocabulary.text(text, with_controls=True)))
+        ids = ended(self.vocabulary.sequence(text, with_controls=True), self.vocabulary)
         if markers := marker_positions(ids, self.vocabulary.triple):
             return self.fitted(Sample.trained_from(ids, markers[2] + 1))
         check_ending(Sample.trained_from(ids, 1), self.place, self.vocabulary, self.findings)
@@ -224,7 +197,7 @@ class Encoder:
 
     def source(self, text: str) -> list[Sample]:
         fim, vocabulary, max_length = self.config.fim, self.vocabulary, self.config.max_length
-        dice = self.dice(text)
+        rng = self.rng(text)
         in_repository = fim.level == "repo" and self.document.file is not None
         repository = Repository(self.document, vocabulary, max_length) if in_repository else None
         stretches = list(chunks(text, vocabulary, fim, max_length))
@@ -232,75 +205,52 @@ class Encoder:
         for number, chunk in enumerate(stretches, start=1):
             if self.document.file:
                 self.place, line = Place(self.place.file, line), line + chunk.count("\n")
-            if dice.random() < fim.rate:
+            if rng.random() < fim.rate:
                 self.has_markers = True
-                sample = infill_sample(choose_middle(chunk, fim, dice), vocabulary, dice.random() < fim.spm_rate)
+                sample = infill_sample(choose_middle(chunk, fim, rng), vocabulary, rng.random() < fim.spm_rate)
                 samples += self.fitted(repository.around(sample) if repository else sample, is_ours=True)
             else:
-                ids = vocabulary.started(vocabulary.text(chunk))
-                samples += self.windows(self.ended(ids) if number == len(stretches) else ids)
+                ids = vocabulary.sequence(chunk)
+                samples += self.windows(ended(ids, self.vocabulary) if number == len(stretches) else ids)
             self.places += [self.place] * (len(samples) - len(self.places))
         return samples
 
-    def dice(self, *texts: str) -> random.Random:
-        """Seeded by content, so that a sample does not depend on its file's name, its line or its neighbours."""
+    def rng(self, *texts: str) -> random.Random:
+        """Seed by content, so that a sample does not depend on its file's name, its line or its neighbours."""
         return random.Random("\0".join([str(self.config.data_seed), *texts]))
 
     def reads_controls(self, texts: list[str], may_be_formatted: bool = True) -> bool:
-        """Whether the control tokens that a row spells are tokens. Either way, those that go astray are reported."""
-        choice, arguments = self.config.special_tokens, (self.place, self.vocabulary, self.findings)
-        whole = "".join(texts)
-        if self.vocabulary.marker_pattern.search(whole) is None:
-            return False
-        opens_with_marker = may_be_formatted and spelling.is_formatted(whole, self.vocabulary)
-        if choice == "tokens" or (choice == "auto" and opens_with_marker):
-            spelling.check_formatted(whole, *arguments)
-            return True
-        is_laid_out = choice == "auto" and any(spelling.is_formatted(text, self.vocabulary) for text in texts)
-        if not (is_laid_out and spelling.check_split(whole, *arguments)):
-            spelling.check_content([whole], *arguments)
-        return False
-
-    def without_end(self, text: str) -> str:
-        end = self.vocabulary.tokenizer.eos_token
-        return text.rstrip().removesuffix(end) if end and text.rstrip().endswith(end) else text
-
-    def end_of(self, ids: np.ndarray, ends: Container[int | None]) -> int | None:
-        """Return the one of `ends` that `ids` end with, before any line break that a chat template has put after it."""
-        for token in reversed(ids[-END_WINDOW:].tolist()):
-            if token in ends:
-                return token
-            if self.vocabulary.with_controls.decode([token], skip_special_tokens=False).strip():
-                break
-        return None
-
-    def ended(self, ids: np.ndarray) -> np.ndarray:
-        end = self.vocabulary.infill_end if self.vocabulary.triple[2] in ids else self.vocabulary.end
-        has_end = self.end_of(ids, end_tokens(self.vocabulary)) is not None
-        return ids if end is None or has_end else joined(ids, [end])
+        choice = self.config.special_tokens
+        return reads_controls(texts, choice, may_be_formatted, self.place, self.vocabulary, self.findings)
 
     def windows(self, ids: np.ndarray) -> list[Sample]:
         return split_into_windows(Sample.trained_from(ids, 1), self.config.max_length)
 
-    def fitted(self, sample: Sample | None, is_ours: bool = False) -> list[Sample]:
-        """`is_ours` if the sample was drawn from a file here, so that its context was ours to choose."""
-        if sample is None or not sample.targets:
-            message = "the row has no target: no text, middle, completion, assistant's turn or label. It is left out."
-            self.findings.warn("no-target", self.place, message, "Give it something to learn from, or remove it.")
-            return []
+    def no_target(self) -> list[Sample]:
+        message = "the row has no target: no text, middle, completion, assistant's turn or label. It is left out."
+        self.findings.warn("no-target", self.place, message, "Give it something to learn from, or remove it.")
+        return []
+
+    def fitted(self, sample: Sample, is_ours: bool = False) -> list[Sample]:
+        """Cut a sample to `max_length`. `is_ours` if it was drawn from a file here, with context of our choosing."""
+        if not sample.targets:
+            return self.no_target()
         limit = self.config.max_length
         if len(sample) <= limit:
             return [sample]
-        head = int(sample.input_ids[0] == self.vocabulary.tokenizer.bos_token_id)
-        markers = marker_positions(sample.input_ids, self.vocabulary.triple)
+        head, markers = self.kept_start(sample), marker_positions(sample.input_ids, self.vocabulary.triple)
         kept = cut_outer_ends(sample, markers, limit, head) if markers else cut_oldest(sample, limit, head)
         if kept is None or not is_ours:
             self.report_cut(sample, kept)
         return [] if kept is None else [kept]
 
+    def kept_start(self, sample: Sample) -> int:
+        """Count the first tokens that no cut removes: the start token, if the sample has one."""
+        return int(sample.input_ids[0] == self.vocabulary.tokenizer.bos_token_id)
+
     def report_cut(self, sample: Sample, kept: Sample | None) -> None:
         over = f"the sample has {len(sample):,} tokens, and max_length is {self.config.max_length:,}."
-        fix = f"Raise max_length: this one needs {len(sample)}."
+        fix = needs(len(sample))
         if kept is None:
             message = f"{over} Its middle or answer does not fit whole, so it is left out."
             self.findings.warn("target-too-long", self.place, message, fix, lost_tokens=len(sample))

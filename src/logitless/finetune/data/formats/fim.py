@@ -38,7 +38,7 @@ def infill_sample(parts: Parts, vocabulary: Vocabulary, suffix_first: bool) -> S
 
 
 def chunks(text: str, vocabulary: Vocabulary, fim: Fim, max_length: int) -> Iterator[str]:
-    """Stretches of whole lines that fill a sample, or half of one if other files are to fill the rest."""
+    """Yield stretches of whole lines that fill a sample, or half of one if other files are to fill the rest."""
     size = max(1, (max_length // 2 if fim.level == "repo" else max_length) - OVERHEAD - len(vocabulary.start))
     for block in blocks(text):
         (encoded,) = vocabulary.continuing.encode_batch([block], add_special_tokens=False)
@@ -53,11 +53,11 @@ def chunks(text: str, vocabulary: Vocabulary, fim: Fim, max_length: int) -> Iter
             yield block[start:]
 
 
-def choose_middle(text: str, fim: Fim, dice: random.Random) -> Parts:
+def choose_middle(text: str, fim: Fim, rng: random.Random) -> Parts:
     cuts: list[int] | range = range(len(text) + 1)
-    if dice.random() < fim.line_rate:
+    if rng.random() < fim.line_rate:
         cuts = sorted({0, len(text), *(at + 1 for at, char in enumerate(text) if char == "\n")})
-    start, end = sorted(dice.sample(cuts, 2))
+    start, end = sorted(rng.sample(cuts, 2))
     return Parts(text[:start], text[start:end], text[end:])
 
 

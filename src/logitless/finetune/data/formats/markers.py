@@ -43,7 +43,7 @@ LOOKALIKES = {
 
 
 def known_triples() -> dict[tuple[str, str, str], str]:
-    """Each spelling of the three markers, and who uses it."""
+    """Map each spelling of the three markers to who uses it."""
     triples = {triple: name for name, triple in LOOKALIKES.items()}
     for family in FAMILIES.values():
         triples[family.triple] = " and ".join(each.name for each in FAMILIES.values() if each.triple == family.triple)
@@ -51,7 +51,7 @@ def known_triples() -> dict[tuple[str, str, str], str]:
 
 
 def closest_family(tokens: Container[str]) -> Family:
-    """The family whose three markers are there. Repository markers break a tie, and decide if there are none."""
+    """Find the family whose three markers are there. Repository markers break a tie, or decide if there are none."""
 
     def score(family: Family) -> tuple[int, int]:
         return sum(marker in tokens for marker in family.triple), sum(marker in tokens for marker in family.markers())

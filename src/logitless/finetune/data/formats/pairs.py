@@ -6,15 +6,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from logitless.finetune.data.documents import text_field
+from logitless.finetune.data.documents import ANSWERS, text_field
 from logitless.finetune.data.formats.chat.messages import Chat, alpaca_prompt, as_json, read_alpaca
 from logitless.finetune.data.formats.chat.pair import ChatPair, PromptsDifferError, read_pair
 from logitless.finetune.data.formats.chat.sentinels import shared_characters
 from logitless.finetune.data.formats.chat.turns import INSTRUCTIONS, head_length
-from logitless.finetune.data.formats.chat.windows import CHARACTERS_PER_TOKEN, Windows
+from logitless.finetune.data.formats.chat.windows import CHARACTERS_PER_TOKEN, Windows, needs
 from logitless.finetune.data.formats.encoder import Encoded, Encoder, Fields
+from logitless.finetune.data.formats.endings import stops_in, without_end
 from logitless.finetune.data.readers.json_rows import list_field
-from logitless.finetune.data.readers.tables import ANSWERS, MESSAGE, chat_fields
+from logitless.finetune.data.readers.tables import MESSAGE, chat_fields
 from logitless.finetune.data.samples import Sample, shared_length
 from logitless.finetune.errors import RowError, brief
 from logitless.finetune.findings import Finding
@@ -28,9 +29,8 @@ SAME_PROMPT = "Give both answers the same prompt, or remove the row."
 def with_messages(fields: Fields) -> Fields:
     """Parse a prompt and answers that are messages in JSON text, as exported tables hold them."""
     given = {key: fields[key] for key in ("prompt", "messages", *ANSWERS) if fields.get(key) not in (None, [], "[]")}
-    cells = dict.fromkeys(ANSWERS, "") | {
-        key: each if isinstance(each, str) else as_json(each) for key, each in given.items()
-    }
+    cells = dict.fromkeys(ANSWERS, "")
+    cells |= {key: each if isinstance(each, str) else as_json(each) for key, each in given.items()}
     texts = {key: cells[key] for key in chat_fields(cells, is_pair=True) if isinstance(fields[key], str)}
     lists = {key: f"[{text}]" if MESSAGE.match(text) else text for key, text in texts.items()}
     return {**fields, **{key: list_field(lists, key) for key in lists}}
@@ -46,16 +46,14 @@ def require_plain(fields: Fields) -> None:
             )
 
 
-def first_target(sample: Sample) -> int:
-    return int(np.argmax(sample.labels != IGNORE_INDEX))
-
-
 def least(count: int, fits: Callable[[int], object]) -> int:
     """Return the least number below `count` that `fits`, given that all larger ones do, or else `count`."""
     return bisect.bisect_left(range(count), True, key=lambda number: bool(fits(number)))
 
 
 class PairEncoder(Encoder):
+    """Adds the format `pair` to the others."""
+
     def encode(self) -> Encoded:
         try:
             return super().encode()
@@ -68,10 +66,9 @@ class PairEncoder(Encoder):
             raise RowError(f"a pair is scored on its whole answers, and loss_on is {self.config.loss_on!r}.")
         fields = with_messages(fields)
         if fields["chosen"] in ("", []):
-            return self.fitted(None)
-        if any(isinstance(fields.get(key), list | dict) for key in ("prompt", *ANSWERS)) or list_field(
-            fields, "messages"
-        ):
+            return self.no_target()
+        has_messages = any(isinstance(fields.get(key), list | dict) for key in ("prompt", *ANSWERS))
+        if has_messages or list_field(fields, "messages"):
             kind, samples = "chat", self.chat_pair(fields)
         elif fields.get("instruction") and not fields.get("prompt"):
             kind, samples = self.alpaca_pair(fields)
@@ -88,7 +85,7 @@ class PairEncoder(Encoder):
             message = "the chosen and the rejected answer are the same, so there is nothing to prefer. It is left out."
             self.findings.warn("identical-answers", self.place, message, "Correct the row, or remove it.")
             return False
-        if shared_length(chosen.input_ids, rejected.input_ids) < min(map(first_target, (chosen, rejected))):
+        if shared_length(chosen.input_ids, rejected.input_ids) < min(chosen.first_target, rejected.first_target):
             raise PromptsDifferError("the chat template writes the prompt differently before each of the two answers.")
         return True
 
@@ -118,17 +115,14 @@ class PairEncoder(Encoder):
         elif all(answer.startswith(prompt) for answer in answers):
             message = "both answers open with the prompt, which the model so gets twice."
             self.findings.warn("repeated-prompt", self.place, message, "Remove 'prompt', or cut it from the answers.")
-        with_controls = self.reads_controls([prompt, *map(self.without_end, answers)])
+        with_controls = self.reads_controls([prompt, *(without_end(each, self.vocabulary) for each in answers)])
         samples = [self.completed(prompt, answer, with_controls) for answer in answers]
         if not all(sample.targets for sample in samples):
-            return self.fitted(None)
+            return self.no_target()
         # Where one answer's first token straddles the boundary, the other is scored from that place too.
-        start, head = (
-            min(map(first_target, samples)),
-            int(samples[0].input_ids[0] == self.vocabulary.tokenizer.bos_token_id),
-        )
+        start, head = min(sample.first_target for sample in samples), self.kept_start(samples[0])
         samples = [Sample.trained_from(sample.input_ids, start) for sample in samples]
-        self.stops = {stop for sample in samples for stop in self.stop_of(sample)}
+        self.stops = stops_in(samples, self.vocabulary, self.config.max_length)
         if (excess := max(map(len, samples)) - self.config.max_length) <= 0:
             return samples
         kept = [sample.take(np.r_[:head, head + excess : len(sample)]) for sample in samples]
@@ -137,9 +131,9 @@ class PairEncoder(Encoder):
     def chat_pair(self, fields: Fields) -> list[Sample]:
         pair = read_pair(fields)
         if not any(turn.content or turn.calls or turn.reasoning for turn in pair.answers[0]):
-            return self.fitted(None)
+            return self.no_target()
         if not all(any(turn.is_target for turn in answer) for answer in pair.answers):
-            return self.fitted(None)
+            return self.no_target()
         # All at once, so that the same text is disguised alike in both.
         start, (chosen, rejected) = len(pair.prompt.messages), pair.answers
         whole, originals = self.disguised(Chat(pair.prompt.messages + chosen + rejected, pair.prompt.tools))
@@ -177,7 +171,7 @@ class PairEncoder(Encoder):
     def reported(self, kept: list[Sample], length: int) -> list[Sample]:
         """Report that a pair of `length` tokens is too long, and return what is `kept` of it."""
         over = f"the pair's longer side has {length:,} tokens, and max_length is {self.config.max_length:,}."
-        fix, lost = f"Raise max_length: this one needs {length}.", length - max(map(len, kept), default=0)
+        fix, lost = needs(length), length - max(map(len, kept), default=0)
         if kept:
             message = f"{over} Both sides lose the same start of the prompt, and keep their answers."
             self.findings.warn("truncated", self.place, message, fix, lost_tokens=lost)
@@ -199,7 +193,7 @@ def chat_samples(windows: Windows, pair: ChatPair) -> list[Sample]:
         return []
     # A template may open one answer's reasoning in the prompt, where the other answer has a token of its own.
     samples = [each[0].sample for each in made]
-    start = min(map(first_target, samples)) if all(answer[0].is_target for answer in pair.answers) else None
+    start = min(each.first_target for each in samples) if all(answer[0].is_target for answer in pair.answers) else None
     return [widened(sample, start) for sample in samples]
 
 
@@ -207,6 +201,6 @@ def widened(sample: Sample, start: int | None) -> Sample:
     """Score from `start`, and also what the template writes after the last stop token, as TRL does."""
     is_target = sample.labels != IGNORE_INDEX
     if start is not None:
-        is_target[start : first_target(sample)] = True
+        is_target[start : sample.first_target] = True
     is_target[len(sample) - int(np.argmax(is_target[::-1])) :] = True
     return Sample.of(sample.input_ids, is_target)

@@ -9,13 +9,32 @@ from logitless.finetune.findings import Findings, Place
 TRIPLES = known_triples()
 
 
+def reads_controls(
+    texts: list[str], choice: str, may_be_formatted: bool, place: Place, vocabulary: Vocabulary, findings: Findings
+) -> bool:
+    """Tell whether the control tokens that a row spells are tokens, and report those that go astray either way.
+
+    `choice` is the config's `special_tokens`.
+    """
+    whole = "".join(texts)
+    if vocabulary.marker_pattern.search(whole) is None:
+        return False
+    if choice == "tokens" or (choice == "auto" and may_be_formatted and is_formatted(whole, vocabulary)):
+        check_formatted(whole, place, vocabulary, findings)
+        return True
+    is_laid_out = choice == "auto" and any(is_formatted(text, vocabulary) for text in texts)
+    if not (is_laid_out and check_split(whole, place, vocabulary, findings)):
+        check_content([whole], place, vocabulary, findings)
+    return False
+
+
 def is_formatted(text: str, vocabulary: Vocabulary) -> bool:
     """A text that opens with a marker was laid out for the model by whoever wrote it."""
     return vocabulary.marker_pattern.match(text.lstrip()) is not None
 
 
 def check_formatted(text: str, place: Place, vocabulary: Vocabulary, findings: Findings) -> None:
-    """For a text whose markers are meant as tokens."""
+    """Report a marker that is meant as a token, and is none of this tokenizer's."""
     spelt = set(vocabulary.marker_pattern.findall(text)) - vocabulary.controls.keys()
     for triple in TRIPLES:
         if found := [marker for marker in triple if marker in spelt]:
@@ -24,7 +43,7 @@ def check_formatted(text: str, place: Place, vocabulary: Vocabulary, findings: F
 
 
 def check_content(texts: Iterable[str], place: Place, vocabulary: Vocabulary, findings: Findings) -> None:
-    """For texts in which a marker stays text. `place` gains a line if it is a whole file."""
+    """Warn of a marker that stays text. `place` gains a line if it is a whole file."""
     for text in texts:
         for found in vocabulary.marker_pattern.finditer(text):
             # `<PRE>` alone is HTML.
@@ -42,7 +61,7 @@ def check_content(texts: Iterable[str], place: Place, vocabulary: Vocabulary, fi
 
 
 def check_split(text: str, place: Place, vocabulary: Vocabulary, findings: Findings) -> bool:
-    """For a sample with no real markers: whether `text` spells all three of a family, which no mere mention does."""
+    """Report a `text` that spells all three markers of a family, which no mere mention does. Return whether so."""
     for triple in TRIPLES:
         if all(marker in text for marker in triple):
             report_unknown(triple[0], triple, place, vocabulary, findings)

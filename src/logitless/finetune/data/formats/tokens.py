@@ -23,7 +23,7 @@ MASKS = ("attention_mask", *TARGET_MASKS)
 
 
 def tokens_sample(fields: Mapping[str, Any], place: Place, vocabulary: Vocabulary, findings: Findings) -> Sample | None:
-    """None if an error has been reported. Without `labels` or a mask, every token is a target."""
+    """Return None after reporting an error. Without `labels` or a mask, every token is a target."""
     ids = integers(fields, "input_ids")
     columns = {key: integers(fields, key) for key in ("labels", *MASKS) if has(fields, key)}
     for key, values in columns.items():
@@ -100,7 +100,7 @@ def check_start(sample: Sample, place: Place, vocabulary: Vocabulary, findings: 
 
 
 def check_ending(sample: Sample, place: Place, vocabulary: Vocabulary, findings: Findings) -> None:
-    """For a sample that someone else laid out."""
+    """Warn if a sample that someone else laid out is cut short, or does not teach the model to stop."""
     prefix_marker, _, middle_marker = vocabulary.own_triple
     ids, last_targets = sample.input_ids, sample.labels[sample.labels != IGNORE_INDEX][-END_WINDOW:].tolist()
     if prefix_marker in ids and middle_marker not in ids:

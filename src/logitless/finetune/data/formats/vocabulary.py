@@ -55,7 +55,7 @@ class Vocabulary:
         return marker in self.ids and self.ids[marker] in self.tokenizer.encode(marker, add_special_tokens=False)
 
     def text(self, text: str, with_controls: bool = False) -> np.ndarray:
-        """A text from its beginning, without the start token."""
+        """Encode a text from its beginning, without the start token."""
         if with_controls:
             return encode(self.with_controls, [text])[0]
         first = blocks(text)[0]
@@ -63,16 +63,18 @@ class Vocabulary:
         return np.concatenate(encode(self.opening, [first]) + rest)
 
     def pieces(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Texts that follow a marker, and so must not gain the leading space that some tokenizers give."""
+        """Encode texts that follow a marker, and so must not gain the leading space that some tokenizers give."""
         if max(map(len, texts)) <= BLOCK_CHARACTERS:
             return encode(self.continuing, texts)
         return [joined(*(encode(self.continuing, [block])[0] for block in blocks(text))) for text in texts]
 
-    def started(self, ids: np.ndarray) -> np.ndarray:
+    def sequence(self, text: str, with_controls: bool = False) -> np.ndarray:
+        """Encode a text from its beginning, with the start token once."""
+        ids = self.text(text, with_controls)
         return ids if ids[: len(self.start)].tolist() == self.start else joined(self.start, ids)
 
     def name(self, index: int) -> str:
-        """The token as text, or its number if the tokenizer has none for it."""
+        """Return the token as text, or its number if the tokenizer has none for it."""
         return (self.with_controls.id_to_token(index) if 0 <= index < 2**32 else None) or str(index)
 
 
@@ -92,7 +94,7 @@ def start_tokens(tokenizer: Any) -> list[int]:
 
 
 def backends(tokenizer: Any) -> tuple[Tokenizer, Tokenizer, Tokenizer]:
-    """Copies that read control tokens as tokens; as text; and as text with no leading space."""
+    """Return copies that read control tokens as tokens; as text; and as text with no leading space."""
     settings = json.loads(tokenizer.backend_tokenizer.to_str())
     settings |= {"truncation": None, "padding": None, "post_processor": None}
     for token in settings["added_tokens"]:

@@ -51,7 +51,7 @@ def read_batches(batches: Iterable[pa.RecordBatch | pa.Table], name: str) -> Ite
 
 
 def is_plain(kind: pa.DataType) -> bool:
-    """Whether values need no restoring, which spares lists of token ids a call for each."""
+    """Tell whether values need no restoring, which spares lists of token ids a call for each."""
     if hasattr(kind, "value_field"):
         return is_plain(kind.value_type)
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_string(kind)

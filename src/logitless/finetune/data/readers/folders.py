@@ -37,10 +37,10 @@ def folder_contents(folder: Path, config: Config, own: frozenset[Path], findings
     if read_as == "source":
         return Contents(source_files(listed, [], findings), has_rows=False)
     data = [each for each in listed if not DESCRIPTION.fullmatch(each.path.name)]
-    only_rows = read_as == "rows" or all(each.objection or suffix_of(each.path) in ROW_SUFFIXES for each in data)
+    only_rows = read_as == "rows" or all(each.skip_reason or suffix_of(each.path) in ROW_SUFFIXES for each in data)
     tables = tables_in(data, config.schema, only_rows)
     paths = {table.path for table in tables}
-    others = [each.path for each in data if each.path not in paths and not each.objection]
+    others = [each.path for each in data if each.path not in paths and not each.skip_reason]
     for path in others:
         if suffix_of(path) in UNREAD_SUFFIXES:
             findings.warn("skipped-file", Place(str(path)), f"a {suffix_of(path)} file cannot be read.", CONVERT)
@@ -59,7 +59,7 @@ def folder_contents(folder: Path, config: Config, own: frozenset[Path], findings
 
 def tables_in(data: list[Listed], schema: Schema, only_rows: bool) -> list[Table]:
     found = ((each, as_table(each.path, schema)) for each in data)
-    tables = [table for each, table in found if table and (table.has_known_fields or not each.objection)]
+    tables = [table for each, table in found if table and (table.has_known_fields or not each.skip_reason)]
     if tables or not only_rows:
         return tables
     # With nothing else to train on, whatever may hold rows is read as rows, so that its faults are named.
@@ -105,7 +105,7 @@ def holds_rows(folder: Path, tables: list[Table], others: list[Path]) -> bool:
 
 
 def is_prominent(table: Table, folder: Path) -> bool:
-    """Whether it lies, or is named, as a project's data is and its fixtures are not."""
+    """Tell whether it lies, or is named, as a project's data is and its fixtures are not."""
     inside = table.path.relative_to(folder)
     is_near = len(inside.parts) == 1 or inside.parts[0].lower().startswith("data")
     return (table.is_certain and is_near) or NAMED_TRAIN.search(inside.name) is not None
@@ -127,10 +127,10 @@ def row_files(listed: list[Listed], tables: list[Table], findings: Findings) -> 
     for each in listed:
         if each.path in chosen:
             continue
-        if each.objection or suffix_of(each.path) not in ROW_SUFFIXES or DESCRIPTION.fullmatch(each.path.name):
-            findings.note(
-                each.objection or "skipped in a folder of rows", "path" if each.objection else "file", each.path
-            )
+        if each.skip_reason:
+            findings.note(each.skip_reason, "path", each.path)
+        elif suffix_of(each.path) not in ROW_SUFFIXES or DESCRIPTION.fullmatch(each.path.name):
+            findings.note("skipped in a folder of rows", "file", each.path)
         else:
             message = "the file is skipped, since it does not open with a row of known fields."
             fix = "If it is data, name it as `data` to see its faults. If not, list it in `folder: {exclude: [...]}`."
@@ -141,8 +141,8 @@ def row_files(listed: list[Listed], tables: list[Table], findings: Findings) -> 
 def source_files(listed: list[Listed], tables: list[Table], findings: Findings) -> list[Path]:
     with_rows = {table.path for table in tables if table.is_certain}
     for each in listed:
-        if each.objection:
-            findings.note(each.objection, "path", each.path)
+        if each.skip_reason:
+            findings.note(each.skip_reason, "path", each.path)
         elif each.path in with_rows:
             findings.note("read as a file among source files, not as rows", "data file", each.path)
-    return [each.path for each in listed if not each.objection]
+    return [each.path for each in listed if not each.skip_reason]

@@ -66,7 +66,7 @@ class Rules:
 class Listed:
     path: Path
     # Why it is no source file. It may yet hold rows, which people keep out of git, or link to, for their size.
-    objection: str | None = None
+    skip_reason: str | None = None
 
 
 class Lister:
@@ -78,7 +78,7 @@ class Lister:
 
     def files(self) -> list[Listed]:
         listed = list(self.walk(self.folder, outer_rules(self.folder)))
-        kept = {each.path for each in listed if each.objection is None}
+        kept = {each.path for each in listed if each.skip_reason is None}
         return [Listed(each.path, LINKED) if self.leads_away(each.path, kept) else each for each in listed]
 
     def leads_away(self, path: Path, kept: set[Path]) -> bool:

@@ -43,7 +43,7 @@ def choose_splits(
 
 
 def is_split_text(folder: Path, files: list[Path]) -> bool:
-    """Whether the files are a corpus such as train.txt and test.txt, with every one of them named as a split."""
+    """Tell whether the files are a corpus such as train.txt and test.txt, with every one named as a split."""
     names = [path.relative_to(folder).as_posix() for path in files]
     if any(suffix_of(path) != ".txt" for path in files) or not any(map(NAMED_TRAIN.search, names)):
         return False

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from logitless.finetune import text_files
-from logitless.finetune.data.documents import Document, Schema, normalised, plain_key
+from logitless.finetune.data.documents import ANSWERS, Document, Schema, normalised, plain_key
 from logitless.finetune.data.readers.json_rows import list_field
 from logitless.finetune.errors import InputError, RowError, brief, repeated
 from logitless.finetune.findings import Findings, Place
@@ -22,7 +22,6 @@ FENCE = "```"
 LIST_COLUMNS = ("messages", "tools", "history", "input_ids", "labels")
 MESSAGE = re.compile(r"""\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")
 MESSAGES = re.compile(rf"\s*\[{MESSAGE.pattern}")
-ANSWERS = ("chosen", "rejected")
 # How Python or numpy prints a list, and JSON does not.
 PRINTED_LIST = re.compile(r"\s*\[[\[({\s]*('|array\()|\s*\[\s*-?\d+\s+-?\d")
 # Python's parser takes about a hundred bytes for each character.
@@ -63,7 +62,7 @@ def read_csv(path: Path, schema: Schema, findings: Findings) -> Iterator[Documen
 
 
 def find_header(path: Path, schema: Schema) -> tuple[int, str, list[str]]:
-    """The line and the delimiter that give known columns. Sniffing the rows would be misled by the code in them."""
+    """Find the line and the delimiter that give known columns. Sniffing would be misled by code in the rows."""
     lines = list(itertools.islice(text_files.read_lines(path), LINES_BEFORE_HEADER))
     tried = []
     for number, line in enumerate(lines, start=1):

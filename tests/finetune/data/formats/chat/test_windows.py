@@ -116,9 +116,11 @@ def test_ten_times_the_turns_render_about_ten_times_the_messages(monkeypatch, ch
 
 
 def test_a_huge_message_is_never_tokenised_at_once(monkeypatch):
-    sizes, with_offsets, plain = [], disguise.encode, windows.encode
+    sizes, with_offsets, plain = [], disguise.encode_with_spans, windows.encode
     monkeypatch.setattr(
-        disguise, "encode", lambda backend, text, start: sizes.append(len(text)) or with_offsets(backend, text, start)
+        disguise,
+        "encode_with_spans",
+        lambda backend, text, start: sizes.append(len(text)) or with_offsets(backend, text, start),
     )
     monkeypatch.setattr(windows, "encode", lambda backend, texts: sizes.append(len(texts[0])) or plain(backend, texts))
     monkeypatch.setattr(windows, "BLOCK_CHARACTERS", 5000)

@@ -60,18 +60,18 @@ def disguised(chat: Chat, texts: list[str], vocabulary: Vocabulary) -> tuple[Cha
 def encode_disguised(text: str, originals: dict[int, str], vocabulary: Vocabulary) -> np.ndarray:
     """Return [tokens, 3]: each token's id, and where in `text` it starts and ends."""
     if not originals:
-        return encode(vocabulary.with_controls, text, 0)
+        return encode_with_spans(vocabulary.with_controls, text, 0)
     parts, start = [], 0
     for control in [*vocabulary.control_pattern.finditer(text), None]:
         between = text[start : control.start() if control else None].translate(originals)
-        parts.append(encode(vocabulary.continuing if start else vocabulary.opening, between, start))
+        parts.append(encode_with_spans(vocabulary.continuing if start else vocabulary.opening, between, start))
         if control:
             parts.append(np.array([[vocabulary.controls[control[0]], *control.span()]], np.int32))
             start = control.end()
     return np.concatenate(parts)
 
 
-def encode(backend: Any, text: str, start: int) -> np.ndarray:
+def encode_with_spans(backend: Any, text: str, start: int) -> np.ndarray:
     (encoded,) = backend.encode_batch([text], add_special_tokens=False)
     offsets = np.array(encoded.offsets, np.int32).reshape(-1, 2) + start
     return np.column_stack([np.array(encoded.ids, np.int32), offsets])

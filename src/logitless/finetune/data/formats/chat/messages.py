@@ -49,7 +49,7 @@ class Chat:
 
     @property
     def targets(self) -> list[int]:
-        """The indices of the turns to train. An opening greeting answers nothing, so it is context."""
+        """List the indices of the turns to train. An opening greeting answers nothing, so it is context."""
         return [index for index, message in enumerate(self.messages) if message.is_target and index]
 
 

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from logitless.finetune.data.documents import text_field
+from logitless.finetune.data.documents import ANSWERS, text_field
 from logitless.finetune.data.formats.chat.messages import (
     Chat,
     Message,
@@ -17,7 +17,6 @@ from logitless.finetune.data.formats.chat.messages import (
     without_nulls,
 )
 from logitless.finetune.data.formats.chat.windows import cut
-from logitless.finetune.data.readers.tables import ANSWERS
 from logitless.finetune.errors import RowError, brief
 
 
