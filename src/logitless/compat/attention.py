@@ -1,9 +1,18 @@
-"""torch's variable-length flash attention."""
+"""The ops behind torch's fused attention, and its variable-length flash kernel."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+_FUSED = {
+    "aten::_flash_attention_forward",
+    "aten::_scaled_dot_product_cudnn_attention",
+    "aten::_scaled_dot_product_efficient_attention",
+    "aten::_scaled_dot_product_flash_attention",
+    "aten::_scaled_dot_product_flash_attention_for_cpu",
+}
+"""As a dispatch mode sees them. One that is not listed is only recomputed."""
 
 
 def _find_flash_varlen() -> Callable[..., Any] | None:
@@ -17,3 +26,11 @@ def _find_flash_varlen() -> Callable[..., Any] | None:
 
 flash_varlen = _find_flash_varlen()
 """None if the op has gone or changed. Attention then runs in plain torch."""
+
+
+def is_attention_without_dropout(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    schema = getattr(op, "_schema", None)
+    if schema is None or schema.name not in _FUSED:
+        return False
+    names = [each.name for each in schema.arguments]
+    return "dropout_p" in names and not (dict(zip(names, args, strict=False)) | kwargs).get("dropout_p")

@@ -1,9 +1,18 @@
-"""Running real Python while torch.compile traces, and having it check a condition before each compiled call."""
+"""What torch.compile does not publish: whether it is at work, running real Python as it traces, and its guards."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
 Function = TypeVar("Function", bound=Callable[..., Any])
+_frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+compiler_callback = getattr(_frames, "get_eval_frame_callback", lambda: None)
+"""Returns None unless the functions that this thread calls are compiled, as they are after a graph break."""
+
+
+def is_compiled(function: Any) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
 
 
 def runs_while_tracing(function: Function) -> Function:

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from logitless.compat.deepspeed import is_gathered
+
 INPUT_HOOKS = ("_forward_pre_hooks",)
 OUTPUT_HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_forward_hooks_with_kwargs")
@@ -67,6 +69,11 @@ def without_wrappers(name: str) -> str:
     """Return a parameter's name without the parts that FSDP1, activation checkpointing and torch.compile add."""
     wrappers = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
     return ".".join(part for part in name.split(".") if part not in wrappers)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Tell whether FSDP or ZeRO-3 gathers this module's weights for each use."""
+    return "_is_fsdp_managed_module" in vars(module) or any(map(is_gathered, module.parameters(recurse=False)))
 
 
 def is_replica(module: nn.Module) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import RandomSampler
 from transformers import Trainer
 
-from logitless.compat.wrapping import rebound
+from logitless.compat.wrapping import rebound, wrap_once
 
 
 class CheckpointingTrainer(Trainer):
@@ -60,14 +60,13 @@ def use_one_gpu(args: Any) -> None:
 
 def call_before_clipping(before: Callable[[Any], None]) -> None:
     """Have every Trainer call `before(model)` ahead of its clipping, in the versions that have a method for it."""
-    original = getattr(Trainer, "_clip_grad_norm", None)
-    if original is None or getattr(original, "wrapped_by_logitless", False):
-        return
+    if hasattr(Trainer, "_clip_grad_norm"):
+        wrap_once(Trainer, "_clip_grad_norm", functools.partial(_clipping_after, before))
 
-    @functools.wraps(original)
+
+def _clipping_after(before: Callable[[Any], None], original: Callable[..., Any]) -> Callable[..., Any]:
     def clip(self: Trainer, model: Any, *arguments: Any, **options: Any) -> Any:
         before(model)
         return original(self, model, *arguments, **options)
 
-    vars(clip)["wrapped_by_logitless"] = True
-    Trainer._clip_grad_norm = clip
+    return clip

@@ -33,6 +33,5 @@ def launcher_of(compiled: Any) -> Launcher:
 @functools.cache
 def _runtime() -> Any:
     triton = importlib.import_module("triton")
-    return (
-        triton.knobs.runtime if _KNOWN[0] <= tuple(map(int, triton.__version__.split(".")[:2])) <= _KNOWN[1] else None
-    )
+    version = tuple(map(int, triton.__version__.split(".")[:2]))
+    return triton.knobs.runtime if _KNOWN[0] <= version <= _KNOWN[1] else None

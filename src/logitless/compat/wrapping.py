@@ -83,6 +83,14 @@ def rebound(holder: Any, name: str, value: Any) -> Iterator[None]:
         setattr(holder, name, before) if was_own else delattr(holder, name)
 
 
+def closure_of(function: Any) -> dict[str, Any]:
+    """Return the variables that a function has captured, by name. Any other value has none."""
+    if not isinstance(function, types.FunctionType):
+        return {}
+    pairs = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in pairs if cell != types.CellType()}
+
+
 def require(module: str, *names: str) -> Any:
     """Import a module that must have these names. Without one, the trainer would silently stay unpatched."""
     package = module.partition(".")[0]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from logitless.compat.zero_gradients import gradient_part, is_partitioned
+from logitless.compat.deepspeed import gradient_part, is_partitioned
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from logitless.compat import modules
 from logitless.compat.autograd import copy_each, count_dispatch_modes, is_checkpointed, is_in_backward, version
-from logitless.compat.graphs import is_sharded
+from logitless.compat.modules import is_sharded
 from logitless.hf import peft
 from logitless.hf.context import local
 from logitless.hf.errors import Unsupported

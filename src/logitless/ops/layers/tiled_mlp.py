@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from logitless.compat.engines import gathering_groups
+from logitless.compat.deepspeed import gathering_groups
 from logitless.ops import checks
 
 TILE_TOKENS = 8192

@@ -20,8 +20,8 @@ from logitless.compat.autograd import (
     may_be_recomputed,
     may_hook_saving,
 )
-from logitless.compat.graphs import is_sharded
-from logitless.compat.subclasses import WithoutStorage
+from logitless.compat.dispatch import WithoutStorage
+from logitless.compat.modules import is_sharded
 from logitless.hf import binding
 from logitless.hf.errors import Unsupported
 from logitless.hf.hooks import Trust, require_unhooked

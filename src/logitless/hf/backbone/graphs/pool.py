@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitless.compat.cuda import raw_stream
-from logitless.compat.graphs import end_capture
+from logitless.compat.cuda import end_capture, raw_stream
 from logitless.hf.errors import Unsupported
 
 LARGEST_SHARE = 1 / 4

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from logitless.compat.autograd import tensors_in
-from logitless.compat.graphs import TorchDispatchMode, copies, written_arguments
+from logitless.compat.dispatch import TorchDispatchMode, copies, written_arguments
 from logitless.hf.snapshot import Memo
 
 _INDEXING = "aten.index.", "aten.index_put"

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from logitless.compat.attention_ops import is_attention_without_dropout
-from logitless.compat.graphs import TorchDispatchMode
+from logitless.compat.attention import is_attention_without_dropout
+from logitless.compat.dispatch import TorchDispatchMode
 
 
 class KeptAttention(TorchDispatchMode):

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from logitless.compat import autograd, modules
-from logitless.compat.compiled import compiler_callback
-from logitless.compat.compiler import runs_while_tracing
+from logitless.compat.compiler import compiler_callback, runs_while_tracing
 from logitless.hf.backbone.memory.budget import AUTO
 from logitless.hf.backbone.memory.examine import Examined
 from logitless.hf.backbone.memory.layers import Takeover

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from logitless.compat import engines, modules
-from logitless.compat.compiled import is_compiled
-from logitless.compat.graphs import is_sharded
+from logitless.compat import deepspeed, modules
+from logitless.compat.compiler import is_compiled
 from logitless.hf import binding
 from logitless.hf.backbone.memory.card import Card
 from logitless.hf.backbone.memory.settings import Settings
@@ -33,7 +32,7 @@ class Examined(Stack):
         Card.require_device(first.device)
         self.device, self.item = first.device, first.element_size()
         super().__init__(model)
-        self.is_sharded = any(map(is_sharded, model.modules()))
+        self.is_sharded = any(map(modules.is_sharded, model.modules()))
         """Recomputing a layer may then gather its weights again, so all ranks must recompute the same layers."""
         self.gathered_bytes = max(map(_whole_bytes, self.layers)) if self.is_sharded else 0
         self.samples: dict[tuple[LayerShape, int, int], Sample] = {}
@@ -79,7 +78,7 @@ def _require_uncompiled(model: nn.Module, layers: list[nn.Module], snapshot: Sna
 
 
 def _require_known_engine(model: Any, is_sharded: bool) -> None:
-    if any(map(engines.is_managed_by_deepspeed, model.parameters())):
+    if any(deepspeed.is_gathered(each) or deepspeed.is_partitioned(each) for each in model.parameters()):
         raise Unsupported("DeepSpeed allocates buffers of its own during the backward pass")
     if not is_sharded and any(hasattr(each, "placements") for each in model.parameters()):
         raise Unsupported("it is tensor-parallel, and all ranks must recompute the same layers")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from logitless.compat import autograd
-from logitless.compat.subclasses import WithoutStorage
+from logitless.compat.dispatch import WithoutStorage
 from logitless.hf.backbone.memory.sizes import Sample
 
 

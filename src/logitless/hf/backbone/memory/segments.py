@@ -12,7 +12,7 @@ import sys
 
 import torch
 
-from logitless.compat.allocator import set_allocator_settings
+from logitless.compat.cuda import set_allocator_settings
 
 _VARIABLES = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from logitless.compat.autograd import tensors_in
-from logitless.compat.subclasses import WithoutStorage, is_cast, operator_name, written_by
+from logitless.compat.dispatch import WithoutStorage, is_cast, operator_name, written_arguments
 
 MOST_VALUES = 2**31 - 1
 """bitsandbytes counts a tensor's values in 32 bits."""
@@ -94,7 +94,7 @@ class FourBitStack(WithoutStorage):
                 return first.copied(kwargs.get("dtype"), kwargs.get("device"))
             if name == "set_" and getattr(args[1], "codes", None) is first.codes:  # As a parametrization does.
                 return first
-        if written := [each for each in tensors_in(written_by(func, args, kwargs)) if isinstance(each, cls)]:
+        if written := [each for each in tensors_in(written_arguments(func, args, kwargs)) if isinstance(each, cls)]:
             if len(written) > 1 or written[0] is not first:  # As by an optimizer's step on many weights.
                 raise RuntimeError(_CANNOT_TRAIN)
             first.change(func, *_decoded(args[1:]), **{key: _decoded(value) for key, value in kwargs.items()})

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from logitless.compat.deepspeed import full_shape
+from logitless.compat.deepspeed import full_shape, is_gathered
 from logitless.compat.modules import children, stored
 from logitless.hf import probing
 from logitless.hf.errors import Unsupported
@@ -57,7 +57,7 @@ def read(module: nn.Module, name: str, has_bias: bool, transposed: bool) -> Stac
 
 def _as_it_is_now(tensor: Any) -> Any:
     """A view keeps this call's values if a hook then replaces `.data`. Only ZeRO-3 does that to free and refill it."""
-    return tensor if tensor is None or hasattr(tensor, "ds_id") else tensor.view_as(tensor)
+    return tensor if tensor is None or is_gathered(tensor) else tensor.view_as(tensor)
 
 
 def _require_decodable(stack: FourBitStack, name: str, memo: Memo) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from logitless.compat.wrapping import closure_of
 from logitless.hf import binding
 from logitless.hf.errors import Unsupported
 from logitless.hf.hooks import origin
@@ -74,7 +75,7 @@ def _beneath(layer: Any, model: Any) -> Any:
     if hasattr(layer, "__func__"):
         return layer.__func__
     if is_head(layer):
-        return _closure(layer).get("original_forward")
+        return closure_of(layer).get("original_forward")
     if origin(layer) == binding.__name__:
         return vars(model).get(binding.INNER)
     return layer.beneath if hasattr(type(layer), "beneath") else getattr(layer, "__wrapped__", None)
@@ -89,7 +90,7 @@ def is_head(layer: Any) -> bool:
 
 
 def read(head: types.FunctionType) -> Settings:
-    held, module = _closure(head), head.__globals__
+    held, module = closure_of(head), head.__globals__
     installer, output_class = module.get("add_fused_lm_head"), module.get("FusedCausalLMOutput")
     if installer is None or not (isinstance(output_class, type) and dataclasses.is_dataclass(output_class)):
         raise UnknownInternals("add_fused_lm_head or FusedCausalLMOutput has moved")
@@ -109,8 +110,3 @@ def require_same(what: str, found: set[str], expected: set[str]) -> None:
 
 def _keywords(function: types.FunctionType) -> set[str]:
     return set(function.__kwdefaults__ or ())  # Its signature is disguised as that of the model's forward.
-
-
-def _closure(function: types.FunctionType) -> dict[str, Any]:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: cell.cell_contents for name, cell in cells}

@@ -1,9 +1,10 @@
-"""Making a tensor subclass that has no storage, and learning what an operator would do to one."""
+"""Working below autograd: dispatch modes, tensors without storage, and what an operator does to its arguments."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 
 class WithoutStorage(Tensor):
@@ -21,7 +22,7 @@ def operator_name(operator: Any) -> str:
     return str(operator.overloadpacket.__name__)
 
 
-def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Return the arguments that the operator changes in place."""
     parameters = operator._schema.arguments
     given = {**{each.name: value for each, value in zip(parameters, args, strict=False)}, **kwargs}
@@ -30,3 +31,7 @@ def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 def is_cast(operator: Any) -> bool:
     return operator is torch.ops.aten._to_copy.default
+
+
+def copies(operator: Any) -> bool:
+    return is_cast(operator) or operator is torch.ops.aten.copy_.default
