@@ -1,13 +1,18 @@
-"""Estimate a run's peak of GPU memory at its longest batch, and say whether that fits a card."""
+"""Estimate a run's peak of GPU memory at its worst batch, and say whether that fits a card."""
 
 import dataclasses
+import json
 import sys
 import types
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from logitless.finetune.checks.batch_tokens import most_tokens, read_sizes
+from logitless.finetune.checks.unpadding import require_unpadding
 from logitless.finetune.config import Config
+from logitless.finetune.data.build import SPLITS
 from logitless.finetune.findings import Findings, Place
 from logitless.finetune.model.load import weight_dtype
 from logitless.finetune.model.quantize import stored_quantization
@@ -17,17 +22,20 @@ from logitless.hf.backbone.memory.budget import in_units, parse_budget
 from logitless.hf.backbone.memory.card import host_room
 from logitless.hf.backbone.memory.estimate import (
     CONTEXT,
-    Estimate,
     Resident,
     estimate,
     plan_within,
     uniform,
     weight_bytes,
 )
-from logitless.hf.backbone.memory.planner import Action
+from logitless.hf.backbone.memory.planner import Action, Plan
 from logitless.hf.backbone.memory.sizes import CallShape
 from logitless.hf.backbone.memory.stack import Stack
 from logitless.hf.errors import Unsupported
+from logitless.hf.head.examine import examine
+from logitless.hf.head.probe import CallKind
+from logitless.hf.report import Report
+from logitless.hf.snapshot import Memo
 
 # Words in the name of an optimizer, and its state's bytes for each weight. The rest have two moments, as Adam does.
 _STATE_BYTES = {"sgd": 0, "adafactor": 0, "lomo": 0, "4bit": 1, "lion_8bit": 1, "8bit": 2, "lion": 4, "32bit": 8}
@@ -54,27 +62,40 @@ class MemoryEstimate:
     layers_offloaded: int
     host: int
     """The host memory that offloading takes."""
+    tokens: int
+    """The most that the decoder computes of the `rows` x `length`."""
+    padded_reason: str | None
+    """Why that is all of them, though unpadding would leave fewer."""
 
     def lines(self, limit: str) -> list[str]:
         """`limit` names what the run has to fit."""
         batch = f"GPU memory, estimated for {self.rows} x {self.length:,} tokens"
+        if self.tokens < self.rows * self.length:
+            batch += f", of which at most {self.tokens:,} are computed"
         first = f"{batch}: {in_units(self.kept)} with nothing recomputed, {in_units(self.recomputed)} with every layer"
+        padded = [f"  Rows are counted at full length: {self.padded_reason}."] if self.padded_reason else []
+        return [first, *padded, self._verdict(limit)]
+
+    def _verdict(self, limit: str) -> str:
         plan = f"{self.layers_recomputed} of {self.layers} layers recomputed"
         if self.layers_offloaded:
             plan += f", {self.layers_offloaded} offloaded to {in_units(self.host)} of host memory"
         if self.fits is None:
-            return [first, f"  This run: {in_units(self.peak)}, with {plan}. --card 24GiB says whether a card will do."]
+            return f"  This run: {in_units(self.peak)}, with {plan}. --card 24GiB says whether a card will do."
         if self.fits:
-            return [first, f"  It fits {limit}: {in_units(self.peak)}, with {plan}."]
-        return [first, f"  It does not fit {limit}, with {plan}."]
+            return f"  It fits {limit}: {in_units(self.peak)}, with {plan}."
+        return f"  It does not fit {limit}, with {plan}."
 
 
 def check_memory(
-    config: Config, training: dict[str, Any], model: Any, longest: int, card: int | None, findings: Findings
+    config: Config, training: dict[str, Any], model: Any, data: Path, card: int | None, findings: Findings
 ) -> tuple[MemoryEstimate | None, list[str]]:
-    """Return the estimate and the lines that tell of it. `model` has no weights, and is given the run's dtypes."""
+    """Return the estimate and the lines that tell of it.
+
+    `model` has no weights, and is given the run's dtypes. `data` is the folder of the built samples.
+    """
     try:
-        found = _estimate(config, training, model, longest, card)
+        found = _estimate(config, training, model, data, card)
     except Unsupported as error:
         return None, [f"GPU memory is not estimated, as {error}"]
     budget, needed = parse_budget(config.memory_budget), found.needed
@@ -93,7 +114,7 @@ def _card_here(training: dict[str, Any]) -> int | None:
     return torch.cuda.get_device_properties(0).total_memory if has_card else None
 
 
-def _estimate(config: Config, training: dict[str, Any], model: Any, longest: int, card: int | None) -> MemoryEstimate:
+def _estimate(config: Config, training: dict[str, Any], model: Any, data: Path, card: int | None) -> MemoryEstimate:
     model, stored = find_model(model), stored_quantization(model.config)
     if config.engine != "auto" or training.get("fsdp") or deepspeed_settings(config):
         raise Unsupported("the run is sharded")
@@ -101,8 +122,11 @@ def _estimate(config: Config, training: dict[str, Any], model: Any, longest: int
         raise Unsupported("the run is compiled, and so gets no memory plan")
     if not config.patch or stored not in (None, "nf4", "fp4"):
         raise Unsupported(f"the weights are stored as {stored}" if config.patch else "`patch` is off")
-    call = _longest_call(config, training, longest, *_give_dtypes(config, training, model))
+    if reason := examine(model, CallKind(), Memo(), Report(type(model).__name__)).unsupported_reason:
+        raise Unsupported(f"the head is not fused: {reason}")
+    dtypes = _give_dtypes(config, training, model)
     stack = Stack(model, is_quantized=bool(config.quantize or stored), attention=config.attn_implementation)
+    call, padded_reason = _worst_call(config, training, model, stack, data, dtypes)
     resident = _resident(stack, model, str(training.get("optim", "fused")).lower())
     kept, recomputed = (
         estimate(stack, call, resident, uniform(stack, each)) for each in (Action.KEEP, Action.RECOMPUTE)
@@ -112,22 +136,59 @@ def _estimate(config: Config, training: dict[str, Any], model: Any, longest: int
     budget = parse_budget(config.memory_budget)
     limits = ([] if card is None else [card - CONTEXT]) + ([budget] if isinstance(budget, int) else [])
     limit = min(limits, default=None)
-    run: Estimate = recomputed if training.get("gradient_checkpointing") else kept
+    run = estimate(stack, call, resident, _own_plan(training, stack))
     if budget is not None and limit is not None:
         run = estimate(stack, call, resident, plan_within(stack, call, resident, limit, host))
     fits = None if limit is None else run.needed <= limit
     counts = len(stack.layers), run.plan.layers_with(Action.KEEP_ATTENTION), run.plan.layers_with(Action.OFFLOAD)
     host = counts[-1] * stack.sizes(call).layers[0].input
-    batch, peaks = (call.tokens // call.width, call.width), (kept.peak, recomputed.peak)
-    return MemoryEstimate(*batch, *peaks, card, run.peak, run.needed + CONTEXT, fits, *counts, host)
+    batch, peaks = (call.positions // call.width, call.width), (kept.peak, recomputed.peak)
+    verdict = card, run.peak, run.needed + CONTEXT, fits
+    return MemoryEstimate(*batch, *peaks, *verdict, *counts, host, call.tokens, padded_reason)
 
 
-def _longest_call(config: Config, training: dict[str, Any], longest: int, stream: int, autocast: bool) -> CallShape:
-    rows = training.get("per_device_train_batch_size", 8) * (2 if config.task == "dpo" else 1)  # A pair is two rows.
-    length = config.max_length if config.packing else max(longest, 1)
+def _worst_call(
+    config: Config, training: dict[str, Any], model: Any, stack: Stack, data: Path, dtypes: tuple[int, bool]
+) -> tuple[CallShape, str | None]:
+    """Return a call that no batch exceeds, and the reason if its rows are full only for want of unpadding."""
+    size, has_pairs = training.get("per_device_train_batch_size", 8), config.task == "dpo"
+    if config.packing:
+        return _full_call(config, training, size, config.max_length, *dtypes), None
+    trained, held = (read_sizes(data / f"{split}.arrow", has_pairs) for split in SPLITS)
+    full = _full_call(config, training, size * (1 + has_pairs), max(trained.longest, held.longest, 1), *dtypes)
+    # A weighted source begins anew within an epoch, and with several processes a short batch is filled with repeats.
+    may_repeat, has_graphs = config.is_weighted or len(trained.real) < size, bool(config.graphs)
+    bounds = most_tokens(trained, size, may_repeat, has_graphs), most_tokens(held, size, False, has_graphs)
+    computed, real = map(max, *bounds)
+    if computed in (0, full.tokens):
+        return full, None
+    if full.item != 2:
+        return full, "attention in fp32 has no kernel for rows of different lengths"
+    try:
+        require_unpadding(config, training, model, stack, has_copies=trained.has_copies or may_repeat)
+    except Unsupported as error:
+        return full, str(error)
+    return full._replace(tokens=computed, gathered=real), None
+
+
+def _full_call(
+    config: Config, training: dict[str, Any], rows: int, length: int, stream: int, autocast: bool
+) -> CallShape:
     tokens, fp8 = rows * length, config.precision != "exact"
     accumulates = training.get("gradient_accumulation_steps", 1) > 1
     return CallShape(tokens, tokens, length, stream, 2 if autocast else stream, autocast, fp8, accumulates)
+
+
+def _own_plan(training: dict[str, Any], stack: Stack) -> Plan:
+    """Return what Trainer's checkpointing does. Its settings have two names, of which the newer one counts."""
+    if not training.get("activation_checkpointing", training.get("gradient_checkpointing")):
+        return uniform(stack, Action.KEEP)
+    options = training.get("activation_checkpointing_kwargs") or training.get("gradient_checkpointing_kwargs") or {}
+    try:
+        every = int((json.loads(options) if isinstance(options, str) else options).get("every_n_layers", 1))
+        return Plan(tuple(Action.KEEP if index % every else Action.RECOMPUTE for index in range(len(stack.layers))))
+    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise Unsupported(f"the checkpointing options {options} do not say which layers are recomputed") from error
 
 
 def _give_dtypes(config: Config, training: dict[str, Any], model: Any) -> tuple[int, bool]:

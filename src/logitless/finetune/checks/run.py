@@ -102,9 +102,7 @@ def check_config(
     check_dpo(config, model, new_rows)
     if not will_train:
         rehearse(config, model, tokenizer, data, findings)
-    memory, of_memory = (
-        (None, []) if will_train else check_memory(config, training, model, data.longest, card, findings)
-    )
+    memory, of_memory = (None, []) if will_train else check_memory(config, training, model, data.folder, card, findings)
 
     report = CheckReport(
         findings.listed(),

@@ -75,6 +75,12 @@ class CallShape(NamedTuple):
     may_keep_attention: bool = True
     logits: int = 0
     """For how many positions they are built. With none, the head is fused."""
+    gathered: int = 0
+    """The keys that attention gathers if prompts are shared: a token's count once for each of its sequences."""
+
+    @property
+    def keys(self) -> int:
+        return max(self.tokens, self.gathered)
 
 
 class Sample(NamedTuple):
@@ -97,13 +103,12 @@ def predict(layer: LayerShape, call: CallShape) -> Sample:
     norms = 2 * layer.hidden * call.stream + layer.normed * call.item
     projections = ((copies + 1) * layer.hidden + layer.ranks) * call.item
     scores = layer.heads * call.width * _FP32 if layer.is_eager else 0
-    attention = (
-        2 * (layer.queries + layer.keys) * call.item + layer.heads * _FP32 + scores + scores * call.item // _FP32
-    )
+    attention = 2 * layer.queries * call.item + layer.heads * _FP32 + scores + scores * call.item // _FP32
+    keys = call.keys * 2 * layer.keys * call.item
     mlp = 2 * layer.inner * call.item
     experts = bytes_per_token(layer.hidden, layer.expert_inner, layer.routed, call.item)[0]
     fixed = layer.fp32_weights * call.item if call.autocast else 0
-    kept = call.tokens * (norms + projections + attention + mlp + experts) + fixed
+    kept = call.tokens * (norms + projections + attention + mlp + experts) + keys + fixed
     return Sample(call.tokens, call.width, kept, fixed, call.tokens * scores, call.tokens * mlp)
 
 
@@ -132,7 +137,8 @@ def layer_bytes(layer: LayerShape, call: CallShape, saved: Sample) -> LayerBytes
     routed = call.tokens * bytes_per_token(layer.hidden, layer.expert_inner, layer.routed, call.item)[1]
     mlp = others + saved.mlp + max(product + hidden, routed, unknown)
     # The MLP's input and its norm's are gone. Flash adds up dq in fp32, and has dk and dv for each query head.
-    flash = call.tokens * (layer.queries * (4 * call.item + _FP32) + 2 * layer.keys * call.item)
+    flash = call.tokens * layer.queries * (2 * call.item + _FP32)
+    flash += call.keys * 2 * (layer.queries + layer.keys) * call.item
     attention = others - stream - hidden + max(flash, unknown)
 
     def work(tile: int | None) -> int:
