@@ -143,8 +143,8 @@ def _estimate(config: Config, training: dict[str, Any], model: Any, data: Path, 
     counts = len(stack.layers), run.plan.layers_with(Action.KEEP_ATTENTION), run.plan.layers_with(Action.OFFLOAD)
     host = counts[-1] * stack.sizes(call).layers[0].input
     batch, peaks = (call.positions // call.width, call.width), (kept.peak, recomputed.peak)
-    verdict = card, run.peak, run.needed + CONTEXT, fits
-    return MemoryEstimate(*batch, *peaks, *verdict, *counts, host, call.tokens, padded_reason)
+    needed = run.needed + CONTEXT
+    return MemoryEstimate(*batch, *peaks, card, run.peak, needed, fits, *counts, host, call.tokens, padded_reason)
 
 
 def _worst_call(
