@@ -2,8 +2,8 @@
 
     python scripts/check_estimates.py docs/results/step-h200.json [more.json ...]
 
-It takes the rows of plain `logitless`, and those with `memory=SIZE:cap=...`. It exits with 1 if an estimate is more
-than 10% above its peak or 3% below it. No GPU is needed.
+It takes the rows of `logitless` with no option but `memory=SIZE`, `cap` or `warmup`. It exits with 1 if an estimate is
+more than 10% above its peak or 3% below it. No GPU is needed.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from logitless.finetune.model.load import with_empty_lora
 from logitless.hf.backbone.memory.budget import MIB
 
 LOWEST, HIGHEST = 0.97, 1.1
-CONTENDER = re.compile(rf"{OURS}(?::memory=(?P<budget>\d[^:]*):cap=[^:]+)?(?::warmup=\d+)?")
+CONTENDER = re.compile(rf"{OURS}(?::memory=(?P<budget>\d[^:]*)|:(?:cap|warmup)=[^:]+)*")
 
 
 def has_pairs(job: Job) -> bool:
