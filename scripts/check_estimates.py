@@ -24,7 +24,7 @@ from logitless.finetune.config import Config, config_from
 from logitless.finetune.data.samples import Sample
 from logitless.finetune.data.store import Stored, writing
 from logitless.finetune.findings import Findings
-from logitless.finetune.model.load import with_empty_lora
+from logitless.finetune.model.lora import with_empty_lora
 from logitless.hf.backbone.memory.budget import MIB
 
 LOWEST, HIGHEST = 0.97, 1.1

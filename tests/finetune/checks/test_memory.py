@@ -12,7 +12,7 @@ from logitless.cli import main
 from logitless.finetune.checks.memory import check_memory
 from logitless.finetune.config import config_from
 from logitless.finetune.findings import Findings
-from logitless.finetune.model.load import with_empty_lora
+from logitless.finetune.model.lora import with_empty_lora
 from logitless.hf import report
 from logitless.hf.backbone.memory.budget import GIB, MIB
 from logitless.hf.backbone.memory.sizes import CallShape

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from logitless.finetune.checks.unpadding import require_unpadding
 from logitless.finetune.config import config_from
-from logitless.finetune.model.load import with_empty_lora
+from logitless.finetune.model.lora import with_empty_lora
 from logitless.hf.backbone.memory.stack import Stack
 from logitless.hf.errors import Unsupported
 from tests.finetune.tiny import tiny_llama

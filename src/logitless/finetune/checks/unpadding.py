@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from logitless.finetune.config import Config
-from logitless.finetune.model.load import lora_config
+from logitless.finetune.model.lora import lora_config
 from logitless.hf.backbone.batch import Form
 from logitless.hf.backbone.memory.stack import Stack
 from logitless.hf.backbone.unpad import find_recipe
