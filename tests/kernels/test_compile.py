@@ -14,7 +14,6 @@ pytest.importorskip("triton")
 
 THIN_MATMULS = "_dropout_matmul", "_grouped", "_cast_and_multiply"  # Thin ones are bound by memory either way.
 SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
-EXPERTS = "_index", "_grouped_matmul", "_grouped_gradient", "_gate", "_gate_backward", "_combine"
 
 
 @pytest.mark.parametrize("target", SHARED_KIB)
@@ -24,7 +23,7 @@ def test_within_limits(target):
     done = subprocess.run(program, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = json.loads(done.stdout)
-    unused = {"_dropout_matmul", "_dropout_matmul_backward", "_add_up", *EXPERTS} if target == "sm_75" else set()
+    unused = {"_dropout_matmul", "_dropout_matmul_backward", "_add_up"} if target == "sm_75" else set()
     assert {kernel["name"] for kernel in kernels} == launched_kernels(hopper=target == "sm_90") - unused
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_KIB[target] * 1024, kernel

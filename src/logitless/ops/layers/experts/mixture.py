@@ -65,7 +65,10 @@ def _cast(stack: Stack, dtype: torch.dtype) -> Stack:
 
 
 def _has_kernels(x: Tensor, *others: Tensor | None) -> bool:
-    if is_traced() or not x.numel() or not uses_triton(x.device, x.dtype) or not hardware.has_tensor_core_dot(x.device):
+    if is_traced() or not x.numel() or not uses_triton(x.device, x.dtype):
+        return False
+    # In 16 bits the library would use tensor cores where Triton cannot, which is worth a loop. fp32 uses none anywhere.
+    if x.dtype is not torch.float32 and not hardware.has_tensor_core_dot(x.device):
         return False
     return all(each is None or (is_readable(each) and each.dtype is not torch.float64) for each in (x, *others))
 
