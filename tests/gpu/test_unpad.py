@@ -7,8 +7,7 @@ import peft
 import pytest
 import torch
 
-from logitless.ops.layers import attention
-from logitless.ops.layers.attention import AttentionOptions, varlen_attention
+from logitless.ops.layers.attention import AttentionOptions, flash, varlen_attention
 from tests.hf import tiny
 from tests.hf.backbone.batches import SHARED_COMPUTED, assert_unpadded, packed, padded, twins
 from tests.ops.attention_reference import inputs, largest_error, sequences
@@ -30,8 +29,8 @@ def flash_calls(monkeypatch):
             calls.append(len(args[0]))
         return kernel(*args, **kwargs)
 
-    calls, kernel = [], attention.flash_varlen
-    monkeypatch.setattr(attention, "flash_varlen", counted)
+    calls, kernel = [], flash.flash_varlen
+    monkeypatch.setattr(flash, "flash_varlen", counted)
     return calls
 
 

@@ -4,8 +4,7 @@ import torch
 
 import logitless
 from logitless.kernels.layers.experts_types import Gate
-from logitless.kernels.layers.rope_types import Rotation
-from logitless.kernels.layers.types import Blocks
+from logitless.kernels.layers.types import Blocks, Rotation
 from logitless.kernels.tiles import HIGHEST_DROPOUT_RANK, HIGHEST_FP8_RANK, WIDEST_FP8_GLU, WIDEST_NORM
 from logitless.ops.backend import force_route
 from logitless.ops.layers import fp8

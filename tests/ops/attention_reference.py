@@ -2,7 +2,8 @@
 
 import torch
 
-from logitless.ops.layers.attention import Sequences, varlen_attention
+from logitless.ops.layers.attention import varlen_attention
+from logitless.ops.layers.attention.sequences import Sequences
 
 
 def sequences(lengths, prefixes=None, device="cpu"):

@@ -104,6 +104,17 @@ def require_stock_linear(module: nn.Module, what: str, trust: Trust, snapshot: S
         raise Hooked(f"F.linear was replaced by code from {origin(linear)}", _remedy(origin(linear), "undo that"))
 
 
+def require_stock_sdpa(snapshot: Snapshot) -> None:
+    """Refuse if torch's attention function was replaced, as it is under context parallelism."""
+    if not isinstance(sdpa := snapshot.item(vars(F), "scaled_dot_product_attention"), types.BuiltinFunctionType):
+        raise Unsupported(f"scaled_dot_product_attention was replaced by code from {origin(sdpa)}")
+
+
+def require_no_replica(model: nn.Module) -> None:
+    if modules.is_replica(model):
+        raise Unsupported("the model is a replica of nn.DataParallel")
+
+
 def require_no_mode() -> None:
     """Refuse under a torch function mode, which can change any op. torch's own only place and shard tensors."""
     for mode in function_modes():

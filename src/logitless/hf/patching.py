@@ -35,14 +35,15 @@ def patch(
 
     `model` is a transformers model with an LM head, or a PEFT, DDP, FSDP, DeepSpeed or compiled wrapper of one. A head
     that cannot be fused stays stock, with one warning; with `strict` it raises UnsupportedModelError, now or on the
-    call. `layers` may list some of "rms_norm", "rope", "swiglu", "geglu" and "lora". `precision="fp8"` runs most of
-    the head's backward matmuls in FP8, on calls that gain from it, and `"fp8-all"` also the decoder's large matmuls,
-    which changes the loss. `unpad` has fused calls skip padding and compute
-    a shared prompt once; None means on, unless `layers` is False. `graphs` replays the decoder of such calls as
-    CUDA graphs, where the host is the bottleneck.
+    call. Patching again brings the same report up to date.
+
+    `layers` may list some of "rms_norm", "rope", "swiglu", "geglu", "experts" and "lora".
+    `precision="fp8"` runs most of the head's backward matmuls in FP8, on calls that gain from it, and `"fp8-all"` also
+    the decoder's large matmuls, which changes the loss.
+    `unpad` has fused calls skip padding and compute a shared prompt once. None means on with `layers` or `graphs`.
+    `graphs` replays the decoder of such calls as CUDA graphs, where the host is the bottleneck.
     `memory` is "auto", bytes or a size such as "22GiB": each call recomputes, tiles and offloads only as much as it
     takes to stay within that, whatever checkpointing the model has. None leaves checkpointing as it is.
-    Patching again brings the same report up to date.
     """
     if unpad is True and head is False:
         raise ValueError("unpad=True is for calls with a fused head, and head=False leaves that stock")

@@ -13,6 +13,7 @@ from logitless.hf.errors import Unsupported
 from logitless.hf.hooks import Trust, require_stock_linear, require_unhooked
 from logitless.hf.snapshot import Snapshot
 from logitless.hf.stubs import call_stub, stub
+from logitless.ops.backend import in_new_thread
 
 ADAPTER_CHOICE = ("_active_adapter", "_disable_adapters")
 SWITCHES = (*ADAPTER_CHOICE, "merged_adapters")
@@ -102,7 +103,7 @@ def _new_identity(rank: int, dtype: torch.dtype, device: torch.device) -> Tensor
 @functools.cache
 def _shared_identity(*options: Any) -> Tensor:
     # Made outside any checkpoint and inference mode, since later calls will share it.
-    return probing.in_new_thread(lambda: _new_identity(*options))
+    return in_new_thread(lambda: _new_identity(*options))
 
 
 class _StubLinear:

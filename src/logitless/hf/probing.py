@@ -1,4 +1,12 @@
-"""Running a module's own code on synthetic tensors, and comparing it with one of our formulas."""
+"""Running a module's own code on synthetic tensors, and comparing it with one of our formulas.
+
+Every probe runs through `traced`, which notes what the code could read (`trace.py`) and undoes what it stored
+(`rollback.py`). Probes differ in the copy that they run it on, since no real weight may be read:
+
+    stubs.py               one layer, with the tensors or children that its probe hands it
+    head/stub_model.py     a model without its backbone, to see what its forward does to the logits
+    backbone/synthetic.py  a whole model on synthetic weights, to see whether it may be unpadded
+"""
 
 import contextlib
 import gc
@@ -6,7 +14,6 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +24,7 @@ from logitless.hf.context import local
 from logitless.hf.errors import Hooked, Unsupported
 from logitless.hf.snapshot import Snapshot
 from logitless.hf.trace import Trace
+from logitless.ops.backend import in_new_thread
 
 Result = TypeVar("Result")
 _ONE_AT_A_TIME = threading.Lock()
@@ -96,23 +104,6 @@ def kernel_failure(name: str, is_right: Callable[[], bool]) -> str | None:
         raise
     except Exception as error:
         return f"the {name} kernel fails here: {type(error).__name__}: {str(error).strip()[-200:]}"
-
-
-def in_new_thread(work: Callable[[], Result]) -> Result:
-    """A new thread has none of the caller's modes. Checkpointing above all must not see a probe's tensors."""
-    outcome: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    # Not an executor, which refuses work once the main thread has ended.
-    thread = threading.Thread(target=run)
-    thread.start()
-    thread.join()
-    return outcome.result()
 
 
 def synthetic(shape: Sequence[int], seed: int, dtype: torch.dtype = torch.float32, spread: int = 0) -> Tensor:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from logitless.compat.compiler import runs_while_tracing
+from logitless.hf.backbone.memory.budget import in_units
 from logitless.hf.backbone.memory.report import MemoryReport
 from logitless.hf.errors import FallbackWarning, UnsupportedModelError
 from logitless.ops.head.routes import Choice, why_exact
@@ -144,7 +145,7 @@ class Report:
             return [("graphs", "on")] if self.graphs else []
         text = f"replayed {self.replayed_calls} of {calls} calls"
         if self.recorded_sizes:
-            text += f", from {len(self.recorded_sizes)} recordings in {_in_units(max(self.graph_bytes, 1))}"
+            text += f", from {len(self.recorded_sizes)} recordings in {in_units(self.graph_bytes)}"
         text += f"; recording took {self.recording_seconds:.1f} s" if self.recording_seconds else ""
         return [("graphs", text), *(("", f"eager: {count} x {reason}") for reason, count in self.eager_calls.items())]
 
@@ -154,7 +155,7 @@ class Report:
             asked = f", {self.calls_with_logits} built logits as asked" if self.calls_with_logits else ""
             rows.append(("calls", f"{self.fused_calls} fused, {sum(self.fallbacks.values())} fell back{asked}"))
         if self.skipped_logits_bytes:
-            total, most = _in_units(self.skipped_logits_bytes), _in_units(self.largest_skipped_logits_bytes)
+            total, most = in_units(self.skipped_logits_bytes), in_units(self.largest_skipped_logits_bytes)
             rows.append(("saved", f"{total} of logits not built, up to {most} in one call"))
         return rows + [("fallback", f"{count} x {reason}") for reason, count in self.fallbacks.items()]
 
@@ -208,7 +209,7 @@ class Report:
             _note_by_key(self._key, why_exact(route))
 
     def count(self, counts: dict[str, int], key: str) -> None:
-        """Add one to an entry of the layers' counts. They give no warning, since a stock layer costs only time."""
+        """Add one to an entry of one of the tables. That gives no warning, since a slower path costs only time."""
         with _LOCK:
             counts[key] = counts.get(key, 0) + 1
 
@@ -256,8 +257,3 @@ def _count_in_graph(carrier: torch.Tensor, key: int, row_bytes: int) -> torch.Te
 @_count_in_graph.register_fake
 def _(carrier: torch.Tensor, *_: int) -> torch.Tensor:
     return torch.empty_like(carrier)
-
-
-def _in_units(size: int) -> str:
-    power = min((size.bit_length() - 1) // 10, 4)
-    return f"{size / 1024**power:.1f} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -7,6 +7,8 @@ from torch import nn
 
 from logitless.compat.modules import CHILDREN, children, has_weights, without_hooks
 from logitless.hf.errors import Unsupported
+from logitless.hf.hooks import Trust, require_unhooked
+from logitless.hf.snapshot import Snapshot
 
 
 def holds_weights(module: nn.Module) -> bool:
@@ -34,6 +36,16 @@ def call_stub(copy: Any, *args: Any) -> Any:
             if name not in state or state[name] is not value:
                 raise Unsupported(f"its forward stores `{name}`")
     return output
+
+
+def unhooked_activations(module: nn.Module, snapshot: Snapshot) -> list[nn.Module]:
+    """Return the modules without weights inside `module`, which a kernel would skip. Refuse if any is hooked."""
+    snapshot.contents(children(module))
+    found = [each for child in module.children() if not holds_weights(child) for each in child.modules()]
+    for each in found:
+        snapshot.contents(children(each))
+        require_unhooked(each, "its activation", Trust.ENGINES, snapshot)
+    return found
 
 
 def require_one_input(module: nn.Module) -> None:

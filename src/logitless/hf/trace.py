@@ -60,10 +60,14 @@ class Trace:
         sources = (str(scope.get("__name__")) for scope in self.scopes.values())
         return next((source for source in sources if not source.startswith(Trust.LIBRARIES.value)), None)
 
+    def names(self) -> set[str]:
+        """Return every name and string in the code that ran."""
+        return {name for code in self.scopes for name in (*code.co_names, *code.co_consts) if type(name) is str}
+
     def note(self, snapshot: Snapshot, roots: Iterable[Any], ignored: Collection[str] = ()) -> None:
         """Note all that the code could reach from `roots` and its globals, except attributes named in `ignored`."""
-        names = {name for code in self.scopes for name in (*code.co_names, *code.co_consts) if type(name) is str}
-        walk = _Walk(self, snapshot, sorted(filter(str.isidentifier, names.union(_CALL).difference(ignored))), ignored)
+        names = self.names().union(_CALL).difference(ignored)
+        walk = _Walk(self, snapshot, sorted(filter(str.isidentifier, names)), ignored)
         named = [(scope, name) for code, scope in self.scopes.items() for name in code.co_names if name in scope]
         reached = [snapshot.item(scope, name) for scope, name in named if name not in ignored]
         snapshot.size(vars(Tensor), Tensor)

@@ -1,1 +1,1 @@
-"""Triton device code and its launchers. `hardware`, `tiles` and both `types` import without Triton."""
+"""Triton device code and its launchers. `hardware`, `tiles` and every `*types` import without Triton."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from logitless.losses.checks import check_choice, check_number, check_shape, check_tokens
 from logitless.losses.sequences import masked, row_means, token_mean
+from logitless.ops.backend import upcast
 
 
 def grpo(
@@ -56,7 +57,7 @@ def group_advantages(rewards: Tensor, *, normalize: bool = True) -> Tensor:
         raise TypeError(f"rewards must be a tensor, not {type(rewards).__name__}")
     if rewards.ndim != 2 or rewards.shape[1] < 2:
         raise ValueError(f"rewards must be [prompts, samples] with at least 2 samples, not {tuple(rewards.shape)}")
-    rewards = rewards.detach().to(torch.promote_types(rewards.dtype, torch.float32))
+    rewards = upcast(rewards.detach())
     centred = rewards - rewards.mean(-1, keepdim=True)
     return (centred / (rewards.std(-1, keepdim=True) + 1e-4) if normalize else centred).flatten()
 

@@ -1,7 +1,10 @@
 """Whether an op launches Triton kernels or runs in plain torch, and in which dtype."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +12,7 @@ from torch import Tensor
 from logitless.compat.autograd import functorch_is_active, has_storage
 from logitless.kernels import hardware
 
+Result = TypeVar("Result")
 _PLAIN = Tensor, torch.nn.Parameter
 _forced: list[str] = []
 _uses_triton: dict[tuple[object, ...], bool] = {}
@@ -69,6 +73,23 @@ def has_kernels(x: Tensor, *others: Tensor | None) -> bool:
 def is_readable(tensor: Tensor) -> bool:
     """Say whether a kernel can read `tensor`. A gradient may lack storage, as a pending collective's result does."""
     return type(tensor) in _PLAIN and has_storage(tensor)
+
+
+def in_new_thread(work: Callable[[], Result]) -> Result:
+    """Run a check without any of the caller's modes. Checkpointing above all must not see its tensors."""
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # Not an executor, which refuses work once the main thread has ended.
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
+    return outcome.result()
 
 
 def upcast(x: Tensor) -> Tensor:

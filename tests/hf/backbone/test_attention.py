@@ -8,8 +8,8 @@ from transformers import modeling_flash_attention_utils
 
 from logitless.compat.autograd import is_in_backward
 from logitless.hf.context import local
-from logitless.ops.layers import attention
-from logitless.ops.layers.attention import AttentionOptions, Sequences
+from logitless.ops.layers.attention import AttentionOptions, flash
+from logitless.ops.layers.attention.sequences import Sequences
 from tests.hf.backbone.batches import SHARED_COMPUTED, assert_steps_aside, assert_unpadded, packed, twins
 from tests.ops.attention_reference import reference
 
@@ -65,11 +65,11 @@ def install_kernel(monkeypatch):
             key = key * 2 - key.detach() if fault == "gradient" else key
             return [reference(query, key, value[:0] if fault == "error" else value, rows, settings)]
 
-        calls, real = [], attention.flash_varlen
-        monkeypatch.setattr(attention, "flash_varlen", kernel)
+        calls, real = [], flash.flash_varlen
+        monkeypatch.setattr(flash, "flash_varlen", kernel)
         # The probe of the model runs in another thread, and has no kernel in any case.
-        monkeypatch.setattr(attention, "_has_flash", lambda *_: local.call is not None or is_in_backward())
-        monkeypatch.setattr(attention, "_flash_failure", functools.cache(attention._flash_failure.__wrapped__))
+        monkeypatch.setattr(flash, "_has_flash", lambda *_: local.call is not None or is_in_backward())
+        monkeypatch.setattr(flash, "failure", functools.cache(flash.failure.__wrapped__))
         return calls
 
     return install

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import logitless
 from logitless.hf import token_scores
 from logitless.hf.backbone import synthetic, unpad
-from logitless.ops.layers import attention
+from logitless.ops.layers.attention.sequences import Sequences
 from tests.hf import tiny
 from tests.hf.backbone.batches import SHARED, SHARED_COMPUTED, assert_unpadded, packed, padded, twins
 
@@ -56,8 +56,8 @@ def test_any_masks_prefixes_and_labels_give_the_stock_step(llama, seed):
 def test_a_leak_between_rows_would_be_seen(monkeypatch):
     models = twins()
     assert_unpadded(*models, padded("abcd", "efg."))
-    one_row = attention.Sequences([7], [7], None, torch.device("cpu"))
-    monkeypatch.setattr(attention.Sequences, "on", lambda *_: one_row)
+    one_row = Sequences([7], [7], None, torch.device("cpu"))
+    monkeypatch.setattr(Sequences, "on", lambda *_: one_row)
     with pytest.raises(AssertionError, match="not close"):
         assert_unpadded(*models, padded("abcd", "efg."))
 

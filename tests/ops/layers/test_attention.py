@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from logitless.compat.attention import flash_varlen
-from logitless.ops.layers.attention import AttentionOptions, take_rows, varlen_attention
+from logitless.ops.layers.attention import AttentionOptions, varlen_attention
+from logitless.ops.layers.attention.sequences import take_rows
 from tests.ops.attention_reference import inputs, largest_error, sequences
 
 ROWS = {

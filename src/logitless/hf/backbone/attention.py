@@ -16,7 +16,8 @@ from transformers import AttentionInterface
 from logitless.compat.wrapping import wrap_once
 from logitless.hf.context import local
 from logitless.hf.errors import Unsupported
-from logitless.ops.layers.attention import AttentionOptions, Sequences, varlen_attention
+from logitless.ops.layers.attention import AttentionOptions, varlen_attention
+from logitless.ops.layers.attention.sequences import Sequences
 
 ATTEND = "logitless_attend"
 """The keyword. Its value is called with the stock attention function and then that function's arguments."""

@@ -16,7 +16,7 @@ EDGES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_
 _UNDERSTOOD = {*PER_POSITION, *EDGES, "inputs_embeds", "return_dict"}
 FOR_THE_LOSS = {"labels", "shift_labels", "num_items_in_batch", "ignore_index"}
 _KEEP_ALL = ("logits_to_keep", int, 0)
-_CACHES = ("cache", "past_key_values")
+_CACHES = ("past_key_values", "cache", "cache_params")
 
 
 class Form(NamedTuple):
@@ -64,6 +64,11 @@ def tokens_of(inputs: dict[str, Any]) -> Any:
     return inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
 
 
+def require_no_cache(inputs: dict[str, Any]) -> None:
+    if inputs.get("use_cache") or any(inputs.get(name) is not None for name in _CACHES):
+        raise Unsupported("the call passes a cache or asks for one")
+
+
 def read_batch(inputs: dict[str, Any], aligned: Tensor, ignore_index: int) -> Batch:
     """Bring a call to the host with one copy. `aligned` has a label for each position's hidden state."""
     switches = _switches(inputs)
@@ -81,14 +86,12 @@ def read_batch(inputs: dict[str, Any], aligned: Tensor, ignore_index: int) -> Ba
     starts = None if positions is None else _restarts(positions, None if mask is None else real)
     form = Form("input_ids" not in given, mask is not None, positions is not None, starts is not None, switches)
     positions = np.broadcast_to(np.arange(shape[1]), shape) if positions is None else positions
-    return Batch(
-        form, arrays.get("input_ids"), positions, real, starts, any(inputs.get(name) is not None for name in EDGES)
-    )
+    has_edges = any(inputs.get(name) is not None for name in EDGES)
+    return Batch(form, arrays.get("input_ids"), positions, real, starts, has_edges)
 
 
 def _switches(inputs: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
-    if inputs.get("use_cache") or any(inputs.get(name) is not None for name in _CACHES):
-        raise Unsupported("the call passes a cache or asks for one")
+    require_no_cache(inputs)
     switches = []
     for name, value in inputs.items():
         if value is None or name in _UNDERSTOOD or name in FOR_THE_LOSS or (name, type(value), value) == _KEEP_ALL:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from logitless.hf import binding
 from logitless.hf.backbone.attention import ATTEND, FlatAttention, Formula
 from logitless.hf.backbone.tokens import Integers, TokenPlan
-from logitless.ops.layers.attention import Sequences, take_rows, upload
+from logitless.ops.layers.attention.sequences import Sequences, take_rows, upload
 
 RUN = "logitless_run"
 """A keyword that the model passes on to its backbone. Its value is called with the backbone and its inputs by name."""

@@ -14,7 +14,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from logitless.hf.backbone.attention import Formula
 from logitless.hf.errors import Unsupported
 from logitless.hf.hooks import origin
-from logitless.ops.layers.attention import Sequences
+from logitless.ops.layers.attention.sequences import Sequences
 
 _KINDS = {"transformers.integrations.sdpa_attention": "sdpa", "transformers.integrations.flash_attention": "flash"}
 _TENSOR_KEYWORDS = ("position_ids", "cache_position", "labels", "s_aux")
@@ -77,17 +77,12 @@ class Observer:
         if self._learns and self.formulas.setdefault(module, formula) != formula:
             raise Unsupported("one attention module is called with different masks")
         self.has_dropout |= bool(keywords.get("dropout")) and module.training
-        if formula.kind == "flash":
+        if kind == "flash":
             return _as_flash_would(query, key, value, attention_mask, formula.window, keywords), None
-        if formula.kind == "sdpa":
+        if kind == "sdpa":
             keywords["dropout"] = 0.0
-        # An eager function may read a setting from the module.
-        settings = (
-            stock,
-            formula,
-            formula.kind == "eager" and module,
-            *(each for each in keywords.items() if isinstance(each[1], float | None)),
-        )
+        numbers = [each for each in keywords.items() if isinstance(each[1], float | None)]
+        settings = stock, formula, kind == "eager" and module, *numbers  # An eager function may read the module.
         if self._learns and settings not in self._checked:
             _require_same_formula(formula, stock, module, [query, key, value], attention_mask, keywords)
             self._checked.add(settings)

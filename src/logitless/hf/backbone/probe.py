@@ -27,16 +27,17 @@ from logitless.hf.backbone import flat
 from logitless.hf.backbone.attention import ATTEND, FlatAttention, Formula
 from logitless.hf.backbone.batch import Batch, Form, read_batch
 from logitless.hf.backbone.formulas import Observer
+from logitless.hf.backbone.leaks import NoIndices, require_no_leak
 from logitless.hf.backbone.synthetic import SyntheticMath, SyntheticModel
 from logitless.hf.errors import Unsupported
 from logitless.hf.snapshot import Snapshot
+from logitless.ops.checks import IGNORE_INDEX
 
 # Rows that share a prompt at two depths, and one with padding on both sides, whose repeated token fills up an expert
 # that has a capacity. In every form the flat row has 23, 31 or 37 tokens, which is unlikely to be a size in a model.
 _PADDED = ("abcdefghi", "abcdejk..", "..llllll.", "abcdejmn.", "abcopqr..")
 _PACKED = ("abcdefghi", "abcdejk", "llllllll", "abcopqr")
 _TOLERANCE = 1e-3
-_LOOKUPS = {"__getitem__", "__setitem__", "index_select", "gather", "index_add", "index_add_", "scatter", "scatter_"}
 _SETTINGS = (int, float, str, type(None), types.FunctionType, PretrainedConfig)
 _IN_THE_KEY = ("training", "gradient_checkpointing")
 _BOOKKEEPING = ("_", "ds_", "pre_bwd_", "post_bwd_", "applied_pre_backward")  # All but the first are ZeRO-3's.
@@ -84,7 +85,7 @@ def probe(model: Any, form: Form, known: Recipe | None, with_gradients: bool, sn
     names = None
     try:
         recipe, trace = probing.traced(run, snapshot, [*set(map(type, model.modules())), *configs])
-        names = {name for code in trace.scopes for name in (*code.co_names, *code.co_consts) if type(name) is str}
+        names = trace.names()
     finally:
         for interface in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS):
             for table in modules.registries(interface):
@@ -137,11 +138,11 @@ class _Trial:
         learnt = None if known is None else {self.copies[module]: each for module, each in known.formulas.items()}
         observer = Observer(learnt)
         inputs, want = self._stock(form, observer)
-        batch = read_batch(inputs, inputs["labels"], -100)
+        batch = read_batch(inputs, inputs["labels"], IGNORE_INDEX)
         buffers = [each.clone() for each in self.model.buffers()]
         for counts_positions in (False, True):
             flat_batch = self._flat_batch(batch, counts_positions, observer.formulas)
-            got = self._forward(inputs, flat_batch, _NoIndices(len(flat_batch.sources)))
+            got = self._forward(inputs, flat_batch, NoIndices(len(flat_batch.sources)))
             difference = _difference(got, want, torch.from_numpy(batch.real))
             if difference is None or form.positions or not form.mask:
                 break
@@ -151,7 +152,7 @@ class _Trial:
             raise _Differs(f"{difference} would differ from the stock model's")
         if not all(itertools.starmap(torch.equal, zip(buffers, self.model.buffers(), strict=True))):
             raise Unsupported("its buffers keep statistics of the batch")
-        self._require_no_leak(inputs, flat_batch)
+        require_no_leak(self._forward, inputs, flat_batch)
         originals = {copy: module for module, copy in self.copies.items()}
         formulas = {originals[module]: formula for module, formula in observer.formulas.items()}
         return Recipe(originals[self.backbones[0]], formulas, counts_positions, self.has_dropout)
@@ -171,7 +172,7 @@ class _Trial:
     def _inputs(self, form: Form) -> dict[str, Any]:
         rows = ["".join(_PACKED)] if form.packed else _PADDED
         ids = torch.tensor([[10 + ord(letter) % 32 for letter in row.replace(".", "z")] for row in rows])
-        inputs = {"input_ids": ids, "labels": torch.full_like(ids, -100), "return_dict": True}
+        inputs = {"input_ids": ids, "labels": torch.full_like(ids, IGNORE_INDEX), "return_dict": True}
         if form.mask:
             inputs["attention_mask"] = torch.tensor([[int(letter != ".") for letter in row] for row in rows])
         if form.packed:
@@ -204,29 +205,6 @@ class _Trial:
             raise Unsupported("its forward does not pass its keywords on to one backbone")
         return {"hidden states": self.head.hidden, **{name: each for name, each in output.items() if name != "logits"}}
 
-    @torch.enable_grad()
-    def _require_no_leak(self, inputs: dict[str, Any], flat_batch: flat.FlatBatch) -> None:
-        """Send a gradient into some tokens' hidden states. The other tokens' embeddings must get exactly none."""
-        mode, outputs, count = _EmbeddingsAsLeaves(), [], len(flat_batch.sources)
-
-        def run(backbone: nn.Module, named: dict[str, Any]) -> Any:
-            named = flat_batch.flatten(named) | {ATTEND: _attend_to_self}
-            if named.get("inputs_embeds") is not None:
-                named["inputs_embeds"] = mode.leaf(named["inputs_embeds"])
-            output = binding.call_inner(backbone, **named)
-            outputs.append(output[0])
-            return flat_batch.expand(output, {})
-
-        self._forward(inputs, run, mode)
-        hidden, leaves = outputs[0].reshape(count, -1), [each for each in mode.leaves if each.shape[:2] == (1, count)]
-        if not leaves or not hidden.requires_grad:
-            raise Unsupported("its hidden states have no gradient that leads to an embedding")
-        upstream = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0))
-        for chosen in (torch.arange(count) % 3 == 1, torch.arange(count) % 5 == 0):
-            found = torch.autograd.grad(hidden, leaves, upstream * chosen[:, None], True, materialize_grads=True)
-            if any(gradient[0, ~chosen].any() for gradient in found):
-                raise Unsupported("something other than attention mixes its tokens")
-
 
 def _attend_on_cpu(attend: FlatAttention) -> Callable[..., Any]:
     def run(
@@ -239,12 +217,6 @@ def _attend_on_cpu(attend: FlatAttention) -> Callable[..., Any]:
         return formula.attend(module, [query, key, value], attend.sequences, keywords), None
 
     return run
-
-
-def _attend_to_self(stock: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
-    """Return something of attention's shape that depends on all of each token's own query, key and value."""
-    key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
-    return (value * (query * key).mean(-1, keepdim=True).sin()).transpose(1, 2).contiguous(), None
 
 
 def _difference(got: dict[str, Any], want: dict[str, Any], real: Tensor) -> str | None:
@@ -264,43 +236,3 @@ def _agree(got: Tensor | None, want: Tensor | None, real: Tensor) -> bool:
         each.reshape(1, -1) if rows is None else each[rows].reshape(int(real.sum()), -1) for each in (got, want)
     )
     return bool(((got.double() - want.double()).norm(dim=1) <= _TOLERANCE * want.double().norm(dim=1)).all())
-
-
-class _EmbeddingsAsLeaves(SyntheticMath):
-    def __init__(self) -> None:
-        super().__init__()
-        self.leaves: list[Tensor] = []
-
-    def leaf(self, embedded: Tensor) -> Tensor:
-        self.leaves.append(embedded.detach().requires_grad_())
-        return self.leaves[-1].clone()
-
-    def compute(self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = super().compute(func, name, args, kwargs)
-        return self.leaf(result) if name == "embedding" and not result.requires_grad else result
-
-
-class _NoIndices(SyntheticMath):
-    """Refuses what changes a result only in rows far longer than the probe's.
-
-    That is arithmetic on a token's index in the row, such as a temperature that rises every 8192 tokens, and a running
-    count along the row, by which a router fills an expert's capacity.
-    """
-
-    def __init__(self, tokens: int) -> None:
-        super().__init__()
-        self.tokens = tokens
-        self.indices: dict[int, Tensor] = {}
-
-    def compute(self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = super().compute(func, name, args, kwargs)
-        if not isinstance(result, Tensor):
-            return result
-        if name == "cumsum" and result.shape[kwargs["dim"] if "dim" in kwargs else args[1]] % self.tokens == 0:
-            raise Unsupported("it keeps a running count along the row")
-        operands = args[:1] if name in _LOOKUPS else args
-        if (name == "arange" and len(result) == self.tokens) or any(id(each) in self.indices for each in operands):
-            if result.is_floating_point():
-                raise Unsupported("it computes with a token's index in the row, and not only with its position")
-            self.indices[id(result)] = result
-        return result

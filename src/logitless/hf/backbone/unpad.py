@@ -1,13 +1,11 @@
 """Deciding for each fused call whether it runs on one flat row, and reporting why if it does not."""
 
 import functools
-import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from logitless.compat import modules
@@ -18,7 +16,7 @@ from logitless.hf.backbone.probe import Recipe, probe
 from logitless.hf.backbone.watching import Layout
 from logitless.hf.errors import Unsupported
 from logitless.hf.head.call import Call
-from logitless.hf.hooks import Trust, origin, require_unhooked
+from logitless.hf.hooks import Trust, require_no_replica, require_stock_sdpa, require_unhooked
 from logitless.hf.snapshot import Memo, Snapshot
 from logitless.hf.state import State
 
@@ -77,8 +75,7 @@ def _flat_batch(
     model: Any, call: Call, inputs: dict[str, Any], memo: Memo, read: Callable[[], Batch]
 ) -> flat.FlatBatch | None:
     """Return None for a batch with nothing to skip. Such a call must stay cheap, so the model is examined last."""
-    if modules.is_replica(model):
-        raise Unsupported("the model is a replica of nn.DataParallel")
+    require_no_replica(model)
     if len(call.aligned) == 1 and inputs.get("attention_mask") is None and inputs.get("position_ids") is None:
         return None  # Without waiting for the device.
     batch = read()
@@ -100,9 +97,7 @@ def _flat_batch(
 
 def _require_no_foreign_hooks(model: Any, snapshot: Snapshot) -> None:
     """A hook would be given the flat row. It may count on the batch's shape, as NEFTune's does, or mix positions."""
-    sdpa = snapshot.item(vars(F), "scaled_dot_product_attention")
-    if not isinstance(sdpa, types.BuiltinFunctionType):  # As under context parallelism.
-        raise Unsupported(f"scaled_dot_product_attention was replaced by code from {origin(sdpa)}")
+    require_stock_sdpa(snapshot)
     exempt = {model, *model.get_output_embeddings().modules()}
     for name, module in model.named_modules():
         snapshot.contents(modules.children(module))

@@ -63,13 +63,11 @@ def _fit(module: nn.Module, shape: tuple[int, ...]) -> GatedNorm:
     gain = _call(module, ones * 2.0**-40, ones * _OPEN, weight - offset).flatten()[0].item() * 2.0**40
     # A NaN spoils its own group and no other.
     spoilt = _call(module, ones.index_fill(-1, torch.tensor(0), torch.nan), ones, weight).isnan()
-    size, inputs = int(spoilt.sum()) * shape[-1] // ones.numel(), _synthetic(shape, 14)
-    got = _call(module, *inputs)
+    size, (x, gate, weight) = int(spoilt.sum()) * shape[-1] // ones.numel(), _synthetic(shape, 14)
+    got = _call(module, x, gate, weight)
     for gate_first, silu in itertools.product((False, True), (True, False)) if gain and size else ():
         norm = GatedNorm(float(f"{(gain / _OPEN if silu else gain) ** -2:.6g}"), offset, gate_first, silu, size)
-        if shape[-1] % size == 0 and probing.is_same_function(
-            got, formula(inputs[0], inputs[1], inputs[2], norm), inputs
-        ):
+        if shape[-1] % size == 0 and probing.is_same_function(got, formula(x, gate, weight, norm), (x, gate, weight)):
             return norm
     raise Unsupported("it is not an RMSNorm with a gate before it or after it")
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from logitless.hf import probing
 from logitless.hf.errors import Unsupported
 from logitless.hf.layers.swap import is_plain
-from logitless.kernels.layers.rope_types import Rotation
+from logitless.kernels.layers.types import Rotation
 from logitless.ops.layers.rope import formula, shape_error
 
 _COMPLEX, _AXES = "freqs_cis", 3
@@ -113,10 +113,8 @@ def _synthetic(signature: Signature, width: int, angles: int, sections: tuple[in
 
 def _fit(function: Any, signature: Signature, call: Call) -> Form:
     got, leaves = signature.invoke(function, call), [each for each in call.tensors if each is not None]
-    tables, pairings = ((False, False), (True, False), (True, True)), ((False, False), (True, False), (True, True))
-    for (per_pair, first_half), heads_first, (interleaved, regroups) in itertools.product(
-        tables, (True, False), pairings
-    ):
+    pairs = (False, False), (True, False), (True, True)  # The second of each two needs the first.
+    for (per_pair, first_half), heads_first, (interleaved, regroups) in itertools.product(pairs, (True, False), pairs):
         form = Form(Rotation(heads_first, interleaved, (torch.float32,) * 2, False, regroups, per_pair), first_half)
         want = form.compute(call)
         if len(want) == len(got) and all(map(probing.is_same_function, got, want, itertools.repeat(leaves))):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from logitless.kernels.launch import launch
 from logitless.kernels.layers.experts_types import TILE_ROWS, Gate, Routing
-from logitless.kernels.layers.glu import _share_and_slope
+from logitless.kernels.layers.glu import share_and_slope
 
 GATE_ROWS, GATE_COLUMNS, COMBINE_COLUMNS = 4, 256, 1024
 INDEX_ROWS = 1024
@@ -95,7 +95,7 @@ def _gated(gate, up, limit, alpha, offset, ACTIVATION: tl.constexpr, STORED: tl.
     if ACTIVATION == "relu2":
         share, slope = tl.where(gate < 0, 0.0, gate), tl.where(gate < 0, 0.0, 1.0)
     else:
-        share, slope = _share_and_slope(gate * alpha, ACTIVATION, STORED)
+        share, slope = share_and_slope(gate * alpha, ACTIVATION, STORED)
     by_gate, by_up = (up + offset) * (share + gate * alpha * slope), gate * share
     out = by_up * (up + offset)
     if limit is not None:

@@ -34,7 +34,7 @@ def _sigmoid(x, STORED: tl.constexpr):
 
 
 @triton.jit
-def _share_and_slope(gate, ACTIVATION: tl.constexpr, STORED: tl.constexpr):
+def share_and_slope(gate, ACTIVATION: tl.constexpr, STORED: tl.constexpr):
     """Each activation is `gate * share(gate)`. Returns the share and its derivative."""
     if ACTIVATION == "gelu":
         share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
@@ -74,7 +74,7 @@ def _glu(
     gate = with_lora(gate, gate_pre, gate_xa_ptr, gate_b_ptr, gate_scale, where, GATE_RANK, False)
     up = with_lora(up, up_pre, up_xa_ptr, up_b_ptr, up_scale, where, UP_RANK, False)
     gate, up = gate.to(tl.float32), up.to(tl.float32)
-    share, _ = _share_and_slope(gate, ACTIVATION, gate_ptr.dtype.element_ty)
+    share, _ = share_and_slope(gate, ACTIVATION, gate_ptr.dtype.element_ty)
     out = (gate * share).to(out_ptr.dtype.element_ty).to(tl.float32) * up
     tl.store(out_ptr + rows * width + columns, out, inside)
     if scales_ptr is not None:
@@ -100,7 +100,7 @@ def _glu_backward(
     gate = _with_lora_fp32(gate, gate_pre, gate_xa_ptr, gate_b_ptr, gate_scale, where, GATE_RANK, False)
     up = _with_lora_fp32(up, up_pre, up_xa_ptr, up_b_ptr, up_scale, where, UP_RANK, False)
     dout = _with_lora_fp32(dout, dout_pre, dout_xa_ptr, dout_b_ptr, dout_scale, where, DOUT_RANK, True)
-    share, slope = _share_and_slope(gate, ACTIVATION, gate_ptr.dtype.element_ty)
+    share, slope = share_and_slope(gate, ACTIVATION, gate_ptr.dtype.element_ty)
     tl.debug_barrier()  # A result may take the place of an input that it does not depend on.
     dgate, dup, out = dout * up * (share + gate * slope), dout * (gate * share), up * (gate * share)
     tl.store(dgate_ptr + rows * d_stride + columns, dgate, inside)
@@ -120,7 +120,7 @@ def _arguments(each: LoraOutput, by_rank: bool = False) -> tuple[Any, ...]:
     return base, xa.contiguous(), (lora_b.T if by_rank else lora_b).contiguous(), float(scale), lora_b.shape[1]
 
 
-def _row_stride(x: Tensor) -> int:
+def row_stride(x: Tensor) -> int:
     return x.shape[-1] if x.is_contiguous() else x.stride(0)
 
 
@@ -135,7 +135,7 @@ def forward(gate: LoraOutput, up: LoraOutput, out: Tensor, activation: str, scal
     """Fills `out`, which is contiguous, and any `scales`, which start at 0, with its rows' FP8 scales."""
     is_plain = gate.lora_b is None and up.lora_b is None
     tile = tiles.GLU if is_plain else tiles.GLU_LORA
-    (programs, extent), strides = _extent(out, activation, tile), (_row_stride(gate.base), _row_stride(up.base))
+    (programs, extent), strides = _extent(out, activation, tile), (row_stride(gate.base), row_stride(up.base))
     inputs = *_arguments(gate), *_arguments(up)
     launch(_glu, programs, *inputs, out, scales, *strides, *extent, warps=tile.warps, fuse=is_plain)
 
@@ -151,6 +151,6 @@ def backward(
     tile = tiles.GLU if gate.lora_b is None and up.lora_b is None and dout.lora_b is None else tiles.GLU_LORA_BACKWARD
     # In dout the next layer's lora_a plays lora_b's part, and it is stored as [rank, width].
     inputs = *_arguments(gate), *_arguments(up), *_arguments(dout, by_rank=True)
-    strides = _row_stride(gate.base), _row_stride(up.base), _row_stride(dgate)
+    strides = row_stride(gate.base), row_stride(up.base), row_stride(dgate)
     programs, extent = _extent(dgate, activation, tile)
     launch(_glu_backward, programs, *inputs, dgate, dup, out, *scales, *strides, *extent, warps=tile.warps)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from logitless.kernels import tiles
 from logitless.kernels.launch import launch
-from logitless.kernels.layers.glu import _row_stride, _share_and_slope
+from logitless.kernels.layers.glu import row_stride, share_and_slope
 from logitless.kernels.layers.rounding import fp8_scale, paired_gain, to_fp8
 from logitless.kernels.layers.types import Fp8Rows, Transposed, new_fp8_rows
 
@@ -31,7 +31,7 @@ def _glu_to_fp8(
     for start in tl.static_range(0, WIDTH, BLOCK):
         gate = tl.load(gate_ptr + row * gate_stride + start + steps, start + steps < WIDTH, 0.0).to(tl.float32)
         up = tl.load(up_ptr + row * up_stride + start + steps, start + steps < WIDTH, 0.0).to(tl.float32)
-        share, _ = _share_and_slope(gate, ACTIVATION, gate_ptr.dtype.element_ty)
+        share, _ = share_and_slope(gate, ACTIVATION, gate_ptr.dtype.element_ty)
         factor = tl.maximum(factor, tl.maximum(tl.abs(gate * share), STEEPEST * tl.abs(up)))
         part = gate * share * up
         largest, parts = tl.maximum(largest, tl.abs(part)), parts + (part,)  # type: ignore[assignment]  # noqa: RUF005
@@ -47,7 +47,7 @@ def forward(gate: Tensor, up: Tensor, activation: str) -> tuple[Fp8Rows, Tensor]
     """Return the product and each row's largest factor, for rows no wider than `tiles.WIDEST_FP8_GLU`."""
     out, width = new_fp8_rows(gate), gate.shape[-1]
     factors, tile = out.scales.new_empty(out.scales.shape), tiles.fp8_glu_tile(width)
-    numbers = _row_stride(gate), _row_stride(up), activation, width, tile.columns
+    numbers = row_stride(gate), row_stride(up), activation, width, tile.columns
     launch(_glu_to_fp8, gate.numel() // width, gate, up, *out, factors, *numbers, warps=tile.warps)
     return out, factors
 
@@ -69,7 +69,7 @@ def _glu_backward_to_fp8(
     d_scales, scales = tl.load(d_scales_ptr + rows, rows < height, 1.0), tl.load(scales_ptr + rows, rows < height, 1.0)
     d_gain = paired_gain(d_scale_ptr, d_partner_ptr, d_scales, rows, height)
     gain = paired_gain(scale_ptr, partner_ptr, scales, rows, height)
-    share, slope = _share_and_slope(gate, ACTIVATION, gate_ptr.dtype.element_ty)
+    share, slope = share_and_slope(gate, ACTIVATION, gate_ptr.dtype.element_ty)
     dgate, dup, out = dout * up * (share + gate * slope), dout * (gate * share), up * (gate * share)
     tl.store(d_ptr + rows * 2 * width + columns, to_fp8(dgate, 1.0 / d_scales), inside)
     tl.store(d_ptr + rows * 2 * width + width + columns, to_fp8(dup, 1.0 / d_scales), inside)
@@ -88,5 +88,5 @@ def backward(
     """
     (height, width), tile = dout.shape, tiles.FP8_GLU_BACKWARD
     tensors = gate, up, dout, *d[0], *d[1], out[0], *out[1]
-    numbers = _row_stride(gate), _row_stride(up), out[1].out.shape[1], height, width, activation, *tile[:2]
+    numbers = row_stride(gate), row_stride(up), out[1].out.shape[1], height, width, activation, *tile[:2]
     launch(_glu_backward_to_fp8, tile.programs(height, width), *tensors, *numbers, warps=tile.warps)

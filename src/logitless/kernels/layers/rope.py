@@ -12,7 +12,7 @@ from torch import Tensor
 
 from logitless.kernels import tiles
 from logitless.kernels.launch import launch
-from logitless.kernels.layers.rope_types import Rotation
+from logitless.kernels.layers.types import Rotation
 
 
 @triton.jit

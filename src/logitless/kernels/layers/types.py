@@ -59,6 +59,23 @@ class Dropout(NamedTuple):
     """Three random int32s on the device."""
 
 
+class Rotation(NamedTuple):
+    """The form that a rotary embedding takes."""
+
+    heads_first: bool
+    """`[batch, heads, length, width]` rather than `[batch, length, heads, width]`."""
+    interleaved: bool
+    """Whether a channel of the input is paired with its neighbour, and not with the one half way along."""
+    dtypes: tuple[torch.dtype, ...]
+    """Of the results."""
+    stepwise: bool = False
+    """Round the two products to that dtype before adding them."""
+    regroups: bool = False
+    """Whether neighbours in the input come out half way apart, as in DeepSeek-V3."""
+    per_pair: bool = False
+    """Whether cos and sin have one entry for each pair, and not one for each channel of the output."""
+
+
 class Blocks(NamedTuple):
     """A matrix of 4-bit codes in bitsandbytes' layout. Entry i is `levels[code i] * absmax[i // size]`."""
 

@@ -43,12 +43,8 @@ def formula(x: Tensor, gate: Tensor, weight: Tensor, norm: GatedNorm) -> Tensor:
 
 def _operands(x: Tensor, gate: Tensor, weight: Tensor, norm: GatedNorm) -> tuple[Any, ...]:
     rows = [each.reshape(-1, each.shape[-1]) for each in (x, gate)]
-    return (
-        *(each if each.stride(1) == 1 else each.contiguous() for each in rows),
-        weight.contiguous(),
-        norm[:4],
-        norm.size,
-    )
+    rows = [each if each.stride(1) == 1 else each.contiguous() for each in rows]
+    return *rows, weight.contiguous(), norm[:4], norm.size
 
 
 class _GatedNorm(torch.autograd.Function):

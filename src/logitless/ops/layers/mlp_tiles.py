@@ -12,6 +12,7 @@ from torch import Tensor
 
 from logitless.compat.autograd import direct_apply
 from logitless.ops.backend import upcast
+from logitless.ops.layers.formulas import gradients_of_formula
 from logitless.ops.layers.linear import project_all, project_all_backward, take_call
 from logitless.ops.layers.mlp import mlp, mlp_backward, mlp_forward
 from logitless.ops.layers.parameters import save, saved
@@ -91,16 +92,6 @@ def _tile_backward(
     return dx, [*found, ddown]
 
 
-def _differentiable_backward(inputs: list[Any], specs: Any, activation: str, dy: Tensor, needs: Any) -> list[Any]:
-    """A second derivative keeps every tile's graph, so tiles would save nothing."""
-    # Views, so that a hook on a weight runs only for the outer backward pass.
-    inputs = [each.view_as(each) if is_needed else each for each, is_needed in zip(inputs, needs, strict=True)]
-    y = mlp(inputs[0], list(map(unflatten, specs, by_projection(inputs[1:]))), activation)
-    wanted = [each for each, is_needed in zip(inputs, needs, strict=True) if is_needed]
-    found = iter(torch.autograd.grad(y, wanted, dy, create_graph=True))
-    return [next(found) if is_needed else None for is_needed in needs]
-
-
 class _Tiles(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -118,12 +109,15 @@ class _Tiles(torch.autograd.Function):
         if guard is not None:
             guard.check()
         needs, inputs = (ctx.needs_input_grad[1], *ctx.needs_input_grad[6:]), saved(ctx)
-        if torch.is_grad_enabled():
-            dx, *dtensors = _differentiable_backward(inputs, specs, activation, dy, needs)
+
+        def projections(tensors: Sequence[Any]) -> list[Projection]:
+            return list(map(unflatten, specs, by_projection(tensors)))
+
+        if torch.is_grad_enabled():  # A second derivative keeps every tile's graph, so tiles would save nothing.
+            found = gradients_of_formula(lambda x, *rest: mlp(x, projections(rest), activation), inputs, needs, dy)
         else:
-            projections = list(map(unflatten, specs, by_projection(inputs[1:])))
-            dx, *dtensors = _backward(inputs[0], projections, activation, tile, dy, needs)
-        return None, dx, None, None, None, None, *dtensors
+            found = _backward(inputs[0], projections(inputs[1:]), activation, tile, dy, needs)
+        return None, found[0], None, None, None, None, *found[1:]
 
 
 _apply = direct_apply(_Tiles)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from logitless.compat.autograd import direct_apply
 from logitless.kernels import layers as kernels
-from logitless.kernels.layers.rope_types import Rotation
+from logitless.kernels.layers.types import Rotation
 from logitless.ops import checks
 from logitless.ops.backend import has_kernels, is_traced, upcast
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from logitless.hf.backbone.attention import FlatAttention, Formula
 from logitless.hf.backbone.batch import Batch
 from logitless.hf.backbone.tokens import Integers, TokenPlan, plan_tokens
-from logitless.ops.layers.attention import Block, Sequences
+from logitless.ops.layers.attention.sequences import Block, Sequences
 
 STEP = 128
 """Between the sizes of small buckets. Large ones are an eighth of a power of two apart."""

@@ -36,4 +36,6 @@ def parse_size(value: Any, name: str, others: str = "") -> int:
 
 
 def in_units(size: float) -> str:
-    return f"{size / GIB:,.1f} GiB" if abs(size) >= GIB else f"{size / MIB:,.1f} MiB"
+    """Write a number of bytes in the largest binary unit that it fills."""
+    power = min(max(int(abs(size)).bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:,.1f} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -9,6 +9,7 @@ import torch
 
 from logitless.compat import autograd, modules
 from logitless.compat.compiler import compiler_callback, runs_while_tracing
+from logitless.hf.backbone.batch import require_no_cache, tokens_of
 from logitless.hf.backbone.memory.budget import AUTO
 from logitless.hf.backbone.memory.examine import Examined
 from logitless.hf.backbone.memory.layers import Takeover
@@ -18,9 +19,8 @@ from logitless.hf.backbone.memory.step import Step
 from logitless.hf.context import local
 from logitless.hf.errors import Unsupported
 from logitless.hf.head.call import Call
+from logitless.hf.hooks import require_no_replica
 from logitless.hf.state import State, state_by_key
-
-_CACHES = "past_key_values", "cache", "cache_params"
 
 
 def within_budget(
@@ -55,8 +55,7 @@ def _count_compiled(key: str) -> None:
 
 
 def _memory_of(model: Any, state: State) -> Memory:
-    if modules.is_replica(model):
-        raise Unsupported("the model is a replica of nn.DataParallel")
+    require_no_replica(model)
     key = "memory", state.adapters, modules.attention_implementation(model.config)
     stack = state.memo.get(key, functools.partial(Examined, model))
     if not stack.layers[0].training:
@@ -78,8 +77,7 @@ def _is_checkpointed(stack: Examined) -> bool:
 def _without_cache(memory: Memory, has_labels: bool, named: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A recomputation would append to a cache again. So, as under checkpointing, the config's default makes none."""
     inputs = named | kwargs
-    if inputs.get("use_cache") or any(inputs.get(name) is not None for name in _CACHES):
-        raise Unsupported("the call passes a cache or asks for one")
+    require_no_cache(inputs)
     if inputs.get("use_cache") is not None or not getattr(memory.stack.config, "use_cache", False):
         return kwargs
     # A call without labels may be made for its cache. And with one, transformers lets packed samples see each other.
@@ -92,8 +90,7 @@ def _without_cache(memory: Memory, has_labels: bool, named: dict[str, Any], kwar
 def _given(call: Call | None, inputs: dict[str, Any]) -> Given:
     if call is not None and call.modules:
         return Given(call.aligned.numel(), call.aligned.shape[-1], 0, call.report.precision != "exact")
-    batch = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
-    if not torch.is_tensor(batch) or batch.dim() < 2:
+    if not torch.is_tensor(batch := tokens_of(inputs)) or batch.dim() < 2:
         return Given()
     (rows, width), kept = batch.shape[:2], inputs.get("logits_to_keep")
     columns = kept.numel() if torch.is_tensor(kept) else min(kept or width, width)

@@ -1,4 +1,4 @@
-"""Every call of CUDA, and what is asked of the host's memory."""
+"""What a plan asks of CUDA and of the host's memory. Tests put a stand-in for `Card` on the CPU."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memo
 class Card:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._read_at, self._reachable = -_SECONDS_BETWEEN_READINGS, 0
+        self._read_at, self._reachable, self._total = -_SECONDS_BETWEEN_READINGS, 0, 0
         self._stream: Any = None
 
     @staticmethod
@@ -38,9 +38,8 @@ class Card:
 
     def defragment(self) -> bool:
         """Prepare the allocator for a call that fills the card. Tell whether that serves all later calls too."""
-        if not (is_for_good := make_expandable(self.device)):
-            torch.cuda.empty_cache()
-        return is_for_good
+        torch.cuda.empty_cache()
+        return make_expandable(self.device)
 
     def capacity(self) -> int:
         """Return what torch's allocator could reserve: the card less what others hold, and within any cap."""

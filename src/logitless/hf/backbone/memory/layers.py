@@ -80,7 +80,9 @@ def recomputed(
     draws: bool = True,
 ) -> Any:
     """Checkpoint a layer's call. `tally` counts what its first pass saves."""
-    first_pass, again = [(forward, contextlib.nullcontext() if tally is None else tally.counting())], _detached(forward)
+    # The first pass takes these out, so that the checkpoint holds only the detached copy from then on.
+    first_pass = [(forward, contextlib.nullcontext() if tally is None else tally.counting())]
+    again = _detached(forward)
 
     def run(*args: Any) -> Any:
         function, context = first_pass.pop() if first_pass else (_detached(again), settings.restored())

@@ -20,7 +20,8 @@ class Tally:
         weights = [*layer.parameters(), *layer.buffers()]
         self._weight_sizes = {each.numel() for each in weights if each.dim() > 1}
         # By identity and not by address, which the next tensor may have too.
-        self._seen = weakref.WeakSet(filter(_is_storage, map(_storage, weights + autograd.tensors_in(given))))
+        storages = map(_storage, weights + autograd.tensors_in(given))
+        self._seen = weakref.WeakSet(each for each in storages if each is not None)
         self._saved: list[tuple[int, bool]] = []
         self._has_counted = False
 
@@ -53,7 +54,3 @@ class Tally:
 def _storage(tensor: Tensor) -> Any:
     is_wrapper = isinstance(tensor, WithoutStorage) or hasattr(tensor, "__tensor_flatten__")
     return tensor.untyped_storage() if autograd.has_storage(tensor) and not is_wrapper else None
-
-
-def _is_storage(value: Any) -> bool:
-    return value is not None  # An empty storage is false.

@@ -35,8 +35,7 @@ def make_expandable(device: torch.device) -> bool:
 
 
 def _are_expandable(device: torch.device) -> bool:
-    """Try one, on a stream that has no memory yet. The cache of fixed segments goes first."""
-    torch.cuda.empty_cache()
+    """Try one, on a stream that has no memory while the allocator's cache is empty."""
     try:
         with torch.cuda.stream(torch.cuda.Stream(device)):
             _probe = torch.empty(1, device=device)

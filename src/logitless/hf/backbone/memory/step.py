@@ -82,8 +82,11 @@ class Step:
         self._require_room()
         return self.plan
 
+    def _sizes(self) -> Sizes:
+        return self.stack.sizes(self._call, self._saved)
+
     def _choose(self, done: tuple[Action, ...]) -> None:
-        found, room = self.stack.sizes(self._call, self._saved), self._room.plannable
+        found, room = self._sizes(), self._room.plannable
         least, shared = (*done, *self._least_ahead(found, len(done))), found._replace(forwards=self._forwards)
         self.plan = choose(shared, room, 0, least, len(done))
         if self.plan.tiling < len(TILINGS) - 1 and peak(shared, self.plan) <= room:
@@ -96,7 +99,7 @@ class Step:
 
     def _fits_by_recomputing(self) -> bool:
         plan = Plan((Action.RECOMPUTE,) * len(self.stack.layers), tiling=1)
-        found = self.stack.sizes(self._call, self._saved)._replace(forwards=1 if self._is_guess else self._forwards)
+        found = self._sizes()._replace(forwards=1 if self._is_guess else self._forwards)
         return peak(found, plan) <= self._room.plannable
 
     def _least_ahead(self, found: Sizes, start: int) -> list[Action]:
@@ -137,11 +140,7 @@ class Step:
             return
         report, total = self.memory.report, len(self.plan.actions)
         recomputed, offloaded = (self.plan.layers_with(each) for each in (Action.KEEP_ATTENTION, Action.OFFLOAD))
-        needed = (
-            peak(self.stack.sizes(self._call, self._saved), self.plan)
-            if recomputed
-            else self.memory.kept_peak(self._call)
-        )
+        needed = peak(self._sizes(), self.plan) if recomputed else self.memory.kept_peak(self._call)
         report.planned_calls += 1
         report.layers_run += total
         report.layers_recomputed += recomputed

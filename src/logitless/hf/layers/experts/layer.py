@@ -13,6 +13,7 @@ from logitless.hf.layers.experts.four_bit import FourBitStack
 from logitless.hf.layers.experts.probe import Form
 from logitless.hf.layers.swap import Swap, is_plain
 from logitless.ops.backend import autocast_dtype
+from logitless.ops.checks import FP8_ALL
 from logitless.ops.layers.experts.mixture import mix
 from logitless.ops.layers.experts.stacks import Stack
 
@@ -29,7 +30,7 @@ def run(swap: Swap, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     form = examine(swap, module, args, {name: each for name, each in kwargs.items() if name != UPDATES})
     gate_up, down = (_read(module, name, form, kwargs.get(UPDATES, {})) for name in form.names)
     swap.count()
-    if swap.report.precision == "fp8-all" and _EXACT not in swap.report.notes:
+    if swap.report.precision == FP8_ALL and _EXACT not in swap.report.notes:
         swap.report.notes.append(_EXACT)
     return mix(args[0], args[1], args[2], gate_up, down, form.gate, compute_dtype(module, form, args[0]))
 
@@ -46,9 +47,8 @@ def examine(swap: Swap, module: Any, args: tuple[Any, ...], kwargs: dict[str, An
     first, second = (stacks.shape_of(module, name) for name in form.names)
     count, hidden, inner = form.experts, x.shape[1], second[-2 if form.transposed else -1] if len(second) == 3 else 0
     wanted = [(form.gate.parts * inner, hidden), (hidden, inner)]
-    if [first, second] != [(count, *(each[::-1] if form.transposed else each)) for each in wanted] or len(x) != len(
-        chosen
-    ):
+    shapes = [(count, *(each[::-1] if form.transposed else each)) for each in wanted]
+    if [first, second] != shapes or len(x) != len(chosen):
         raise Unsupported(f"its weights of shapes {list(first)} and {list(second)} do not fit its call")
     return form
 

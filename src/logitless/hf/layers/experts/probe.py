@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from logitless.compat.modules import children, own_tensors, stored
+from logitless.compat.modules import own_tensors, stored
 from logitless.hf import probing
 from logitless.hf.errors import Unsupported
-from logitless.hf.hooks import Trust, require_unhooked
 from logitless.hf.layers.experts import stacks
 from logitless.hf.snapshot import Snapshot
-from logitless.hf.stubs import call_stub, holds_weights, stub
+from logitless.hf.stubs import call_stub, holds_weights, stub, unhooked_activations
 from logitless.kernels.layers.experts_types import Gate
 from logitless.ops.layers.experts.formula import gated
 from logitless.ops.layers.glu import ACTIVATIONS
@@ -79,10 +78,7 @@ def fit(module: Any) -> Form:
 
 def probe(module: Any, snapshot: Snapshot, dtype: torch.dtype, **_: Any) -> Form:
     """The forward may go another way in the call's own dtype, as one that guards fp16 does."""
-    snapshot.contents(children(module))
-    skipped = [each for child in module.children() if not holds_weights(child) for each in child.modules()]
-    for each in skipped:
-        require_unhooked(each, "its activation", Trust.ENGINES, snapshot)
+    skipped = unhooked_activations(module, snapshot)
 
     def fit_in_dtype() -> Form:
         form = fit(module)
@@ -130,9 +126,7 @@ def _gates(module: Any, form: Form) -> Iterator[Gate]:
 
 def _require_no_further_experts(module: Any, trial: _Trial) -> None:
     """Some models give indices past their weights a meaning, such as an expert that returns its input."""
-    if hasattr(
-        module, "has_gate"
-    ):  # transformers' own implementations skip such an index, or leave its rows unwritten.
+    if hasattr(module, "has_gate"):  # transformers' own forwards skip such an index, or leave its rows unwritten.
         return
     try:
         beyond = trial.stock(torch.full_like(trial.chosen, trial.form.experts))

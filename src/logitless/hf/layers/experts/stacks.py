@@ -46,12 +46,8 @@ def read(module: nn.Module, name: str, has_bias: bool, transposed: bool) -> Stac
     """Look the tensors up as the stock forward does, which may have an engine gather them."""
     weight, bias = getattr(module, name), getattr(module, f"{name}_bias") if has_bias else None
     if isinstance(weight, FourBitStack):
-        return Stack(
-            None,
-            _as_it_is_now(bias),
-            transposed=transposed,
-            codes=four_bit.read_codes(weight.codes, weight.quant_state),
-        )
+        codes = four_bit.read_codes(weight.codes, weight.quant_state)
+        return Stack(None, _as_it_is_now(bias), transposed=transposed, codes=codes)
     return Stack(_as_it_is_now(weight), _as_it_is_now(bias), transposed=transposed)
 
 
