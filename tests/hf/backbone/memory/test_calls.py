@@ -163,7 +163,7 @@ def test_the_allocator_is_left_alone_until_a_call_of_a_new_size_is_large(leave, 
 
 
 def test_under_sharding_every_length_recomputes_every_layer(monkeypatch):
-    monkeypatch.setattr(examine, "is_sharded", lambda module: True)
+    monkeypatch.setattr(examine.modules, "is_sharded", lambda module: True)
     stock, patched, report = twins(memory="70GiB")
     for inputs in (rows(3), rows(40, 40)):
         assert recomputed_in(report, lambda inputs=inputs: tiny.assert_same_step(stock, patched, inputs)) == 3
