@@ -13,7 +13,7 @@ from logitless.finetune.checks.batch_tokens import most_tokens, read_sizes
 from logitless.finetune.checks.unpadding import require_unpadding
 from logitless.finetune.config import Config
 from logitless.finetune.data.build import SPLITS
-from logitless.finetune.findings import Findings, Place
+from logitless.finetune.findings import Findings
 from logitless.finetune.model.load import weight_dtype
 from logitless.finetune.model.quantize import stored_quantization
 from logitless.finetune.parallel.engines import deepspeed_settings, launched_processes
@@ -105,7 +105,7 @@ def check_memory(
         limit = f"a card of {in_units(found.card or 0)}"
     if found.fits is False:
         message = f"a batch of {found.rows} x {found.length:,} tokens takes {in_units(needed)}, more than {limit}."
-        findings.warn("out-of-memory", Place(str(config.file)), message, _remedy(config, found))
+        findings.warn("out-of-memory", config.place, message, _remedy(config, found))
     return found, found.lines(limit)
 
 
@@ -204,9 +204,8 @@ def _give_dtypes(config: Config, training: dict[str, Any], model: Any) -> tuple[
 def _resident(stack: Stack, model: Any, optimizer: str) -> Resident:
     count, gradients = sum(each.numel() for each in stack.trained), sum(each.nbytes for each in stack.trained)
     state = next((size * count for word, size in _STATE_BYTES.items() if word in optimizer), 2 * gradients)
-    update = (
-        gradients if optimizer == "adamw_torch" else 0
-    )  # Unfused, it takes the root of every second moment at once.
+    # Unfused, AdamW takes the root of every second moment at once.
+    update = gradients if optimizer == "adamw_torch" else 0
     return Resident(weight_bytes(model, stack), gradients, state, update, gradients if launched_processes() > 1 else 0)
 
 

@@ -17,7 +17,7 @@ from logitless.finetune.checks.packages import check_packages
 from logitless.finetune.checks.quantization import check_quantization, check_sharding
 from logitless.finetune.checks.rehearsal import rehearse
 from logitless.finetune.checks.report import CheckReport, previews
-from logitless.finetune.checks.tables import empty_model, stored_embeddings
+from logitless.finetune.checks.tables import Embeddings, empty_model, stored_embeddings
 from logitless.finetune.checks.weights import check_rounding, check_same_tokens, check_weights
 from logitless.finetune.checks.zero_faults import check_deepspeed, check_ulysses
 from logitless.finetune.config import Config
@@ -25,7 +25,7 @@ from logitless.finetune.data.build import Data, build_data
 from logitless.finetune.data.formats.chat.template import set_chat_template
 from logitless.finetune.data.formats.vocabulary import Vocabulary
 from logitless.finetune.errors import InputError
-from logitless.finetune.findings import Findings, Place
+from logitless.finetune.findings import Findings
 from logitless.finetune.model.lora import check_new_rows, with_empty_lora
 from logitless.finetune.model.new_tokens import NewRows
 from logitless.finetune.model.pretrained import Pretrained, pretrained
@@ -35,6 +35,7 @@ from logitless.finetune.run.arguments import checked_training
 
 REMEDY = "Set `repair_tokens: true`, which gives the token a new row and trains it, under LoRA too."
 MOST_NAMES = 12
+COUNTS = ("samples", "rows", "tokens", "targets")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,38 +61,17 @@ def check_config(
 
     With `will_train` nothing is rehearsed or estimated, since the caller builds the real thing.
     """
-    findings, source, place = Findings(), pretrained(config, "model"), Place(str(config.file))
-    training = checked_training(config)
-    if settings := deepspeed_settings(config):
-        place_of = functools.partial(deepspeed_place, config)
-        check_deepspeed(settings, training, deepspeed_version, place_of, findings)
-    if config.engine == "ulysses":
-        check_ulysses(deepspeed_version, place, findings)
-    check_rounding(config, training, findings)
-    check_sharding(config)
-    model = empty_model(source)
-    check_quantization(config, model, findings)
-    check_packages(config, model, findings)
-    check_named_base(config, source, findings)
-    embeddings = under_adapter(stored_embeddings(model, source), config, source)
-    unused = check_weights(model, source, place, findings)
-    check_heads(config, model)
-    check_packing(config, model, findings)
-    check_recurrent_layers(config, model, findings)
-    model = with_empty_lora(model, config)
-    check_experts(config, model, findings)
+    findings, source, training = Findings(), pretrained(config, "model"), checked_training(config)
+    check_settings(config, training, deepspeed_version, findings)
+    model, embeddings, unused = check_model(config, source, findings)
     original = pretrained(config, "tokenizer" if config.tokenizer else "model").load(AutoTokenizer)
     set_chat_template(original, config)
     vocabulary = Vocabulary(original, config.fim.family, config.fim.level == "repo")
-
-    data = build_data(config, vocabulary)
-    for finding in data.findings:
-        findings.add(finding)
-    check_evaluation(config, data)
-    check_tokenizer(config, vocabulary, findings)
+    data = check_data(config, vocabulary, findings)
     if config.tokenizer:
-        check_same_tokens(original, data.uses["input"], embeddings.input.rows, source, place, findings)
-    check_positions(model, data.longest, place, findings)
+        check_same_tokens(original, data.uses["input"], embeddings.input.rows, source, config.place, findings)
+    check_positions(model, data.longest, config.place, findings)
+
     has_markers = data.has_markers or config.fim.family != "auto"
     tokenizer = vocabulary.extended if has_markers else original
     added = range(len(original), len(tokenizer))
@@ -100,27 +80,57 @@ def check_config(
     if config.lora is not None and new_rows != NewRows():
         check_new_rows(config, empty_model(source), new_rows)
     check_dpo(config, model, new_rows)
+
+    memory, of_memory = None, list[str]()
     if not will_train:
         rehearse(config, model, tokenizer, data, findings)
-    memory, of_memory = (None, []) if will_train else check_memory(config, training, model, data.folder, card, findings)
-
+        memory, of_memory = check_memory(config, training, model, data.folder, card, findings)
+    of_tokens = describe_tokens(vocabulary, has_markers, added, new_rows)
     report = CheckReport(
         findings.listed(),
-        [
-            *data.lines(),
-            *(f"  {note}" for note in data.notes),
-            *describe_tokens(vocabulary, has_markers, added, new_rows),
-            *of_memory,
-        ],
+        [*data.lines(), *(f"  {note}" for note in data.notes), *of_tokens, *of_memory],
         previews(data, tokenizer, rows),
-        {
-            split: {key: getattr(totals, key) for key in ("samples", "rows", "tokens", "targets")}
-            for split, totals in data.totals.items()
-        },
+        {split: {key: getattr(totals, key) for key in COUNTS} for split, totals in data.totals.items()},
         list(vocabulary.family.triple),
         None if memory is None else dataclasses.asdict(memory),
     )
     return Checked(report, data, tokenizer, new_rows, source, unused)
+
+
+def check_settings(config: Config, training: dict[str, Any], deepspeed_version: str | None, findings: Findings) -> None:
+    """Check what needs neither the model nor the data."""
+    if settings := deepspeed_settings(config):
+        place_of = functools.partial(deepspeed_place, config)
+        check_deepspeed(settings, training, deepspeed_version, place_of, findings)
+    if config.engine == "ulysses":
+        check_ulysses(deepspeed_version, config.place, findings)
+    check_rounding(config, training, findings)
+    check_sharding(config)
+
+
+def check_model(config: Config, source: Pretrained, findings: Findings) -> tuple[Any, Embeddings, list[str]]:
+    """Return the model with its adapter and no weights, its stored tables, and the tensors that it does not load."""
+    model = empty_model(source)
+    check_quantization(config, model, findings)
+    check_packages(config, model, findings)
+    check_named_base(config, source, findings)
+    embeddings = under_adapter(stored_embeddings(model, source), config, source)
+    unused = check_weights(model, source, config.place, findings)
+    check_heads(config, model)
+    check_packing(config, model, findings)
+    check_recurrent_layers(config, model, findings)
+    model = with_empty_lora(model, config)
+    check_experts(config, model, findings)
+    return model, embeddings, unused
+
+
+def check_data(config: Config, vocabulary: Vocabulary, findings: Findings) -> Data:
+    data = build_data(config, vocabulary)
+    for finding in data.findings:
+        findings.add(finding)
+    check_evaluation(config, data)
+    check_tokenizer(config, vocabulary, findings)
+    return data
 
 
 def check_evaluation(config: Config, data: Data) -> None:
@@ -135,11 +145,11 @@ def check_packing(config: Config, model: Any, findings: Findings) -> None:
     """Only `train` can prove a leak, which takes the weights. Recurrent layers come with a convolution over tokens."""
     if config.packing and any(isinstance(module, torch.nn.Conv1d) for module in model.get_decoder().modules()):
         message = "this model has convolutions over tokens, through which a packed sample may see the one before it."
-        findings.warn("packing-may-leak", Place(str(config.file)), message, "Remove `packing`, or `train` may refuse.")
+        findings.warn("packing-may-leak", config.place, message, "Remove `packing`, or `train` may refuse.")
 
 
 def check_tokenizer(config: Config, vocabulary: Vocabulary, findings: Findings) -> None:
-    place, own, chosen = Place(str(config.file)), vocabulary.own_family, vocabulary.family
+    place, own, chosen = config.place, vocabulary.own_family, vocabulary.family
     if vocabulary.end is None:
         message = "the tokenizer has no end token, so no sample teaches the model to stop."
         findings.warn("no-end-token", place, message, "Set eos_token in its tokenizer_config.json.")
