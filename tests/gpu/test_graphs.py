@@ -19,6 +19,7 @@ from logitless.bench.step.contenders import parse_contender
 from logitless.bench.step.jobs import JOBS
 from logitless.bench.step.models import build_model
 from logitless.hf.backbone.graphs import buckets
+from logitless.hf.backbone.graphs.pool import Pool
 from logitless.hf.state import state_of
 from tests.hf import tiny
 from tests.hf.backbone.batches import padded
@@ -124,6 +125,16 @@ def test_graphs_outlast_large_eager_calls_dropped_graphs_and_an_emptied_cache():
     others = [torch.full((2**power,), torch.nan, device="cuda") for power in range(7, 25) for _ in range(4)]
     assert_replays(eager, graphed, report, rows(90, 30, seed=1))
     assert all(each.isnan().all() for each in others)
+
+
+def test_a_buffer_keeps_no_larger_block_of_the_cache_alive():
+    pool = Pool(torch.device("cuda", 0))
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    torch.empty(2**30, dtype=torch.uint8, device="cuda")
+    pool.buffer("gradients", (2**27,), torch.uint8)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - before < 2**28
 
 
 def samples():

@@ -70,6 +70,7 @@ class Pool:
         count, found = math.prod(shape), self._buffers.get((name, dtype))
         if found is None or len(found) < count:
             size = count if found is None else max(count, 2 * len(found))
+            torch.cuda.empty_cache()  # Or it would be cut from a larger cached block, and keep all of that.
             found = self._buffers[name, dtype] = torch.empty(size, dtype=dtype, device=self.device)
             self.bytes += found.nbytes
         return found[:count].view(shape)
