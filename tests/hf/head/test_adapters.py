@@ -55,6 +55,14 @@ def test_lora_on_the_head_comes_before_the_tail(family, changes):
     assert "LoRA as a low-rank term" in report.head
 
 
+@pytest.mark.skipif(not hasattr(peft.LoraConfig, "ensure_weight_tying"), reason="this PEFT cannot keep tables tied")
+def test_saved_tables_that_stay_tied():
+    settings = {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}
+    stock, patched, report = adapted(lambda: lora(**settings), tie_word_embeddings=True)
+    tiny.assert_same_step(stock, patched)
+    assert (report.fused_calls, report.head) == (1, "linear 32 x 211") and "not unpadded" not in str(report)
+
+
 def test_fp32_lora_on_a_bf16_head():
     stock, patched = (tiny.fill(peft.get_peft_model(tiny.model().bfloat16(), on_head())) for _ in range(2))
     logitless.patch(patched)

@@ -69,9 +69,8 @@ def _probe(model: Any, snapshot: Snapshot) -> ForwardProbe:
 
 def _foresee_route(report: Report, parts: list[Part]) -> None:
     # Only the weight's device and dtype are looked at, which every engine leaves in place.
-    linear = parts[-1].module
-    weight = stored(linear, "weight")
+    weight = stored(parts[-1].module, "weight")
     if report.route is None and torch.is_tensor(weight) and not weight.is_meta:
         has_lora = any(part.kind == "lora" for part in parts)
-        choice = choose_route(weight.device, weight.dtype, linear.in_features, lora=has_lora)
+        choice = choose_route(weight.device, weight.dtype, modules.first_linear(parts).in_features, lora=has_lora)
         report.expected_route, report.route_reason = choice.name, choice.reason

@@ -82,7 +82,8 @@ def _require_plain_weight(call: Call, linear: Any, weight: Any) -> None:
     elif type(weight) not in (nn.Parameter, Tensor) or not weight.is_floating_point():
         reason = f"the head's weight is a {type(weight).__name__} of {weight.dtype}"
         raise Unsupported(reason, "leave the head out of the quantisation")
-    elif weight.shape != (linear.out_features, linear.in_features) or is_plain_shard(linear):
+    # Sorted, since under `ensure_weight_tying` PEFT makes a head whose two sizes are swapped.
+    elif sorted(weight.shape) != sorted((linear.out_features, linear.in_features)) or is_plain_shard(linear):
         raise Unsupported("the head's weight is a plain shard of the whole")
 
 

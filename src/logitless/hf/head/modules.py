@@ -83,9 +83,14 @@ def take_apart(module: Any, path: Path, memo: Memo, snapshot: Snapshot) -> Itera
         yield from take_apart(follow(module, steps), (*path, *steps), memo, snapshot)
 
 
+def first_linear(parts: list[Part]) -> Any:
+    """Return the model's own linear layer. A copy that PEFT has tied to the embedding misstates its sizes."""
+    return next(part.module for part in parts if part.kind == "linear")
+
+
 def describe(parts: list[Part]) -> list[str]:
     """Put the head into words for the report."""
-    linear, kinds = parts[-1].module, {part.kind for part in parts}
+    linear, kinds = first_linear(parts), {part.kind for part in parts}
     return [f"linear {linear.in_features} x {linear.out_features}", *(_TERMS[each] for each in _TERMS if each in kinds)]
 
 
