@@ -31,7 +31,7 @@ class Prompter:
         return reads_controls(texts, choice, may_be_formatted, Place("the prompt"), vocabulary, Findings())
 
     def text(self, prompt: str) -> list[int]:
-        return self.saved.vocabulary.sequence(prompt, self.reads_controls([prompt])).tolist()
+        return self.saved.vocabulary.text(prompt, self.reads_controls([prompt])).tolist()
 
     def chat(self, chat: Chat) -> list[int]:
         vocabulary = self.saved.vocabulary

@@ -10,6 +10,7 @@ import torch
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from logitless.compat.deepspeed import is_gathered
 from logitless.finetune.errors import InputError
 from logitless.finetune.model.pretrained import Pretrained
 from logitless.finetune.model.weights import CHECKPOINTS, READ_ERRORS, load_pickled, tensor_files
@@ -118,7 +119,7 @@ def locate(names: list[str], source: Pretrained) -> tuple[str, str]:
 def live_embeddings(model: Any) -> Embeddings:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     weight = embedding.weight
-    if weight.dim() != 2 or weight.is_meta or hasattr(weight, "ds_id") or hasattr(weight, "device_mesh"):
+    if weight.dim() != 2 or weight.is_meta or is_gathered(weight) or hasattr(weight, "device_mesh"):
         raise InputError("the model's embedding is sharded or not loaded. Pass the model's name or folder instead.")
 
     @torch.no_grad()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from logitless.compat.deepspeed import gradient_part, is_partitioned
+from logitless.compat.deepspeed import gradient_part, is_gathered, is_partitioned
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Meter:
 
 def copies_of(weight: Any) -> int:
     """Return how many ranks hold each value of the weight's gradient."""
-    if hasattr(weight, "ds_id") or is_partitioned(weight):
+    if is_gathered(weight) or is_partitioned(weight):
         return 1
     placements = enumerate(getattr(weight, "placements", ()))
     parts = math.prod(weight.device_mesh.size(axis) for axis, placement in placements if not placement.is_replicate())
@@ -73,7 +73,7 @@ def norm_of(part: torch.Tensor) -> torch.Tensor:
 
 def local_gradient(weight: Any) -> torch.Tensor | None:
     """Return this rank's part of the reduced gradient."""
-    if hasattr(weight, "ds_id"):
+    if is_gathered(weight):
         from deepspeed.utils import safe_get_local_grad
 
         return safe_get_local_grad(weight)

@@ -10,6 +10,7 @@ import torch
 from peft import get_peft_model, load_peft_weights
 from safetensors import SafetensorError
 
+from logitless.compat.deepspeed import full_shape
 from logitless.finetune.errors import InputError, counted
 from logitless.finetune.model.new_tokens import is_named
 from logitless.finetune.model.weights import Tensors
@@ -35,14 +36,14 @@ def adapter_tensors(location: str) -> Tensors:
 @torch.no_grad()
 def attached(base: Any, config: Any, location: str, tokens: int, is_trained: bool = False) -> Any:
     """Return `base` under the adapter at `location`, whose tokenizer has `tokens` tokens, or raise ValueError."""
-    tensors, old_rows = adapter_tensors(location), shape_of(base.get_input_embeddings())[0]
+    tensors, old_rows = adapter_tensors(location), full_shape(base.get_input_embeddings().weight)[0]
     grown = []
     if (rows := rows_wanted(base, config, tensors, tokens)) != old_rows:
         base.resize_token_embeddings(rows, mean_resizing=False)
         for table in (base.get_input_embeddings(), base.get_output_embeddings()):
             table.weight[old_rows:] = torch.nan  # Until the adapter fills them in.
             grown.append(table.weight[old_rows:])
-    width = shape_of(base.get_output_embeddings())[1]
+    width = full_shape(base.get_output_embeddings().weight)[1]
     config = dataclasses.replace(config, base_model_name_or_path=None, revision=None, inference_mode=not is_trained)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Found .* adapter keys|.*tie_word_embeddings")  # Both are dealt with.
@@ -57,11 +58,6 @@ def attached(base: Any, config: Any, location: str, tokens: int, is_trained: boo
     for weight in grown:  # Under the adapter's rows they are not read, but a check of the weights would stop at them.
         weight.nan_to_num_(0.0, torch.inf, -torch.inf)
     return model.eval()
-
-
-def shape_of(table: Any) -> tuple[int, ...]:
-    """Under ZeRO-3 a weight is empty between uses."""
-    return tuple(getattr(table.weight, "ds_shape", table.weight.shape))
 
 
 def saved_tables(base: Any, tensors: Tensors) -> Tensors:
@@ -85,7 +81,7 @@ def rows_wanted(base: Any, config: Any, tensors: Tensors, tokens: int) -> int:
     sizes = list(map(len, saved_tables(base, tensors).values()))
     indices = getattr(config, "trainable_token_indices", None) or {}
     trained = [index for each in (indices.values() if isinstance(indices, dict) else [indices]) for index in each]
-    rows = shape_of(base.get_input_embeddings())[0]
+    rows = full_shape(base.get_input_embeddings().weight)[0]
     return max(sizes, default=tokens if max(trained, default=0) >= rows else rows)
 
 

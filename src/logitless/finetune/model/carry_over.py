@@ -67,15 +67,22 @@ def complete_weights(source: Pretrained, folder: Path, unused: Collection[str], 
         lines.append(f"Carried over unchanged: {counted(len(extra), 'tensor')}, such as {min(extra)}")
     if dtypes or extra:
         rewrite(shards, dtypes, extra)
-    trained = json.loads((folder / "config.json").read_bytes())
-    is_part = "text_config" in architecture and "text_config" not in trained
+    return lines + complete_config(folder / "config.json", architecture, original, saved, is_narrowed=bool(dtypes))
+
+
+def complete_config(
+    file: Path, whole: dict[str, Any], original: Tensors, saved: Tensors, is_narrowed: bool
+) -> list[str]:
+    """Give a saved config its weights' dtype, and the other parts of the source's `whole` one. Return any warning."""
+    trained, lines = json.loads(file.read_bytes()), []
+    is_part = "text_config" in whole and "text_config" not in trained
     if is_part and (renamed := saved.keys() - original.keys()):  # Then the whole model would not find its weights.
         lines.append(f"Warning: this is saved as a language model alone, since the source has no {min(renamed)}.")
         is_part = False
-    settings = within(architecture, trained) if is_part else trained
-    if dtypes or is_part:
-        set_dtype(settings, name_of(commonest_dtype(original if dtypes else saved)))
-        (folder / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
+    if is_narrowed or is_part:
+        settings = within(whole, trained) if is_part else trained
+        set_dtype(settings, name_of(commonest_dtype(original if is_narrowed else saved)))
+        file.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
     return lines
 
 

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from logitless.compat.deepspeed import is_gathered
+
 # Of the median norm. A normalisation layer divides a row's gradient by the row's size.
 NEAR_ZERO = 0.02
 # As a share of the rows' own spread. Trained tokens lie 0.3 to 0.9 of it from their nearest neighbour.
@@ -61,7 +63,7 @@ def pieces_of(index: int, tokenizer: Any) -> list[int]:
 
 
 def gathered(weight: Any) -> contextlib.AbstractContextManager[Any]:
-    if not hasattr(weight, "ds_id"):
+    if not is_gathered(weight):
         return contextlib.nullcontext()
     from deepspeed import zero
 

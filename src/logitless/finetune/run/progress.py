@@ -1,6 +1,7 @@
 """What a run shows: plain lines, a bar that follows Trainer, the lines that open and close it, and a plot."""
 
 import importlib.util
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeE
 from rich.text import Text
 from transformers import TrainerCallback
 
+from logitless.compat.deepspeed import full_shape
 from logitless.finetune.config import Config
 from logitless.finetune.errors import printable
 from logitless.finetune.parallel import ulysses
@@ -126,7 +128,7 @@ def describe_model(config: Config, model: Any, args: Any) -> str:
 def size_of(weight: Any) -> int:
     """Under ZeRO-3 a parameter is empty between uses, and a 4-bit one holds two weights in a byte."""
     state = getattr(weight, "quant_state", None)
-    return getattr(weight, "ds_numel", weight.numel()) if state is None else state.shape.numel()
+    return math.prod(full_shape(weight) if state is None else state.shape)
 
 
 def describe_engine(config: Config, args: Any) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from transformers import TrainerCallback
 
+from logitless.compat.deepspeed import is_gathered
 from logitless.finetune.config import Config
 from logitless.finetune.data.build import Data
 from logitless.finetune.data.histories import HistorySampler, related
@@ -97,9 +98,8 @@ class IsolationProbe(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         samples = torch.tensor(self.ids * 3 * PROBE_LENGTH, device=args.device)[: 3 * PROBE_LENGTH].view(3, -1)
-        is_zero3 = any(hasattr(each, "ds_id") for each in self.trainer.model.parameters())
         # An engine that shards the weights allows no backward pass but that of a training step.
-        is_sharded = self.trainer.is_fsdp_enabled or is_zero3
+        is_sharded = self.trainer.is_fsdp_enabled or any(map(is_gathered, self.trainer.model.parameters()))
         self.trainer.model_wrapped.eval()
         leaks = self.changes_logits(*samples) if is_sharded else self.passes_gradient(*samples[1:])
         self.trainer.model_wrapped.train()

@@ -169,7 +169,7 @@ class Encoder:
         whole = prompt + (completion if with_controls else without_end(completion, self.vocabulary))
         # Tokenised alone, a completion would gain a leading space from some tokenizers. A token that straddles the
         # boundary is a target, since the model has to produce a part of it.
-        prompt_ids, ids = (self.vocabulary.sequence(each, with_controls) for each in (prompt, whole))
+        prompt_ids, ids = (self.vocabulary.text(each, with_controls) for each in (prompt, whole))
         return Sample.trained_from(ended(ids, self.vocabulary), shared_length(prompt_ids, ids))
 
     def text(self, fields: Fields) -> list[Sample]:
@@ -186,10 +186,10 @@ class Encoder:
             text = without_end(text, self.vocabulary)
         if text and fim.rate and (self.document.is_code or fim.text):
             return self.source(text)
-        return self.windows(ended(self.vocabulary.sequence(text), self.vocabulary))
+        return self.windows(ended(self.vocabulary.text(text), self.vocabulary))
 
     def formatted(self, text: str) -> list[Sample]:
-        ids = ended(self.vocabulary.sequence(text, with_controls=True), self.vocabulary)
+        ids = ended(self.vocabulary.text(text, with_controls=True), self.vocabulary)
         if markers := marker_positions(ids, self.vocabulary.triple):
             return self.fitted(Sample.trained_from(ids, markers[2] + 1))
         check_ending(Sample.trained_from(ids, 1), self.place, self.vocabulary, self.findings)
@@ -210,7 +210,7 @@ class Encoder:
                 sample = infill_sample(choose_middle(chunk, fim, rng), vocabulary, rng.random() < fim.spm_rate)
                 samples += self.fitted(repository.around(sample) if repository else sample, is_ours=True)
             else:
-                ids = vocabulary.sequence(chunk)
+                ids = vocabulary.text(chunk)
                 samples += self.windows(ended(ids, self.vocabulary) if number == len(stretches) else ids)
             self.places += [self.place] * (len(samples) - len(self.places))
         return samples

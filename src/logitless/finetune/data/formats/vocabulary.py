@@ -55,23 +55,17 @@ class Vocabulary:
         return marker in self.ids and self.ids[marker] in self.tokenizer.encode(marker, add_special_tokens=False)
 
     def text(self, text: str, with_controls: bool = False) -> np.ndarray:
-        """Encode a text from its beginning, without the start token."""
-        if with_controls:
-            return encode(self.with_controls, [text])[0]
-        first = blocks(text)[0]
+        """Encode a text from its beginning, with the start token once."""
+        first = text if with_controls else blocks(text)[0]
         rest = self.pieces([text[len(first) :]]) if len(first) < len(text) else []
-        return np.concatenate(encode(self.opening, [first]) + rest)
+        ids = np.concatenate(encode(self.with_controls if with_controls else self.opening, [first]) + rest)
+        return ids if ids[: len(self.start)].tolist() == self.start else joined(self.start, ids)
 
     def pieces(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Encode texts that follow a marker, and so must not gain the leading space that some tokenizers give."""
         if max(map(len, texts)) <= BLOCK_CHARACTERS:
             return encode(self.continuing, texts)
         return [joined(*(encode(self.continuing, [block])[0] for block in blocks(text))) for text in texts]
-
-    def sequence(self, text: str, with_controls: bool = False) -> np.ndarray:
-        """Encode a text from its beginning, with the start token once."""
-        ids = self.text(text, with_controls)
-        return ids if ids[: len(self.start)].tolist() == self.start else joined(self.start, ids)
 
     def name(self, index: int) -> str:
         """Return the token as text, or its number if the tokenizer has none for it."""
