@@ -15,6 +15,7 @@ from logitless.hf.backbone.memory.sizes import CallShape
 from logitless.hf.backbone.memory.stack import Stack
 from logitless.hf.state import state_of
 from tests.hf import tiny
+from tests.hf.backbone.batches import padded
 from tests.hf.backbone.graphs.stand_in import CpuPool
 from tests.hf.backbone.graphs.steps import DEVICE, checkpointed, gradients, lora, rows
 from tests.hf.backbone.memory.stand_in import R, force
@@ -50,6 +51,18 @@ def test_with_room_nothing_is_recomputed_even_if_the_model_is_checkpointed():
 def test_unpadded_calls_are_not_measured_again():
     _, patched, report = twins(lora)
     assert [recomputed_in(report, lambda: tiny.step(patched, rows(9, 4))) for _ in range(3)] == [2, 0, 0]
+
+
+def test_a_plan_counts_the_keys_that_a_shared_prompt_repeats(monkeypatch):
+    _, patched, report = twins(lora, num_hidden_layers=2)
+    calls, shape_of = [], memory.Memory.shape_of
+    monkeypatch.setattr(memory.Memory, "shape_of", lambda *given: calls.append(shape_of(*given)) or calls[-1])
+    tiny.step(patched, padded(*("abcdefghijkl" + last * 2 for last in "stuvwxyz"), device=DEVICE))
+    call, stack = calls[-1], state_of(patched.get_base_model()).memory.stack
+    assert (call.tokens, call.gathered) == (report.tokens_computed, 8 * 14) == (12 + 8 * 2, 112)
+    shared, alone = (stack.sizes(each).layers[0].kept for each in (call, call._replace(gathered=0)))
+    config = patched.config
+    assert shared - alone == 7 * 12 * 2 * config.num_key_value_heads * config.head_dim * 4
 
 
 def test_a_short_first_batch_does_not_vouch_for_a_long_one(leave):

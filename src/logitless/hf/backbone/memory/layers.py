@@ -17,10 +17,12 @@ from torch.utils.checkpoint import checkpoint
 
 from logitless.compat.autograd import version
 from logitless.compat.modules import CHECKPOINT_FUNCTION
+from logitless.hf.backbone.attention import ATTEND
 from logitless.hf.backbone.memory.measure import Tally
 from logitless.hf.backbone.memory.offload import Offloaded, saving_as
 from logitless.hf.backbone.memory.settings import SWITCH, Settings
 from logitless.hf.context import Recomputed, local
+from logitless.ops.layers.attention.sequences import Sequences
 
 RunLayer = Callable[[int, Callable[..., Any], Tensor, tuple[Any, ...]], Any]
 """Takes a layer's index, its forward, its hidden states and its other positional arguments."""
@@ -65,6 +67,11 @@ class Takeover:
 
 def keywords_of(forward: Any) -> dict[str, Any]:
     return getattr(forward, "keywords", {})
+
+
+def sequences_of(forward: Any) -> Sequences | None:
+    """Return the layout of the flat row that a layer is given, if its call is unpadded."""
+    return getattr(keywords_of(forward).get(ATTEND), "sequences", None)
 
 
 def _by_name(forward: Callable[..., Any], args: tuple[Any, ...], hidden: Tensor, /, **kwargs: Any) -> Any:

@@ -21,6 +21,7 @@ from logitless.hf.backbone.memory.sizes import CallShape, LayerShape, Sample
 from logitless.hf.errors import Unsupported
 from logitless.hf.report import Report
 from logitless.ops.backend import autocast_dtype
+from logitless.ops.layers.attention.sequences import Sequences
 
 FIRST_FORWARDS = 4
 """How many forwards a loop may make before its backward pass, as long as it has not shown how many it does make."""
@@ -67,7 +68,9 @@ class Memory:
             self.stack = stack
             self._kept_peaks.cache_clear()
 
-    def shape_of(self, tokens: int, width: int, stream: int, given: Given) -> CallShape:
+    def shape_of(
+        self, tokens: int, width: int, stream: int, given: Given, sequences: Sequences | None = None
+    ) -> CallShape:
         """Describe a call whose hidden states have `stream` bytes an entry."""
         autocast, trained = autocast_dtype(self.card.device), self.stack.trained
         return CallShape(
@@ -81,6 +84,7 @@ class Memory:
             has_gradients=bool(trained) and trained[0].grad is not None and trained[-1].grad is not None,
             may_keep_attention=self._reaches_attention,
             logits=given.logits,
+            gathered=0 if sequences is None or sequences.keys is None else len(sequences.keys),
         )
 
     def room(self, counted: int = 0) -> Room:
@@ -113,9 +117,12 @@ class Memory:
             self.stack.samples.clear()
             self._kept_peaks.cache_clear()
 
-    def learn(self, kind: LayerShape, call: CallShape, sample: Sample) -> None:
-        self.stack.samples[kind, call.stream, call.item] = sample
+    def learn(self, kind: LayerShape, call: CallShape, sample: Sample) -> Sample:
+        """Keep what a layer was measured to save, and return it as it is kept."""
+        kept = sample.kept - sizes.repeated_keys(kind, call)
+        self.stack.samples[kind, call.stream, call.item] = sample = sample._replace(kept=kept)
         self._kept_peaks.cache_clear()
+        return sample
 
     def surely_fits(self, call: CallShape, forwards: int, room: int) -> bool:
         """Tell whether the call can keep everything without being measured."""

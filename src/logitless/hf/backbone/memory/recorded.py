@@ -15,6 +15,7 @@ from logitless.hf.backbone.memory.memory import Given, Memory
 from logitless.hf.backbone.memory.planner import TILINGS, Action, Plan, choose, peak
 from logitless.hf.backbone.memory.settings import Settings
 from logitless.hf.context import Recomputed, local
+from logitless.ops.layers.attention.sequences import Sequences
 
 FILLED_SHARE = 3 / 4
 """Of the pool's allowance. The rest goes to gaps, and to the buffers of the graphs' results."""
@@ -43,16 +44,16 @@ class Recorded:
         return output
 
     def _run_layer(self, index: int, forward: Any, hidden: Tensor, others: tuple[Any, ...]) -> Any:
-        self._plan = self._plan or self._choose(hidden)
+        self._plan = self._plan or self._choose(hidden, layers.sequences_of(forward))
         if self._plan.actions[index] is Action.KEEP:
             return forward(hidden, *others)
         # Not those that the stack keeps: the weights are aliases now, which must not outlast the recording.
         settings = Settings(self._memory.stack.layers[index], with_tensors=False)
         return layers.recomputed(settings, forward, (hidden, *others), Recomputed(), draws=self._draws is not False)
 
-    def _choose(self, hidden: Tensor) -> Plan:
+    def _choose(self, hidden: Tensor, sequences: Sequences | None) -> Plan:
         memory, room = self._memory, int(self.allowance * FILLED_SHARE)
-        call = memory.shape_of(hidden.shape[:-1].numel(), hidden.shape[-2], hidden.element_size(), Given())
+        call = memory.shape_of(hidden.shape[:-1].numel(), hidden.shape[-2], hidden.element_size(), Given(), sequences)
         call = call._replace(has_gradients=False, may_keep_attention=False)
         # The flat row is many sequences, so its length makes nothing grow but a mask.
         samples = {kind: each._replace(width=call.width) for kind, each in memory.samples(call).items()}

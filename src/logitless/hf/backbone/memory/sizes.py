@@ -84,7 +84,7 @@ class CallShape(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """What one layer saved for its backward pass, in bytes."""
+    """What one layer saved for its backward pass, in bytes. Its `repeated_keys` are left out."""
 
     tokens: int
     width: int
@@ -103,12 +103,12 @@ def predict(layer: LayerShape, call: CallShape) -> Sample:
     norms = 2 * layer.hidden * call.stream + layer.normed * call.item
     projections = ((copies + 1) * layer.hidden + layer.ranks) * call.item
     scores = layer.heads * call.width * _FP32 if layer.is_eager else 0
-    attention = 2 * layer.queries * call.item + layer.heads * _FP32 + scores + scores * call.item // _FP32
-    keys = call.keys * 2 * layer.keys * call.item
+    attention = 2 * (layer.queries + layer.keys) * call.item + layer.heads * _FP32
+    attention += scores + scores * call.item // _FP32
     mlp = 2 * layer.inner * call.item
     experts = bytes_per_token(layer.hidden, layer.expert_inner, layer.routed, call.item)[0]
     fixed = layer.fp32_weights * call.item if call.autocast else 0
-    kept = call.tokens * (norms + projections + attention + mlp + experts) + keys + fixed
+    kept = call.tokens * (norms + projections + attention + mlp + experts) + fixed
     return Sample(call.tokens, call.width, kept, fixed, call.tokens * scores, call.tokens * mlp)
 
 
@@ -127,8 +127,14 @@ def at_most(layer: LayerShape, call: CallShape, sample: Sample) -> Sample:
     return found._replace(kept=int(found.kept * growth * SLACK) + 3 * square, largest=max(found.largest, square))
 
 
+def repeated_keys(layer: LayerShape, call: CallShape) -> int:
+    """Return the bytes of the further copies of a shared prompt's keys and values, which do not follow the tokens."""
+    return (call.keys - call.tokens) * 2 * layer.keys * call.item
+
+
 def layer_bytes(layer: LayerShape, call: CallShape, saved: Sample) -> LayerBytes:
     """Add to what a layer saves the temporaries of its backward pass."""
+    saved = saved._replace(kept=saved.kept + repeated_keys(layer, call))
     stream, hidden = (call.tokens * layer.hidden * item for item in (call.stream, call.item))
     weights = layer.decoded * call.item + (layer.gradients if call.has_gradients else 0)
     others = saved.kept - saved.mlp + stream + weights  # With the gradient that arrives.

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from logitless.hf.backbone.attention import ATTEND
 from logitless.hf.backbone.memory import layers, sizes
 from logitless.hf.backbone.memory.attention import KeptAttention
 from logitless.hf.backbone.memory.budget import AUTO, in_units
@@ -21,6 +20,7 @@ from logitless.hf.backbone.memory.planner import TILINGS, Action, Plan, Sizes, c
 from logitless.hf.backbone.memory.room import OUT_OF_MEMORY, MemoryBudgetError, describe_shortage
 from logitless.hf.backbone.memory.sizes import LayerShape, Sample
 from logitless.hf.context import Recomputed
+from logitless.ops.layers.attention.sequences import Sequences
 
 SURELY_NEEDED = 1 / 2
 """Of an estimate. Under "auto" a call is tried unless even this share of it is too much."""
@@ -38,7 +38,7 @@ class Step:
         self._tiled = False
 
     def run_layer(self, index: int, forward: Any, hidden: Tensor, others: tuple[Any, ...]) -> Any:
-        plan = self.plan or self._begin(hidden, layers.keywords_of(forward).get(ATTEND))
+        plan = self.plan or self._begin(hidden, layers.sequences_of(forward))
         if (action := plan.actions[index]) is Action.KEEP:
             return forward(hidden, *others)
         kind, tally = self.stack.shapes[index], None
@@ -60,11 +60,11 @@ class Step:
         scratch = None if self.plan is None else TILINGS[self.plan.tiling].head_scratch
         return scratch and max(scratch, sizes.least_scratch(self._call))
 
-    def _begin(self, hidden: Tensor, attend: Any) -> Plan:
+    def _begin(self, hidden: Tensor, sequences: Sequences | None) -> Plan:
         memory, count = self.memory, len(self.stack.layers)
-        longest = getattr(getattr(attend, "sequences", None), "longest_key", None)  # In an unpadded call.
+        longest = None if sequences is None else sequences.longest_key
         tokens, width = hidden.shape[:-1].numel(), longest or self._given.width or hidden.shape[-2]
-        self._call = call = memory.shape_of(tokens, width, hidden.element_size(), self._given)
+        self._call = call = memory.shape_of(tokens, width, hidden.element_size(), self._given, sequences)
         memory.note_input(hidden.requires_grad)
         # The plan counts the first input too, but autograd holds on to one that is a leaf.
         counted = 0 if hidden.is_leaf and hidden.requires_grad else hidden.nbytes
@@ -124,8 +124,7 @@ class Step:
     def _learn(self, kind: LayerShape, sample: Sample | None) -> None:
         self._unmeasured.remove(kind)
         if sample is not None:
-            self._saved[kind] = sample
-            self.memory.learn(kind, self._call, sample)
+            self._saved[kind] = self.memory.learn(kind, self._call, sample)
 
     def _offloading(self, hidden: Tensor) -> contextlib.AbstractContextManager[None]:
         if not hidden.is_contiguous():
