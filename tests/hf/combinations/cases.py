@@ -36,9 +36,13 @@ MORE_CASES = [
     "shared reentrant fp8 experts accumulate",
     "padded graphs recompute fp8",
     "padded offload tiles fp8",
-    "offload tiles lora dropout fp8",
+    "offload tiles lora nf4 dropout fp8",
+    "padded shared graphs lora nf4 dropout recompute offload tiles",
 ]
-"""For a GPU, where kernels cost no time: the same without FP8's wide bound, and with the weights themselves trained."""
+"""For a GPU, where kernels cost no time: the same without FP8's wide bound, and with the weights themselves trained.
+
+Before 0.22, PEFT gives no LoRA to the dense MLP of a model with experts, so LoRA also meets tiles without them.
+"""
 
 SCALE = 8 if DEVICE.type == "cuda" else 1
 """Of lengths. A GPU has the real buckets, and the interpreter takes its time over every token."""
