@@ -20,7 +20,7 @@ from logitless.hf.backbone.prepare import plan_backbone
 from logitless.hf.context import during
 from logitless.hf.forward import fusing
 from logitless.hf.head import sharding
-from logitless.hf.head.call import Call, Request, next_tokens
+from logitless.hf.head.call import Call, Request, next_tokens, planned_scratch
 from logitless.hf.head.loss import depend_on_placeholder
 from logitless.hf.head.outputs import as_plain, require_no_placeholder
 from logitless.hf.head.probe import call_kind
@@ -126,7 +126,7 @@ class Scoring:
             support_ids=support_ids,
             uniform_upstream=self.uniform_upstream,
             placeholder=placeholder,
-            scratch_bytes=self.scratch_bytes,
+            scratch_bytes=planned_scratch() if self.scratch_bytes is None else self.scratch_bytes,
             fp8=fp8,
         )
         names = (*self.outputs, *(() if score_ids is None else ("score_log_probs",)))

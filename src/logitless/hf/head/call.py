@@ -29,7 +29,6 @@ class Request:
 
     def answer(self, head: Head, targets: Targets, placeholder: torch.Tensor, fp8: bool) -> Result:
         divisor = self.divisor.to(placeholder.device).reshape(()) if torch.is_tensor(self.divisor) else self.divisor
-        scratch = None if torch.compiler.is_compiling() or local.memory is None else local.memory.step.head_scratch
         return project(
             head,
             targets,
@@ -37,7 +36,7 @@ class Request:
             divisor=divisor,
             outputs=self.outputs,
             placeholder=placeholder,
-            scratch_bytes=scratch,
+            scratch_bytes=planned_scratch(),
             fp8=fp8,
         )
 
@@ -87,6 +86,11 @@ class Call:
         """Build the logits after all."""
         self.modules = []
         self.report.fall_back(reason)
+
+
+def planned_scratch() -> int | None:
+    """Return the most working memory that the running call's memory plan leaves the head, if it sets a limit."""
+    return None if torch.compiler.is_compiling() or local.memory is None else local.memory.step.head_scratch
 
 
 def next_tokens(labels: torch.Tensor, ignore_index: int) -> torch.Tensor:

@@ -13,6 +13,7 @@ from peft.helpers import rescale_adapter_scale
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import logitless
+from logitless.hf import scores
 from logitless.hf.backbone.memory import offload
 from logitless.hf.layers.experts.loading import quantize_experts
 from logitless.hf.state import state_of
@@ -301,3 +302,14 @@ def test_a_recomputation_has_the_weights_and_the_attributes_of_its_forward(monke
     assert tiny.largest_error(gradients(patched), gradients(stock))[0] < 2e-5
     assert report.memory.layers_recomputed == 6
     tiny.assert_same_step(stock, patched, dense())
+
+
+def test_scores_keep_to_the_scratch_of_the_plan(monkeypatch):
+    force(monkeypatch, O, O, O, tiling=2)
+    stock, patched, _ = twins()
+    with mock.patch.object(scores, "score", wraps=scores.score) as score:
+        found = logitless.token_scores(patched, **dense())
+    (-found.log_probs.sum() / found.mask.sum()).backward()
+    stock(**dense()).loss.backward()
+    assert score.call_args.kwargs["scratch_bytes"] == 2**20
+    assert tiny.largest_error(gradients(patched), gradients(stock))[0] < 2e-5
