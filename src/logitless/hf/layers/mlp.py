@@ -20,7 +20,7 @@ from logitless.hf.hooks import Trust, origin, require_stock_linear, require_unho
 from logitless.hf.layers import projections
 from logitless.hf.layers.swap import SWAP, Swap, is_plain, only_input
 from logitless.hf.snapshot import Snapshot
-from logitless.hf.stubs import call_stub, holds_weights, require_one_input, stub
+from logitless.hf.stubs import call_stub, holds_weights, require_one_input, stub, unhooked_activations
 from logitless.ops.backend import autocast_dtype
 from logitless.ops.layers.glu import ACTIVATIONS, formula, gated
 from logitless.ops.layers.mlp import mlp
@@ -170,11 +170,7 @@ def _fit(module: nn.Module, dimensions: int) -> Gating:
 
 def _probe(module: nn.Module, snapshot: Snapshot, like: Tensor, **options: Any) -> Gating:
     """The forward may go another way in the call's own dtype or under autocast, as one that guards fp16 does."""
-    snapshot.contents(children(module))
-    skipped = [each for child in module.children() if not holds_weights(child) for each in child.modules()]
-    for each in skipped:
-        snapshot.contents(children(each))
-        require_unhooked(each, "its activation", Trust.ENGINES, snapshot)
+    skipped = unhooked_activations(module, snapshot)
     projected = like.dtype if like.dtype == torch.float64 else options["autocast"][1] or like.dtype
 
     def probe() -> Gating:

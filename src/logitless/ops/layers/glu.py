@@ -84,9 +84,8 @@ def gradients(
     """Return each input's gradient and, with `recompute_output`, the product. `reuse_*` allow writing into those."""
     if not _has_kernels([*inputs, dout]):
         gate, up = _totals(inputs)
-        return _gradients(gate, up, total(dout), activation), formula(
-            gate, up, activation
-        ) if recompute_output else None
+        out = formula(gate, up, activation) if recompute_output else None
+        return _gradients(gate, up, total(dout), activation), out
     if not dout.base.is_contiguous():
         dout = dout._replace(base=dout.base.contiguous())
     bases = [each.base for each in inputs]

@@ -8,7 +8,6 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -24,7 +23,7 @@ from logitless.compat.dispatch import WithoutStorage
 from logitless.compat.modules import is_sharded
 from logitless.hf import binding
 from logitless.hf.errors import Unsupported
-from logitless.hf.hooks import Trust, require_unhooked
+from logitless.hf.hooks import Trust, require_stock_sdpa, require_unhooked
 from logitless.hf.snapshot import Snapshot
 from logitless.ops.backend import autocast_dtype, forced_route
 
@@ -55,8 +54,7 @@ def mode_of(model: nn.Module, device: torch.device) -> Hashable:
 
 def require_replayable(model: Any, snapshot: Snapshot) -> None:
     """Refuse unless nothing but the modules' own code runs in the decoder, on weights that stay where they are."""
-    if not isinstance(snapshot.item(vars(F), "scaled_dot_product_attention"), types.BuiltinFunctionType):
-        raise Unsupported("scaled_dot_product_attention was replaced")
+    require_stock_sdpa(snapshot)
     exempt = {model, model.get_input_embeddings(), *model.get_output_embeddings().modules()}
     for name, module in model.named_modules():
         snapshot.contents(modules.children(module))

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from logitless.compat import modules
 from logitless.hf import binding
 from logitless.hf.backbone import flat
 from logitless.hf.backbone.attention import ATTEND
-from logitless.hf.backbone.batch import FOR_THE_LOSS, Batch, Form, tokens_of
+from logitless.hf.backbone.batch import FOR_THE_LOSS, PER_POSITION, Batch, Form, tokens_of
 from logitless.hf.backbone.graphs import buckets, frozen
 from logitless.hf.backbone.graphs.buckets import Bucket, TooLarge
 from logitless.hf.backbone.graphs.pool import Pool
@@ -27,6 +26,7 @@ from logitless.hf.backbone.watching import Layout
 from logitless.hf.context import local
 from logitless.hf.errors import Unsupported
 from logitless.hf.head.call import Call
+from logitless.hf.hooks import require_no_replica
 from logitless.hf.report import Report
 from logitless.hf.snapshot import Memo, Snapshot
 
@@ -35,7 +35,6 @@ MOST_RECORDINGS = 48
 PAYBACK = 32
 """Replays that pay for a recording. Graphs that are dropped sooner are not made again at once."""
 LONGEST_WAIT = 1024
-_PER_POSITION = ("input_ids", "position_ids", "attention_mask")
 
 
 class _Mode:
@@ -120,8 +119,7 @@ class Graphs:
     def plan(self, model: Any, memo: Memo, call: Call, inputs: dict[str, Any], read: Callable[[], Batch]) -> Any:
         """Return the value of `flat.RUN`."""
         self._free_leftovers()
-        if modules.is_replica(model):
-            raise Unsupported("the model is a replica of nn.DataParallel")
+        require_no_replica(model)
         if not torch.is_tensor(inputs.get("input_ids")):
             raise Unsupported("the call passes no input_ids")
         if inputs.get("output_attentions", model.config.output_attentions):
@@ -285,7 +283,7 @@ def _keywords(inputs: dict[str, Any]) -> Hashable:
     """Return the backbone's inputs that are the same for all of a graph's calls."""
     if inputs.get("input_ids") is None:
         raise Unsupported("the model embeds the batch before it calls its decoder")
-    keywords = {name: each for name, each in inputs.items() if name not in (*_PER_POSITION, *FOR_THE_LOSS)}
+    keywords = {name: each for name, each in inputs.items() if name not in (*PER_POSITION, *FOR_THE_LOSS)}
     for name, each in keywords.items():
         if not isinstance(each, bool | int | str | None):
             raise Unsupported(f"the decoder is passed {name}")
