@@ -92,7 +92,7 @@ def fits(value: Any, hint: Any) -> bool:
 def describe(hint: Any) -> list[str]:
     kind = typing.get_origin(hint) or hint
     if kind is Literal:
-        return [repr(choice) for choice in typing.get_args(hint)]
+        return [repr(choice) for choice in typing.get_args(hint) if "[" not in str(choice)]  # peft lists a pattern too.
     if kind is list and typing.get_args(hint) == (str,):
         return ["a list of names"]
     if kind is list and typing.get_args(hint) == (float,):

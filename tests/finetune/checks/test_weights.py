@@ -50,6 +50,10 @@ def test_a_checkpoint_that_transformers_converts_is_whole(tmp_path, family, tied
     assert check_weights(empty_model(source), source, Place(""), findings) == findings.listed() == []
 
 
+def test_eva_without_its_pass_over_the_data_is_a_warning(codes):
+    assert codes(lora={"init_lora_weights": "EVA"}) == [("warning", "eva-not-run")]
+
+
 def test_bf16_weights_that_train_are_a_warning(codes):
     assert codes(dtype="bfloat16") == [("warning", "updates-rounded-away")]
     assert codes(dtype="bfloat16", lora={}) == codes(dtype="bfloat16", engine="zero3") == []

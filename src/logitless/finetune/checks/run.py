@@ -18,7 +18,7 @@ from logitless.finetune.checks.quantization import check_quantization, check_sha
 from logitless.finetune.checks.rehearsal import rehearse
 from logitless.finetune.checks.report import CheckReport, previews
 from logitless.finetune.checks.tables import Embeddings, empty_model, stored_embeddings
-from logitless.finetune.checks.weights import check_rounding, check_same_tokens, check_weights
+from logitless.finetune.checks.weights import check_eva, check_rounding, check_same_tokens, check_weights
 from logitless.finetune.checks.zero_faults import check_deepspeed, check_ulysses
 from logitless.finetune.config import Config
 from logitless.finetune.data.build import Data, build_data
@@ -105,6 +105,7 @@ def check_settings(config: Config, training: dict[str, Any], deepspeed_version: 
     if config.engine == "ulysses":
         check_ulysses(deepspeed_version, config.place, findings)
     check_rounding(config, training, findings)
+    check_eva(config, findings)
     check_sharding(config)
 
 

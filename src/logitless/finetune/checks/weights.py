@@ -44,6 +44,13 @@ def check_weights(model: Any, source: Pretrained, place: Place, findings: Findin
     return unused
 
 
+def check_eva(config: Config, findings: Findings) -> None:
+    """peft leaves that initialisation to a later call, with data."""
+    if not config.adapter and str((config.lora or {}).get("init_lora_weights")).lower() == "eva":
+        message = "init_lora_weights 'eva' needs a pass over the data that `train` does not make, and is plain LoRA."
+        findings.warn("eva-not-run", config.place, message, "Remove it, or name an adapter that EVA has made as model.")
+
+
 def check_rounding(config: Config, training: dict[str, Any], findings: Findings) -> None:
     """DeepSpeed keeps fp32 copies to update, and peft keeps an adapter in fp32."""
     if config.dtype == "bfloat16" and config.lora is None and not deepspeed_settings(config):

@@ -27,6 +27,11 @@ def lora_config(config: Config) -> LoraConfig | None:
     if config.lora is None:
         return None
     where = f"{config.file}: lora"
+    if not config.adapter and (way := str(config.lora.get("init_lora_weights"))).lower().startswith("pissa_niter"):
+        raise InputError(
+            f"{where}: init_lora_weights {brief(way)} takes a random part out of the base, so the saved adapter would "
+            "not fit it when it is loaded again. Use 'pissa'."
+        )
     given = {} if config.adapter else checked_fields(config.lora, LoraConfig, where)
     try:
         if config.adapter:
