@@ -2,7 +2,8 @@
 
 The truth is the stock model in fp32. A gradient may be twice as far from it as the stock model's are in bf16. In FP8
 that yardstick also has its matmuls' operands rounded to e4m3. A loss may be off by twice the yardstick's mean error for
-a token, since the error of its own mean can be near zero by chance.
+a token, since the error of its own mean can be near zero by chance. Against the same FP8 run without
+graphs, checkpoints or a budget, the bound is bf16's again.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ from logitless.hf.backbone.graphs import buckets, recording, replay
 from logitless.hf.backbone.memory import recorded, step
 from logitless.hf.backbone.memory.planner import Plan, Tiling
 from logitless.ops.head import routes
-from logitless.ops.layers import rope
+from logitless.ops.layers import fp8, rope
 from logitless.ops.layers.dropout import draw
 from tests.hf import tiny
 from tests.hf.backbone.graphs.stand_in import CpuPool, as_on_a_gpu
@@ -65,9 +66,8 @@ def check(case, request):
     for name, error, bound in rows:
         print(f"{error:.2e} of {bound:.2e}  {name}")
     faults = [f"{name} is off by {error:.2e}, over {bound:.2e}" for name, error, bound in rows if not error <= bound]
-    faults += [
-        f"{name} is {got}, not {want}" for name, got, want in _evidence(features, report, batches) if got != want
-    ]
+    evidence = _evidence(features, report, batches)
+    faults += [f"{name}: {found}, not {wanted}" for name, found, wanted in evidence if found != wanted]
     assert not faults, "\n".join(faults)
 
 
@@ -108,9 +108,15 @@ def _shrink_limits(features, monkeypatch):
         executor = pytest.importorskip("triton.runtime.interpreter").GridExecutor
         monkeypatch.setattr(executor, "__call__", as_on_a_gpu(executor.__call__))
         monkeypatch.setattr(replay, "Pool", CpuPool)
+        monkeypatch.setattr(fp8, "scaled_mm", _exact_scaled_mm)
         # These two meet no feature, and would take half of the interpreter's time.
         monkeypatch.setattr(rope, "has_kernels", lambda *_: False)
         monkeypatch.setattr(routes, "triton_unsupported_reason", lambda *_: "it was forced")
+
+
+def _exact_scaled_mm(left, right, left_scales, right_scales, out, **_):
+    """A CPU's own orders its sums by the number of rows, so a tile or a bucket could tip one of FP8's roundings."""
+    out.copy_(left.double() @ right.double() * left_scales * right_scales)
 
 
 def _steps(model, features, batches, autocast=True, before=lambda index: None):
