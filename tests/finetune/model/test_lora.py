@@ -1,4 +1,4 @@
-from tests.finetune.tiny import refusal
+from tests.finetune.after.commands import refusal
 
 
 def test_an_initialisation_that_cannot_be_repeated_is_refused(configure, capsys):
