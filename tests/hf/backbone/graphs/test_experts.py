@@ -26,3 +26,14 @@ def test_lora_on_experts_is_replayed(four_bits):
         weight.codes, before = weight.codes.clone(), weight.codes
         before.copy_(torch.zeros_like(before))
         tiny.assert_same_step(stock, patched, rows(9, 4))
+
+
+def test_4_bit_experts_that_stay_stock_run_eagerly_and_say_why():
+    pytest.importorskip("bitsandbytes")
+    stock, patched = (models.model() for _ in range(2))
+    for each in (stock, patched):
+        quantize_experts(each)
+    report = logitless.patch(patched, layers=False, unpad=True, graphs=True)
+    for lengths in [(5, 3), (9, 4)]:
+        tiny.assert_same_step(stock, patched, rows(*lengths))
+    assert not report.replayed_calls and "1 x 4-bit experts are not fused" in str(report), report.eager_calls

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from logitless.compat.autograd import tensors_in
-from logitless.compat.dispatch import TorchDispatchMode, copies, written_arguments
+from logitless.compat.dispatch import TorchDispatchMode, WithoutStorage, copies, written_arguments
 from logitless.hf.snapshot import Memo
 
 _INDEXING = "aten.index.", "aten.index_put"
@@ -51,6 +51,8 @@ class Rehearsal(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         inputs = [each for each in tensors_in([args, kwargs]) if each.numel()]
+        if any(isinstance(each, WithoutStorage) for each in inputs):
+            _refuse("4-bit experts are not fused, and so are decoded by the model's own code")
         if _reads_values(op, args, kwargs):
             _refuse(f"a layer reads from the device, in {op}")
         if op is torch.ops.aten.lift_fresh.default:  # That is `torch.tensor`.
