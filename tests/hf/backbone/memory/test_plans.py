@@ -313,3 +313,28 @@ def test_scores_keep_to_the_scratch_of_the_plan(monkeypatch):
     stock(**dense()).loss.backward()
     assert score.call_args.kwargs["scratch_bytes"] == 2**20
     assert tiny.largest_error(gradients(patched), gradients(stock))[0] < 2e-5
+
+
+def test_weights_that_lasted_for_one_forward_go_with_its_backward_pass(monkeypatch):
+    force(monkeypatch, R, R, R)
+    _, patched, report = twins()
+    patched(**dense()).loss.backward()
+    weights = {name: each * 1.5 for name, each in patched.named_parameters() if "layers" in name}
+    alive = list(map(weakref.ref, weights.values()))
+    torch.func.functional_call(patched, weights, (), dense()).loss.backward()
+    del weights
+    gc.collect()
+    assert report.memory.layers_recomputed == 6 and all(each() is None for each in alive)
+
+
+def test_a_layer_that_is_no_longer_recomputed_lets_go_of_a_replaced_buffer(monkeypatch):
+    force(monkeypatch, R, R, R)
+    _, patched, report = twins()
+    patched.get_decoder().layers[2].mlp.register_buffer("table", torch.ones(3))
+    patched(**dense()).loss.backward()
+    alive = weakref.ref(patched.get_decoder().layers[2].mlp.table)
+    patched.get_decoder().layers[2].mlp.table = torch.zeros(3)
+    force(monkeypatch, R, K, K)
+    patched(**dense()).loss.backward()
+    gc.collect()
+    assert report.memory.layers_recomputed == 4 and alive() is None

@@ -38,6 +38,7 @@ class Examined(Stack):
         self.samples: dict[tuple[LayerShape, int, int], Sample] = {}
         """For each kind of layer and the sizes of a call's entries, the latest."""
         self._settings: dict[int, Settings] = {}
+        self._recomputed: set[int] = set()
         _note_layers(model, self.layers, not self.is_sharded, snapshot)
         _require_uncompiled(model, self.layers, snapshot)
         _require_known_engine(model, self.is_sharded)
@@ -46,9 +47,16 @@ class Examined(Stack):
             raise Unsupported("its weights are offloaded, or spread over several devices")
 
     def settings_of(self, index: int) -> Settings:
-        if index not in self._settings or not self._settings[index].are_current():
-            self._settings[index] = Settings(self.layers[index], not self.is_sharded)
-        return self._settings[index]
+        if (found := self._settings.get(index)) is None or not found.are_current():
+            found = self._settings[index] = Settings(self.layers[index], not self.is_sharded)
+        self._recomputed.add(index)
+        return found
+
+    def forget_stale_settings(self) -> None:
+        """Keep only those of the last step that still hold. Others would keep replaced weights and hooks alive."""
+        recomputed, self._recomputed = self._recomputed, set()
+        noted = list(self._settings.items())
+        self._settings = {index: each for index, each in noted if index in recomputed and each.are_current()}
 
 
 def _whole_bytes(layer: nn.Module) -> int:

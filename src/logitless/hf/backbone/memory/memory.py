@@ -149,6 +149,7 @@ class Memory:
         def arrived(_: Any) -> None:
             if self._has_new_forward:
                 self._forwards.append(len(self._waiting))
+                self.stack.forget_stale_settings()
             self._has_new_forward = False
             self._waiting.discard(itself())
 
