@@ -28,7 +28,7 @@ def reason(has_copies=False, change=lambda model: None, **settings):
     except Unsupported as error:
         return str(error)
     finally:
-        assert list(model.model.layers) == stack.layers
+        assert list(model.model.layers.children()) == stack.layers
 
 
 @pytest.mark.parametrize(
@@ -54,3 +54,15 @@ def test_copies_matter_only_under_dropout():
 def test_a_last_layer_that_differs_is_probed():
     assert "running count" in reason(change=lambda model: setattr(model.model.layers[-1], "mlp", MixingMlp()))
     assert "dropout" in reason(True, lambda model: setattr(model.model.layers[-1].self_attn, "attention_dropout", 0.1))
+
+
+class NamedLayers(torch.nn.ModuleDict):
+    def __getitem__(self, index):
+        return list(self.values())[index]
+
+
+def test_layers_in_a_dictionary_are_all_probed():
+    def name_layers(model):
+        model.model.layers = NamedLayers({f"layer{at}": each for at, each in enumerate(model.model.layers)})
+
+    assert reason(change=name_layers) is None

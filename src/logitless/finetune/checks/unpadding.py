@@ -60,10 +60,10 @@ def _first_layers(decoder: nn.Module, stack: Stack) -> Iterator[None]:
     kinds = [(shape, _settings(layer)) for shape, layer in zip(stack.shapes, stack.layers, strict=True)]
     count = max(_LEAST_LAYERS, 1 + max(map(kinds.index, kinds)))
     lists = [each for each in decoder.children() if isinstance(each, nn.ModuleList | nn.ModuleDict)]
-    if [list(each.children()) for each in lists] != [stack.layers]:  # Other modules may run between the layers.
+    is_alone = [list(each.children()) for each in lists] == [stack.layers]  # Or others may run between the layers.
+    if not is_alone or not isinstance(layers := lists[0], nn.ModuleList):
         yield
         return
-    layers: Any = lists[0]
     del layers[count:]
     try:
         yield
