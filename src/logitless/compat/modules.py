@@ -71,6 +71,11 @@ def without_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in wrappers)
 
 
+def is_container(module: nn.Module) -> bool:
+    """Tell whether the module has no forward, and so is never called. A TorchScript class hides the one it has."""
+    return getattr(type(module), "forward", None) is nn.Module.forward
+
+
 def is_sharded(module: nn.Module) -> bool:
     """Tell whether FSDP or ZeRO-3 gathers this module's weights for each use."""
     return "_is_fsdp_managed_module" in vars(module) or any(map(is_gathered, module.parameters(recurse=False)))

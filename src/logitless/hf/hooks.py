@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import nn
+from torch.jit import ScriptModule
 
 from logitless.compat import modules
 from logitless.compat.autograd import function_modes
@@ -57,6 +58,8 @@ def origin(function: Any) -> str:
 
 def require_unhooked(module: nn.Module, what: str, trust: Trust, snapshot: Snapshot, *, inputs: bool = True) -> None:
     """Refuse unless only trusted code runs around the class's forward. Without `inputs`, pre-hooks are allowed."""
+    if isinstance(module, ScriptModule):
+        raise Unsupported(f"{what} is TorchScript, whose code cannot be examined")
     state, tables = vars(module), modules.OUTPUT_HOOKS + modules.INPUT_HOOKS * inputs
     for table in tables:
         # torch's own hooks on all modules only count and name the calls.

@@ -101,7 +101,7 @@ def _require_no_foreign_hooks(model: Any, snapshot: Snapshot) -> None:
     exempt = {model, *model.get_output_embeddings().modules()}
     for name, module in model.named_modules():
         snapshot.contents(modules.children(module))
-        if module not in exempt and type(module).forward is not nn.Module.forward:  # A container is never called.
+        if module not in exempt and not modules.is_container(module):
             require_unhooked(module, name, Trust.ANY_SHAPE, snapshot)
 
 

@@ -99,7 +99,7 @@ def _require_left_alone(model: nn.Module, snapshot: Snapshot) -> Factors:
         if is_sharded(module := pending.pop()):
             raise Unsupported("its weights are sharded")
         inner = [each for each in modules.children(module).values() if each is not None]
-        if inner and module is not model and type(module).forward is not nn.Module.forward:
+        if inner and module is not model and not modules.is_container(module):
             require_unhooked(module, "a layer", Trust.REPLAY, snapshot)
         pending += [each for each in inner if not peft.is_lora(each)]
     return {}

@@ -18,6 +18,7 @@ from logitless.hf.backbone.memory import offload
 from logitless.hf.layers.experts.loading import quantize_experts
 from logitless.hf.state import state_of
 from tests.hf import tiny
+from tests.hf.backbone.batches import padded
 from tests.hf.backbone.graphs.steps import DEVICE, checkpointed, gradients, lora, rows
 from tests.hf.backbone.memory.stand_in import A, K, O, R, force
 from tests.hf.backbone.memory.steps import AttentionCalls, count_passes, dense, twins
@@ -338,3 +339,18 @@ def test_a_layer_that_is_no_longer_recomputed_lets_go_of_a_replaced_buffer(monke
     patched(**dense()).loss.backward()
     gc.collect()
     assert report.memory.layers_recomputed == 4 and alive() is None
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("change", [lambda model: model, lora], ids=["full", "lora"])
+def test_a_layer_with_a_scripted_module_is_recomputed_and_stays_padded(monkeypatch, change):
+    def scripted(model):
+        for layer in model.get_decoder().layers:
+            layer.mlp.act_fn = torch.jit.script(torch.nn.Sequential(torch.nn.Tanh()))
+        return change(model)
+
+    force(monkeypatch, R, R, R)
+    stock, patched, report = twins(scripted)
+    tiny.assert_same_step(stock, patched, padded(device=DEVICE))
+    assert report.memory.layers_recomputed == 3 and report.fused_calls == 1
+    assert ["TorchScript" in reason for reason in report.padded_calls] == [True]

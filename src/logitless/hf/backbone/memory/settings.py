@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from logitless.compat.modules import BUFFERS, CHILDREN, FORWARD_HOOKS, PARAMETERS
+from logitless.compat.modules import BUFFERS, CHILDREN, FORWARD_HOOKS, PARAMETERS, is_container
 from logitless.hf.peft import ADAPTER_CHOICE
 
 SWITCH = "gradient_checkpointing"
@@ -53,7 +53,7 @@ class Settings:
 
 
 def _names(module: nn.Module, with_tensors: bool) -> set[str]:
-    if type(module).forward is nn.Module.forward:  # A container is never called.
+    if is_container(module):
         return {CHILDREN, PARAMETERS} if with_tensors else {CHILDREN}
     public = [(name, value) for name, value in vars(module).items() if name[:1] != "_" and name != SWITCH]
     names = _ALWAYS.intersection(vars(module)) | {name for name, each in public if isinstance(each, (int, float, str))}
