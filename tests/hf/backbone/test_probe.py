@@ -12,7 +12,7 @@ import logitless
 from logitless.hf.backbone import unpad
 from logitless.hf.backbone.batch import Form
 from logitless.hf.backbone.probe import probe
-from logitless.hf.snapshot import Snapshot
+from logitless.hf.snapshot import Memo, Snapshot
 from tests.hf import tiny
 from tests.hf.backbone.batches import assert_steps_aside, assert_unpadded, packed, padded, twins
 
@@ -211,3 +211,13 @@ def test_a_model_of_full_width_is_probed_without_its_weights(family):
     recipe = probe(model, Form(False, True, False, False, ()), None, False, Snapshot())
     assert recipe.backbone is model.model and list(recipe.formulas) == [each.self_attn for each in model.model.layers]
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_rounding_that_grows_in_each_layer_is_not_taken_for_a_difference():
+    """Gemma 4 does not scale its attention's scores down, so with wide heads it amplifies any error."""
+    config = transformers.AutoConfig.for_model("gemma4_text")
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config).train()
+    assert (
+        len(unpad.find_recipe(model, Form(False, True, False, False, ()), Memo()).formulas) == config.num_hidden_layers
+    )

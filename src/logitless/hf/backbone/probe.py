@@ -37,7 +37,7 @@ from logitless.ops.checks import IGNORE_INDEX
 # that has a capacity. In every form the flat row has 23, 31 or 37 tokens, which is unlikely to be a size in a model.
 _PADDED = ("abcdefghi", "abcdejk..", "..llllll.", "abcdejmn.", "abcopqr..")
 _PACKED = ("abcdefghi", "abcdejk", "llllllll", "abcopqr")
-_TOLERANCE = 1e-3
+_TOLERANCE, _NEAR = 1e-3, 0.3
 _SETTINGS = (int, float, str, type(None), types.FunctionType, PretrainedConfig)
 _IN_THE_KEY = ("training", "gradient_checkpointing")
 _BOOKKEEPING = ("_", "ds_", "pre_bwd_", "post_bwd_", "applied_pre_backward")  # All but the first are ZeRO-3's.
@@ -63,22 +63,28 @@ class Recipe:
 
 
 class _Differs(Unsupported):
-    """Rounding can cause this, by sending a token to another expert."""
+    """Rounding can cause this, by sending a token to another expert, or by growing in each layer of sharp attention."""
 
 
 def probe(model: Any, form: Form, known: Recipe | None, with_gradients: bool, snapshot: Snapshot) -> Recipe:
     """Return the recipe for calls of this form, or raise `Unsupported`. A packed form needs the padded one's."""
     trials: list[_Trial] = []
 
-    def attempt(seed: int) -> Recipe:
-        trials.append(_Trial(model, seed))
+    def attempt(seed: int, dtype: torch.dtype = torch.float32) -> Recipe:
+        trials.append(_Trial(model, seed, dtype))
         with torch.set_grad_enabled(with_gradients):
             return trials[-1].run(form, known)
 
     def run() -> Recipe:
         with contextlib.suppress(_Differs):
             return attempt(0)
-        return attempt(1)
+        try:
+            return attempt(1)
+        except _Differs:
+            if any(each.is_near for each in trials):
+                with contextlib.suppress(RuntimeError, Unsupported):  # Not every op takes float64.
+                    return attempt(0, torch.float64)
+            raise
 
     # The modules are no roots, since trainers switch their adapters and engines rewrite their buffers in every step.
     configs = [vars(module)["config"] for module in model.modules() if "config" in vars(module)]
@@ -124,15 +130,17 @@ class _Head(nn.Module):
 
 
 class _Trial:
-    def __init__(self, model: Any, seed: int) -> None:
+    def __init__(self, model: Any, seed: int, dtype: torch.dtype) -> None:
         self.head = _Head(head := model.get_output_embeddings())
-        synthetic = SyntheticModel(model, head, self.head, seed)
+        synthetic = SyntheticModel(model, head, self.head, seed, dtype)
         self.model, self.copies = synthetic.model, synthetic.copies
         vars(self.model)[modules.LOSS_FUNCTION] = lambda *args, **kwargs: torch.zeros(())
         for module in self.model.modules():
             if isinstance(module, PreTrainedModel) and self.head not in module.modules():
                 binding.bind(module, flat.forward)
         self.backbones: list[nn.Module] = []
+        self.is_near = False
+        """Whether the difference is small enough to be rounding."""
 
     def run(self, form: Form, known: Recipe | None) -> Recipe:
         learnt = None if known is None else {self.copies[module]: each for module, each in known.formulas.items()}
@@ -143,7 +151,8 @@ class _Trial:
         for counts_positions in (False, True):
             flat_batch = self._flat_batch(batch, counts_positions, observer.formulas)
             got = self._forward(inputs, flat_batch, NoIndices(len(flat_batch.sources)))
-            difference = _difference(got, want, torch.from_numpy(batch.real))
+            difference = _difference(got, want, torch.from_numpy(batch.real), _TOLERANCE)
+            self.is_near |= _difference(got, want, torch.from_numpy(batch.real), _NEAR) is None
             if difference is None or form.positions or not form.mask:
                 break
         if difference is not None and form.packed:
@@ -219,20 +228,20 @@ def _attend_on_cpu(attend: FlatAttention) -> Callable[..., Any]:
     return run
 
 
-def _difference(got: dict[str, Any], want: dict[str, Any], real: Tensor) -> str | None:
+def _difference(got: dict[str, Any], want: dict[str, Any], real: Tensor, tolerance: float) -> str | None:
     """Name the first output that differs anywhere but at padding."""
     for name in {**want, **got}:
         pairs = itertools.zip_longest(tensors_in(got.get(name)), tensors_in(want.get(name)))
-        if not all(_agree(one, other, real) for one, other in pairs):
+        if not all(_agree(one, other, real, tolerance) for one, other in pairs):
             return f"its {name}"
     return None
 
 
-def _agree(got: Tensor | None, want: Tensor | None, real: Tensor) -> bool:
+def _agree(got: Tensor | None, want: Tensor | None, real: Tensor, tolerance: float) -> bool:
     if got is None or want is None or got.shape != want.shape:
         return False
     rows = next((each for each in (real, real.flatten()) if got.shape[: each.ndim] == each.shape), None)
     got, want = (
         each.reshape(1, -1) if rows is None else each[rows].reshape(int(real.sum()), -1) for each in (got, want)
     )
-    return bool(((got.double() - want.double()).norm(dim=1) <= _TOLERANCE * want.double().norm(dim=1)).all())
+    return bool(((got.double() - want.double()).norm(dim=1) <= tolerance * want.double().norm(dim=1)).all())

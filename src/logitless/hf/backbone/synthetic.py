@@ -33,7 +33,8 @@ _DROPOUTS = (F.dropout, torch.dropout)
 class SyntheticModel:
     """The copy of `model`, in which `head` has become `new_head`."""
 
-    def __init__(self, model: nn.Module, head: nn.Module, new_head: nn.Module, seed: int) -> None:
+    def __init__(self, model: nn.Module, head: nn.Module, new_head: nn.Module, seed: int, dtype: torch.dtype) -> None:
+        self._dtype = dtype
         self._shapes, self._generator = full_shapes(model), torch.Generator().manual_seed(seed)
         self.copies: dict[nn.Module, Any] = {head: new_head}
         self.model = self._copy(model)
@@ -82,13 +83,13 @@ class SyntheticModel:
         return self._normal((sum(shape),), spread).as_strided(shape, [1] * len(shape))
 
     def _normal(self, shape: tuple[int, ...], spread: float) -> Tensor:
-        return torch.randn(shape, generator=self._generator, dtype=torch.float32) * spread
+        return torch.randn(shape, generator=self._generator, dtype=self._dtype) * spread
 
     def _on_host(self, tensor: Tensor | None) -> Tensor | None:
         """Buffers keep their values, since they hold frequencies and tables of indices."""
         if tensor is None:
             return None
-        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        dtype = self._dtype if tensor.is_floating_point() else tensor.dtype
         if not tensor.is_meta:
             return tensor.detach().to("cpu", dtype, copy=True)
         return self._weight(tuple(tensor.shape), "").to(dtype)
