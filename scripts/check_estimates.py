@@ -1,6 +1,6 @@
 """Compare the peaks that `logitless bench step` has measured with what `logitless check` estimates for the same jobs.
 
-    python scripts/check_estimates.py docs/results/step-h200.json [more.json ...]
+    python scripts/check_estimates.py docs/results/step.json docs/results/long-rows*.json
 
 It takes the rows of `logitless` with no option but `memory=SIZE`, `cap` or `warmup`. It exits with 1 if an estimate is
 more than 10% above its peak or 3% below it. No GPU is needed.

@@ -125,14 +125,14 @@ def test_plot_has_a_panel_a_shape_with_memory_across_and_time_up(report):
     assert [[250, 2.0], [900, 1.5]] in points.values()
 
 
-@pytest.mark.parametrize("name", ["head", "step", "longest", "layers", "step-h200", "unpad-h200"])
+@pytest.mark.parametrize("name", ["head", "step", "longest", "layers", "long-rows", "long-rows-23gib"])
 def test_the_manual_s_saved_runs_still_open(name, capsys):
     assert bench("show", Path(__file__).parents[2] / f"docs/results/{name}.json") == 0
     assert "| logitless" in capsys.readouterr().out
 
 
 def test_show_takes_the_chosen_jobs_in_their_order(capsys):
-    saved = Path(__file__).parents[2] / "docs/results/step-h200.json"
+    saved = Path(__file__).parents[2] / "docs/results/step.json"
     assert bench("show", saved, "--jobs", "moe-full", "qwen7b-lora-padded") == 0
     titles = {result.shape: result.title for result in results.load(saved).results}
     shown = [line.split(" | ")[0][2:] for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]

@@ -61,7 +61,7 @@ def test_a_job_with_no_exact_peer_claims_no_ratio_and_one_with_no_time_is_left_o
 
 
 def test_every_label_of_a_real_run_is_inside_the_figure():
-    figure = draw(results.load(Path(__file__).parents[3] / "docs/results/step-h200.json"))
+    figure = draw(results.load(Path(__file__).parents[3] / "docs/results/step.json"))
     figure.draw_without_rendering()
     texts = [*figure.axes[0].texts, *figure.texts]
     assert len(texts) > 20 and all(text.get_window_extent().x1 <= figure.bbox.x1 for text in texts)
