@@ -247,6 +247,25 @@ def test_graphs_are_recorded_under_a_plan_of_their_own(monkeypatch, leave, free,
     assert report.memory.layers_run == 9 and ("tokens, 0 of 3 layers" not in report.memory.last_plan) == recomputes
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="a real pool is larger than this budget")
+@pytest.mark.parametrize(("replay_seconds", "is_kept"), [(4, True), (7, False)])
+def test_graphs_that_recompute_must_beat_the_eager_call_that_need_not(monkeypatch, leave, replay_seconds, is_kept):
+    monkeypatch.setattr(buckets, "STEP", 16)
+    monkeypatch.setattr(replay, "Pool", CpuPool)
+    stock, patched, _ = twins(lambda model: lora(model, target_modules=["q_proj"]), intermediate_size=2048)
+    report, seen = logitless.patch(patched, graphs=True, memory="auto"), []
+    # The graphs' plan run eagerly, the eager call's own plan twice, and the replays.
+    ticks = iter([0, 10, 0, 6, 0, 5, 0, replay_seconds, 0, replay_seconds])
+    monkeypatch.setattr(CpuPool, "clock", lambda _: seen.append(report.layer_calls["rms_norm"]) or next(ticks))
+    leave(3_500_000)
+    for seed in range(3):
+        tiny.assert_same_step(stock, patched, rows(20, 10, seed=seed))
+    recorded, eager = seen[1] - seen[0], seen[3] - seen[2]
+    assert recorded > eager == 7, "each recomputed layer repeats its two norms"
+    assert report.replayed_calls == 2 * is_kept and ("a replay is no faster" in str(report)) != is_kept
+    assert ("tokens, 0 of 3 layers" in report.memory.last_plan) != is_kept
+
+
 @pytest.mark.parametrize("part", ["the decoder", "its forward", "a layer's forward"])
 def test_a_part_that_is_compiled_after_the_first_step_ends_the_planning(part):
     stock, patched, report = twins(num_hidden_layers=1)

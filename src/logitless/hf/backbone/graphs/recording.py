@@ -98,10 +98,12 @@ class Recording:
             if before is not None:
                 generator.set_state(before)
 
-    def record(self, decoder: Decoder, table: Tensor, embeds: Tensor, rehearses: bool) -> None:
+    def record(
+        self, decoder: Decoder, find_rival: Callable[[], Decoder | None], table: Tensor, embeds: Tensor, rehearses: bool
+    ) -> None:
         """Capture the graphs, and raise unless they are right, fit and pay. Gradients, counts and generator stay.
 
-        `embeds` has a row for each of the bucket's slots.
+        `embeds` has a row for each of the bucket's slots. `find_rival` returns any faster way to run eagerly.
         """
         device, has_gradients = self.pool.device, torch.is_grad_enabled()
         self._require_room(2 * has_gradients * sum(each.nbytes for each in self.weights.trainable))
@@ -130,6 +132,9 @@ class Recording:
             order = sorted(gradients.keys() - {0}, key=lambda index: (str(leaves[index].dtype), index))
             self.parameters = [self.weights.trainable[index - 1] for index in order]
             self._require_room(needed + 2 * sum(each.nbytes for each in self.parameters))
+            if (rival := find_rival()) is not None:
+                with self.drawing_from(state):  # Twice, since the first pass also waits for more memory.
+                    seconds = min(seconds, *(self._time(rival, new_leaves) for _ in range(2)))
             checkpoints = contextlib.nullcontext() if self._draws else self.weights.without_saved_random_state()
             with new_leaves() as leaves, checkpoints:
                 self._capture(decoder, want, leaves[0], [leaves[index] for index in order])
@@ -159,6 +164,12 @@ class Recording:
         if hidden.requires_grad:
             _backward(hidden, _upstream(hidden))
         return hidden.detach(), _take_gradients(leaves), saved
+
+    def _time(self, decoder: Decoder, new_leaves: Callable[[], Any]) -> float:
+        with new_leaves() as leaves:
+            began = self.pool.clock()
+            self._run_eagerly(decoder, leaves)
+            return self.pool.clock() - began
 
     def _capture(self, decoder: Decoder, like: Tensor, embeds: Tensor, aliases: list[Tensor]) -> None:
         self._hidden, outputs = self.pool.buffer("hidden", like.shape, like.dtype), []

@@ -225,8 +225,8 @@ class Graphs:
             recording = Recording(pool, mode.weights, self.report)
             filled = torch.cat([embeds, embeds[:1].expand(job.bucket.tokens - len(embeds), -1)])
             decoder = functools.partial(_decode, job, dict(keywords), outputs)
-            with planned_recording(decoder, pool) as planned:
-                recording.record(planned, job.table, filled, keywords not in mode.rehearsed)
+            with planned_recording(decoder, pool) as (planned, find_rival):
+                recording.record(planned, find_rival, job.table, filled, keywords not in mode.rehearsed)
                 if not mode.snapshot.holds():
                     raise Unrecordable("its forward changes the model's own attributes")
         except (TooLarge, torch.OutOfMemoryError) as error:

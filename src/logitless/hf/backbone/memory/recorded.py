@@ -1,9 +1,11 @@
 """The plan for a size that is recorded as CUDA graphs. It is made once, and only keeps or recomputes.
 
 The graphs' pool and the eager code beside it cannot use each other's memory, so the pool gets half of what is free.
+An eager call may then recompute less than the graphs, and it is that call which they have to beat.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,11 +29,13 @@ class Recorded:
     def __init__(self, memory: Memory, graph_bytes: int) -> None:
         self._memory = memory
         self._plan: Plan | None = None
+        self._eager_plan: Plan | None = None
         self._draws: bool | None = None
         # The first call of a kind is eager, but with accumulation the optimizer may still have made no state.
         to_come = sum(each.numel() * _ADAM_BYTES + each.nbytes for each in memory.stack.trained)
         self.allowance = (memory.room(graph_bytes).plannable - to_come) // 2
         """The most that the pool may reserve."""
+        self._eager_room = memory.room().plannable - to_come
 
     def decode(self, decoder: Decoder, *args: Any) -> Tensor:
         """Run one of a recording's passes. The first is eager, and shows whether checkpoints need the generator."""
@@ -43,9 +47,24 @@ class Recorded:
             self._draws = card.random_state() != before
         return output
 
+    def rival(self, decoder: Decoder) -> Decoder | None:
+        """After a first pass, return the decoder as an eager call would run it, if that recomputes fewer layers."""
+        assert self._plan is not None and self._eager_plan is not None
+        if self._eager_plan.layers_with(Action.RECOMPUTE) >= self._plan.layers_with(Action.RECOMPUTE):
+            return None
+
+        def decode(*args: Any) -> Tensor:
+            with layers.Takeover(self._memory.stack.layers, functools.partial(self._run_under, self._eager_plan)):
+                return decoder(*args)
+
+        return decode
+
     def _run_layer(self, index: int, forward: Any, hidden: Tensor, others: tuple[Any, ...]) -> Any:
         self._plan = self._plan or self._choose(hidden, layers.sequences_of(forward))
-        if self._plan.actions[index] is Action.KEEP:
+        return self._run_under(self._plan, index, forward, hidden, others)
+
+    def _run_under(self, plan: Any, index: int, forward: Any, hidden: Tensor, others: tuple[Any, ...]) -> Any:
+        if plan.actions[index] is Action.KEEP:
             return forward(hidden, *others)
         # Not those that the stack keeps: the weights are aliases now, which must not outlast the recording.
         settings = Settings(self._memory.stack.layers[index], with_tensors=False)
@@ -59,7 +78,9 @@ class Recorded:
         samples = {kind: each._replace(width=call.width) for kind, each in memory.samples(call).items()}
         found = memory.stack.sizes(call, {kind: sizes.at_most(kind, call, each) for kind, each in samples.items()})
         found = found._replace(head=(0,) * len(TILINGS), after_head=0, embedding=0)  # Those stay outside the graphs.
-        plan = choose(found, room, 0, (Action.KEEP,) * len(found.layers))
+        keep = (Action.KEEP,) * len(found.layers)
+        plan = choose(found, room, 0, keep)
+        self._eager_plan = choose(memory.stack.sizes(call, memory.expected(call)), self._eager_room, 0, keep)
         if plan.tiling or peak(found, plan) > room:
             raise TooLarge("the graphs would take too much of the memory budget")
         memory.recorded[call.tokens] = plan.layers_with(Action.RECOMPUTE)
@@ -67,13 +88,16 @@ class Recorded:
 
 
 @contextlib.contextmanager
-def planned_recording(decoder: Decoder, pool: Any) -> Iterator[Decoder]:
-    """Yield the decoder under its own plan, if the call is planned. Between passes the layers are as they were."""
+def planned_recording(decoder: Decoder, pool: Any) -> Iterator[tuple[Decoder, Callable[[], Decoder | None]]]:
+    """Yield the decoder under its own plan, if the call is planned, and what finds its `Recorded.rival`.
+
+    Between passes the layers are as they were.
+    """
     pool.allowance = None
     if (running := local.memory) is None:
-        yield decoder
+        yield decoder, lambda: None
         return
     recorded = Recorded(running.step.memory, pool.bytes)
     pool.allowance = recorded.allowance
     with running.takeover.suspended():
-        yield lambda *args: recorded.decode(decoder, *args)
+        yield functools.partial(recorded.decode, decoder), functools.partial(recorded.rival, decoder)
