@@ -14,6 +14,7 @@ from transformers.loss import loss_utils
 
 import logitless
 from logitless.hf import FallbackWarning, probing, state
+from logitless.hf.snapshot import Snapshot
 from tests.hf import changes, tiny
 from tests.hf.changes import MOMENTS, ON_A_MODULE, AfterForward, compare, masked, modeling
 from tests.hf.models import subclass, with_lora
@@ -268,3 +269,15 @@ def test_a_steady_run_probes_nothing_again(monkeypatch, checkpointed):
     monkeypatch.setattr(probing, "in_new_thread", lambda _: pytest.fail("probed again"))
     round_of_dpo(15)
     assert report.fused_calls == 6 and not report.layer_fallbacks
+
+
+@pytest.mark.parametrize("count", [1, 40])
+def test_a_name_that_was_absent_is_noticed_when_it_appears(count):
+    table, snapshot = {"kept": 1}, Snapshot()
+    for name in range(count):
+        snapshot.item(table, name)
+    snapshot.seal()
+    table["other"] = 2
+    assert snapshot.holds()
+    table[count - 1] = None
+    assert not snapshot.holds()

@@ -5,6 +5,7 @@ the verdict, and before each use compares what was noted with what is there now,
 C. Any difference has the examination run again.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sized
 from operator import contains, getitem, is_
 from typing import Any, TypeVar
@@ -17,6 +18,8 @@ from logitless.hf.errors import Unsupported
 
 Verdict = TypeVar("Verdict")
 _MOST_VERDICTS = 64
+_MANY_NAMES = 4
+_is_disjoint = type({}.keys()).isdisjoint
 
 
 class Snapshot:
@@ -26,6 +29,8 @@ class Snapshot:
             kind: {} for kind in ("items", "absent", "fields", "sizes", "versions")
         }
         self._columns: list[tuple[Any, ...]] = []
+        self._key_views: tuple[Any, ...] = ()
+        self._absent_sets: tuple[frozenset[Any], ...] = ()
         self._owners: dict[type, dict[str, type]] = {}
 
     def item(self, table: Any, key: Any, owner: Any = None) -> Any:
@@ -82,8 +87,20 @@ class Snapshot:
     def seal(self) -> None:
         """Arrange the notes for `holds`."""
         self._owners.clear()
-        widths = zip(self._notes.values(), (3, 2, 3, 2, 2), strict=True)
-        self._columns = [tuple(note[at] for note in notes.values()) for notes, width in widths for at in range(width)]
+        notes = {kind: list(each.values()) for kind, each in self._notes.items()}
+        notes["absent"] = self._group_absent(notes["absent"])
+        widths = zip(notes.values(), (3, 2, 3, 2, 2), strict=True)
+        self._columns = [tuple(note[at] for note in each) for each, width in widths for at in range(width)]
+
+    def _group_absent(self, notes: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+        """Have a dict that must lack many names compared with all at once, by its own few keys. Return the rest."""
+        groups = defaultdict[int, list[tuple[Any, ...]]](list)
+        for note in notes:
+            groups[id(note[0])].append(note)
+        large = {at: each for at, each in groups.items() if len(each) >= _MANY_NAMES and type(each[0][0]) is dict}
+        self._key_views = tuple(each[0][0].keys() for each in large.values())
+        self._absent_sets = tuple(frozenset(key for _, key in each) for each in large.values())
+        return [note for note in notes if id(note[0]) not in large]
 
     def holds(self) -> bool:
         tables, keys, items, lacking, absent, holders, names, fields, sized, sizes, tensors, versions = self._columns
@@ -92,6 +109,7 @@ class Snapshot:
                 tuple(map(len, sized)) == sizes
                 and all(map(is_, map(getitem, tables, keys), items))
                 and not any(map(contains, lacking, absent))
+                and all(map(_is_disjoint, self._key_views, self._absent_sets))
                 and all(map(is_, map(getattr, holders, names), fields))
                 and (not tensors or tuple(map(version, tensors)) == versions)
             )
