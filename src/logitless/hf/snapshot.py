@@ -19,7 +19,7 @@ from logitless.hf.errors import Unsupported
 Verdict = TypeVar("Verdict")
 _MOST_VERDICTS = 64
 _MANY_NAMES = 4
-_is_disjoint = type({}.keys()).isdisjoint
+_is_disjoint: Callable[[Any, frozenset[Any]], bool] = type({}.keys()).isdisjoint
 
 
 class Snapshot:

@@ -105,18 +105,9 @@ class Recording:
 
         `embeds` has a row for each of the bucket's slots. `find_rival` returns any faster way to run eagerly.
         """
-        device, has_gradients = self.pool.device, torch.is_grad_enabled()
-        self._require_room(2 * has_gradients * sum(each.nbytes for each in self.weights.trainable))
-        dtype, state = autocast_dtype(device), self.pool.generator.get_state()
-        with (
-            self.report.uncounted(),
-            self.drawing_from(state),
-            torch.inference_mode(False),
-            torch.set_grad_enabled(has_gradients),
-            # A cached cast would be missing from the graph, which would then miss the optimizer's updates.
-            torch.autocast(device.type, dtype, dtype is not None, cache_enabled=False),
-        ):
-            self._table = table.to(device, copy=True)
+        self._require_room(2 * torch.is_grad_enabled() * sum(each.nbytes for each in self.weights.trainable))
+        with self._trial() as state:
+            self._table = table.to(self.pool.device, copy=True)
             self._embeds = self.pool.buffer("embeds", embeds.shape, embeds.dtype)
             self._load(table, embeds.detach())
             new_leaves = functools.partial(self._new_leaves, embeds.requires_grad)
@@ -143,6 +134,21 @@ class Recording:
             tolerance = FP8_TOLERANCE if "fp8" in self.report.layer_precisions else TOLERANCE
             _require_same(replay(), want, gradients.pop(0, None), [gradients.pop(index) for index in order], tolerance)
             self._require_faster(replay, seconds)
+
+    @contextlib.contextmanager
+    def _trial(self) -> Iterator[Tensor]:
+        """Yield the generator's state, for passes in the call's mode that leave it and the report as they are."""
+        device, has_gradients = self.pool.device, torch.is_grad_enabled()
+        dtype, state = autocast_dtype(device), self.pool.generator.get_state()
+        with (
+            self.report.uncounted(),
+            self.drawing_from(state),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(has_gradients),
+            # A cached cast would be missing from the graph, which would then miss the optimizer's updates.
+            torch.autocast(device.type, dtype, dtype is not None, cache_enabled=False),
+        ):
+            yield state
 
     @contextlib.contextmanager
     def _new_leaves(self, embeds_require_grad: bool) -> Iterator[list[Tensor]]:

@@ -49,12 +49,13 @@ class Recorded:
 
     def rival(self, decoder: Decoder) -> Decoder | None:
         """After a first pass, return the decoder as an eager call would run it, if that recomputes fewer layers."""
-        assert self._plan is not None and self._eager_plan is not None
-        if self._eager_plan.layers_with(Action.RECOMPUTE) >= self._plan.layers_with(Action.RECOMPUTE):
+        eager_plan = self._eager_plan
+        assert self._plan is not None and eager_plan is not None
+        if eager_plan.layers_with(Action.RECOMPUTE) >= self._plan.layers_with(Action.RECOMPUTE):
             return None
 
         def decode(*args: Any) -> Tensor:
-            with layers.Takeover(self._memory.stack.layers, functools.partial(self._run_under, self._eager_plan)):
+            with layers.Takeover(self._memory.stack.layers, functools.partial(self._run_under, eager_plan)):
                 return decoder(*args)
 
         return decode
@@ -63,7 +64,7 @@ class Recorded:
         self._plan = self._plan or self._choose(hidden, layers.sequences_of(forward))
         return self._run_under(self._plan, index, forward, hidden, others)
 
-    def _run_under(self, plan: Any, index: int, forward: Any, hidden: Tensor, others: tuple[Any, ...]) -> Any:
+    def _run_under(self, plan: Plan, index: int, forward: Any, hidden: Tensor, others: tuple[Any, ...]) -> Any:
         if plan.actions[index] is Action.KEEP:
             return forward(hidden, *others)
         # Not those that the stack keeps: the weights are aliases now, which must not outlast the recording.
