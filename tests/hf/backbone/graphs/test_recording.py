@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 
 import pytest
 import torch
@@ -241,6 +242,9 @@ def test_ddp_reduces_once_for_accumulated_batches(tmp_path, monkeypatch):
         for _ in range(3):
             twins.assert_same_gradients(accumulate)
     finally:
+        # As the group's last owner, DDP would join gloo's thread with the GIL held, which that needs to free the hook.
+        ddp = None
+        gc.collect()
         torch.distributed.destroy_process_group()
     assert len(reductions) == 3 and twins.report.replayed_calls == 6, twins.report.eager_calls
 
