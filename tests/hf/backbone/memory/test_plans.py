@@ -354,3 +354,25 @@ def test_a_layer_with_a_scripted_module_is_recomputed_and_stays_padded(monkeypat
     tiny.assert_same_step(stock, patched, padded(device=DEVICE))
     assert report.memory.layers_recomputed == 3 and report.fused_calls == 1
     assert ["TorchScript" in reason for reason in report.padded_calls] == [True]
+
+
+@pytest.mark.parametrize("when", ["before the backward pass", "between steps"])
+def test_a_recomputation_has_its_forward_s_adapters_if_their_list_is_edited_in_place(monkeypatch, when):
+    def with_two(model):
+        (model := lora(model)).add_adapter("second", model.peft_config["default"])
+        return model
+
+    force(monkeypatch, R, R, R)
+    stock, patched, report = twins(with_two)
+    for model in (stock, patched):
+        model.base_model.set_adapter(names := ["default", "second"])  # peft keeps this very list.
+        if when == "between steps":
+            model(**dense()).loss.backward()
+            model.zero_grad()
+            names.pop()
+        loss = model(**dense()).loss
+        names[0] = "second"
+        loss.backward()
+    assert gradients(patched).keys() == gradients(stock).keys()
+    assert tiny.largest_error(gradients(patched), gradients(stock))[0] < 2e-5
+    assert report.memory.layers_recomputed == (6 if when == "between steps" else 3)

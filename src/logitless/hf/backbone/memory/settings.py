@@ -27,6 +27,8 @@ class Settings:
         found = list(layer.modules())
         entries = [(vars(each), name, vars(each)[name]) for each in found for name in _names(each, with_tensors)]
         self._noted = [(state, name, _copied(value)) for state, name, value in entries]
+        self._lists = [value for _, _, value in entries if isinstance(value, list)]
+        self._lists_then = list(map(list, self._lists))
         tables = [value for _, _, value in entries if isinstance(value, dict)]
         entries += [(table, key, value) for table in tables for key, value in table.items()]
         self._tables, self._keys, self._values = zip(*entries, strict=True)
@@ -36,7 +38,8 @@ class Settings:
     def are_current(self) -> bool:
         """Tell whether these serve another call. The loops run in C, since a layer with LoRA has 85 modules."""
         values = map(dict.get, self._tables, self._keys)
-        return list(map(len, self._sized)) == self._sizes and all(map(is_, values, self._values))
+        has_same_entries = list(map(len, self._sized)) == self._sizes and self._lists == self._lists_then
+        return has_same_entries and all(map(is_, values, self._values))
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
@@ -64,11 +67,11 @@ def _names(module: nn.Module, with_tensors: bool) -> set[str]:
 
 
 def _copied(value: Any) -> Any:
-    return value.copy() if isinstance(value, dict) else value
+    return value.copy() if isinstance(value, dict | list) else value
 
 
 def _is_same(now: Any, was: Any) -> bool:
-    """Compare by identity, since the values may be tensors."""
+    """Compare by identity, since the values may be tensors. A list holds adapters' names."""
     if isinstance(was, dict) and isinstance(now, dict):
         return now.keys() == was.keys() and all(now[key] is value for key, value in was.items())
-    return now is was
+    return now == was if isinstance(was, list) else now is was
