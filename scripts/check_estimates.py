@@ -42,11 +42,7 @@ def config_of(job: Job, budget: str | None) -> Config:
     written: dict[str, Any] = {"model": "unused", "data": "unused", "dtype": "bfloat16", "graphs": False}
     written |= {"task": "dpo" if has_pairs(job) else "sft", "memory": budget or False, "max_length": job.length}
     if job.lora:
-        written["lora"] = {"r": job.rank, "lora_dropout": job.dropout, "target_modules": "all-linear"}
-        written["quantize"] = "nf4" if job.nf4 else None
-    if job.lora and "num_experts" in job.config:
-        written["lora"]["target_modules"] = ["q_proj", "k_proj", "v_proj", "o_proj"]
-        written["lora"]["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
+        written |= {"lora": job.lora_options, "quantize": "nf4" if job.nf4 else None}
     return config_from(written | {"training": training | {"use_cpu": True}}, Path("job.yaml"))
 
 

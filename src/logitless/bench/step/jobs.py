@@ -39,6 +39,15 @@ class Job:
     def padded(self) -> bool:
         return any(min(rows) < max(rows) for rows in self.batches)
 
+    @property
+    def lora_options(self) -> dict[str, Any]:
+        """Return the arguments of peft's `LoraConfig`."""
+        targets: dict[str, Any] = {"target_modules": "all-linear"}
+        if "num_experts" in self.config:
+            targets["target_modules"] = ["q_proj", "k_proj", "v_proj", "o_proj"]
+            targets["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
+        return {"r": self.rank, "lora_alpha": 2 * self.rank, "lora_dropout": self.dropout, **targets}
+
     def shrunken(self) -> "Job":
         """Keep the job's structure, at sizes that a CPU trains in a moment."""
         config = self.config | {key: value for key, value in _TINY.items() if key in self.config}

@@ -53,7 +53,7 @@ def build_model(job: Job, contender: Contender, device: torch.device) -> Any:
         _convert_to_fp8(base, job)
     torch.manual_seed(1)  # The conversions above may draw numbers, and the adapters must start alike.
     with device:
-        model = peft.get_peft_model(base, _lora_config(job)) if job.lora else base
+        model = peft.get_peft_model(base, peft.LoraConfig(**job.lora_options)) if job.lora else base
     if contender.library == "compile":
         dynamic = len(job.batches) > 1
         base.loss_function = torch.compile(base.loss_function, dynamic=dynamic)
@@ -67,14 +67,6 @@ def _check_applies(job: Job, contender: Contender, device: torch.device) -> None
         raise Unavailable("needs a GPU")
     if contender.kind == "compile-fp8" and job.nf4:
         raise Unavailable("torchao's FP8 does not take 4-bit weights")
-
-
-def _lora_config(job: Job) -> Any:
-    targets: dict[str, Any] = {"target_modules": "all-linear"}
-    if "num_experts" in job.config:
-        targets["target_modules"] = ["q_proj", "k_proj", "v_proj", "o_proj"]
-        targets["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
-    return peft.LoraConfig(r=job.rank, lora_alpha=2 * job.rank, lora_dropout=job.dropout, **targets)
 
 
 @torch.no_grad()
