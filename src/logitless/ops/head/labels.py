@@ -98,12 +98,15 @@ class Targets:
 
     def count(self) -> int:
         """Wait for the number of labels that are not ignored."""
+        return self._read_summary()[0]
+
+    def _read_summary(self) -> list[int]:
         if self._arrival is not None:
             self._arrival.synchronize()
-        return int(self._summary[0])
+        return self._summary.tolist()
 
     def _count(self, vocab: int) -> int:
-        count, (lowest, highest) = self.count(), self._summary.tolist()[1:]
+        count, lowest, highest = self._read_summary()
         if lowest < 0 or highest >= vocab:
             raise ValueError(self._describe_bad_label(vocab))
         return count
