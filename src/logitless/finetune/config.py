@@ -123,8 +123,9 @@ def config_from(written: dict[str, Any], file: Path) -> Config:
     for key, section in SECTIONS.items():
         if isinstance(values.get(key), dict):
             values[key] = built_section(section, values[key], f"{file}: {key}")
-    if "training" in values:
-        values["training"] = lower_keys(values["training"], f"{file}: training")
+    for key in ("training", "lora"):
+        if key in values:
+            values[key] = lower_keys(values[key], f"{file}: {key}")
     if "dpo" in values and values.get("task") != "dpo":
         raise InputError(f"{file}: the section dpo would be ignored. Add `task: dpo`, or remove it.")
     entries = [values["data"]] if isinstance(values["data"], str) else values["data"]

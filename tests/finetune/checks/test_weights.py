@@ -50,8 +50,9 @@ def test_a_checkpoint_that_transformers_converts_is_whole(tmp_path, family, tied
     assert check_weights(empty_model(source), source, Place(""), findings) == findings.listed() == []
 
 
-def test_eva_without_its_pass_over_the_data_is_a_warning(codes):
-    assert codes(lora={"init_lora_weights": "EVA"}) == [("warning", "eva-not-run")]
+@pytest.mark.parametrize("key", ["init_lora_weights", "Init_LoRA_Weights"])
+def test_eva_without_its_pass_over_the_data_is_a_warning(codes, key):
+    assert codes(lora={key: "EVA"}) == [("warning", "eva-not-run")]
 
 
 def test_bf16_weights_that_train_are_a_warning(codes):
