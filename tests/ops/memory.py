@@ -12,7 +12,8 @@ MIB = 2**20
 
 def peak_bytes(function):
     if DEVICE.type == "cuda":
-        function()  # the BLAS library takes its workspace once
+        # The BLAS library takes its workspace once. The result is kept, as autograd's thread may let go of it late.
+        _first = function()
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
