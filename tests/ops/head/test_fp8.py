@@ -1,5 +1,7 @@
 """The backward matmuls in FP8: the exact route's loss, gradients within 6e-3, and a reason wherever it steps aside."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -209,7 +211,7 @@ def test_real_heads_take_few_chunks(tokens, hidden_size, vocab, chunks):
         tokens, vocab, hidden_size, 2, 0, hidden_size, hidden_size, 2 * hidden_size, False, 1, True, block_item=1
     )
     budget = plan.Budget(passes.FP8_SCRATCH, strict=False)
-    (tiling,) = plan.plan(size, fp8.Fp8Route(hidden_size), budget, inputs=True, weights=True)
+    (tiling,) = plan.plan(size, fp8.Fp8Route(hidden_size, True), budget, inputs=True, weights=True)
     assert tokens == chunks * tiling.rows and not tiling.fp32
 
 
@@ -220,6 +222,11 @@ def test_the_largest_heads_that_get_it_fit_the_scratch(tokens, hidden_size, voca
         tokens, vocab, hidden_size, 2, 4, hidden_size, hidden_size, 2 * hidden_size, False, 3, True, block_item=1
     )
     (tiling,) = plan.plan(
-        size, fp8.Fp8Route(hidden_size), plan.Budget(passes.FP8_SCRATCH, False), inputs=True, weights=True
+        size, fp8.Fp8Route(hidden_size, True), plan.Budget(passes.FP8_SCRATCH, False), inputs=True, weights=True
     )
     assert tiling.columns == vocab and tiling.rows >= 896
+    lean = plan.Budget(hidden_size * vocab + passes.FP8_LEAN_CHUNK, False)
+    (tiling,) = plan.plan(
+        replace(size, tokens=8192), fp8.Fp8Route(hidden_size, False), lean, inputs=True, weights=False
+    )
+    assert tiling.columns == vocab and tiling.rows >= 384

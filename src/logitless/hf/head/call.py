@@ -38,6 +38,7 @@ class Request:
             placeholder=placeholder,
             scratch_bytes=planned_scratch(),
             fp8=fp8,
+            lean=not torch.compiler.is_compiling() and local.call is not None and local.call.was_replayed,
         )
 
 
@@ -78,6 +79,8 @@ class Call:
     """The `Layout` of a call whose ids are unpadded."""
     casts: Any = None
     """The call's `JointCast`."""
+    was_replayed: bool = False
+    """Whether CUDA graphs ran the decoder, in a pool of memory that the head cannot use."""
 
     def __post_init__(self) -> None:
         self.versions = version(self.labels), version(self.aligned)

@@ -38,12 +38,14 @@ def project(
     placeholder: Tensor | None = None,
     scratch_bytes: int | None = None,
     fp8: bool = False,
+    lean: bool = False,
 ) -> Result:
     """Compute the cross-entropy of `head`'s logits, and per-token `outputs` (see `objective.OUTPUTS`), 0 where ignored.
 
     `divisor` replaces the mean's. `ids` [..., K], which the caller has checked, adds their logits as "selected".
     With a `teacher` the value is a divergence, and `targets` only say which tokens count.
     `fp8` asks for FP8 in the backward matmuls, and the result's `route` says whether it could be used.
+    `lean` says that nothing else in the step can reuse the scratch's memory, so that less of it is worth a little time.
 
     `placeholder` comes back as a copy from the loss's own autograd node, so that FSDP's and ZeRO's backward hooks on
     that copy have gathered the weight by the time the node's backward pass runs.
@@ -82,6 +84,7 @@ def project(
         *_scale_and_cap(other),
         outputs=(*dict.fromkeys(outputs), *(() if ids is None else ("selected",))),
         fp8=route.fp8,
+        lean=lean,
         uniform=uniform_upstream,
         shard=head.shard,
     )

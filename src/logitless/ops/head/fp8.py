@@ -80,13 +80,15 @@ class Fp8Route(HopperRoute):
     """Also tells the plan what a chunk takes beside its dense part, at the worst of three moments."""
 
     hidden_size: int
+    trained: bool
 
     def scratch_bytes(self, rows: int, columns: int, *, stats: int, block: bool) -> int:
         part, width, slab = _part_rows(rows, columns), fp8.padded(columns), min(columns, SLAB_ROWS)
-        splitting = 2 * part * width + super().scratch_bytes(part, columns, stats=stats, block=block)
+        splitting = max(2 * part, self.hidden_size) * width
+        splitting += super().scratch_bytes(part, columns, stats=stats, block=block)
         for_inputs = self.hidden_size * (width + 4 * rows)
         for_weights = slab * (fp8.padded(rows) + 4 * self.hidden_size) + 3 * rows * self.hidden_size + 8 * columns
-        return rows * (48 * SLOTS + 16) + max(splitting, for_inputs, for_weights)
+        return rows * (48 * SLOTS + 16) + max(splitting, for_inputs, self.trained * for_weights)
 
 
 class Fp8ChunkLoop(ChunkLoop):
@@ -105,7 +107,9 @@ class Fp8ChunkLoop(ChunkLoop):
         lists = (x.new_empty((len(x), SLOTS), dtype=dtype) for dtype in (torch.int32, torch.float32))
         dense = buffer.as_strided((len(x), fp8.padded(len(w))), buffer.stride())
         split, factor = SplitBlock(dense, *lists), x.new_empty(len(x), dtype=torch.float32)
-        scratch = x.new_empty((_part_rows(len(x), len(w)), dense.shape[1]))
+        part_rows = _part_rows(len(x), len(w))
+        # No smaller than the weight's FP8 copy, which can then take this block from the allocator's cache.
+        scratch = x.new_empty((max(part_rows, w.shape[1] // 2), dense.shape[1]))[:part_rows]
         scratch[:, len(w) :] = 0
         for rows in spans(len(x), len(scratch)):
             speculation = tile.speculation if rows.start == 0 else None

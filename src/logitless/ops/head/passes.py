@@ -28,6 +28,7 @@ MIB = 2**20
 # Default scratch, each a little under a round figure to allow for the allocator's rounding.
 MAX_SCRATCH, RECOMPUTE_SCRATCH, STATS_SCRATCH, CPU_SCRATCH = 1021 * MIB, 500 * MIB, 120 * MIB, 256 * MIB
 FP8_SCRATCH = 2040 * MIB
+FP8_LEAN_CHUNK = 480 * MIB  # Beside the weight's FP8 copy.
 
 
 class Forward(NamedTuple):
@@ -130,7 +131,13 @@ class HeadPasses:
         if later.weight and self.operands.weight is not None:
             # The weight's gradient will take this memory in a moment anyway, so the peak does not rise.
             return Budget(min(MAX_SCRATCH, RECOMPUTE_SCRATCH + self.operands.weight.nbytes), strict=True)
-        return Budget(FP8_SCRATCH if self._is_fp8(task) else MAX_SCRATCH, strict=False)
+        return Budget(self._fp8_scratch(task) if self._is_fp8(task) else MAX_SCRATCH, strict=False)
+
+    def _fp8_scratch(self, task: Task) -> int:
+        """A further chunk costs a frozen head only another FP8 copy of its weight."""
+        if not self.job.lean or task.needs.weight or self.operands.weight is None:
+            return FP8_SCRATCH
+        return min(FP8_SCRATCH, max(MAX_SCRATCH, self.operands.weight.numel() + FP8_LEAN_CHUNK))
 
     def _budget(self, task: Task, later: Needs) -> Budget:
         if self.job.scratch_bytes is not None:
@@ -168,7 +175,7 @@ class HeadPasses:
             return ChunkLoop(self.route(), *arguments)
         from logitless.ops.head.fp8 import Fp8ChunkLoop, Fp8Route  # It imports Triton.
 
-        return Fp8ChunkLoop(Fp8Route(self.operands.hidden.shape[1]), *arguments)
+        return Fp8ChunkLoop(Fp8Route(self.operands.hidden.shape[1], task.needs.weight), *arguments)
 
     def _completed(self, task: Task, selected: Tensor | None) -> Task:
         """Add the dlogits that the `selected` logits' upstream gradient gives, and scale the task for fp16."""

@@ -111,5 +111,6 @@ class Job:
     teacher_cap: float | None
     outputs: tuple[str, ...]
     fp8: bool = False  # whether the forward pass's gradients may come from FP8 matmuls
+    lean: bool = False  # nothing else in the step can reuse the scratch's memory
     uniform: bool = False  # every valid token's upstream gradient is expected to be the same
     shard: Shard | None = None

@@ -180,6 +180,8 @@ class Graphs:
                 hidden = self._recording(job, keywords, embeds)(job.table, embeds)
                 job.mode.replays += 1
                 self.report.replayed_calls += 1
+                if local.call is not None:  # A checkpoint may repeat the backbone outside the model's call.
+                    local.call.was_replayed = True
         except Unsupported as error:
             self.step_aside(str(error), count)
         else:
