@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+from string import ascii_lowercase, ascii_uppercase
 
 import accelerate
 import peft
@@ -121,6 +122,15 @@ def test_a_batch_with_nothing_to_skip_takes_the_stock_path_unexamined(monkeypatc
     inputs = padded("abcdefghij", "aklmnopqrs")
     tiny.assert_same_step(stock, patched, inputs if mask else {**inputs, "attention_mask": None})
     assert (report.tokens_given, report.tokens_computed, report.unpadded_calls, report.padded_calls) == (20, 20, 0, {})
+
+
+@pytest.mark.parametrize("common", range(17))
+def test_full_rows_are_unpadded_once_that_saves_an_eighth_of_their_tokens(llama, common):
+    stock, patched, report = llama
+    before = report.tokens_computed
+    rows = (ascii_uppercase[:common] + ascii_lowercase[at + common : at + 16] for at in range(4))
+    tiny.assert_same_step(stock, patched, padded(*rows))
+    assert report.tokens_computed - before == (64 - 3 * common if 3 * common >= 8 else 64)
 
 
 @pytest.mark.parametrize(

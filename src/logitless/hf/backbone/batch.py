@@ -55,6 +55,12 @@ class Batch(NamedTuple):
         rows = [ids[real].tobytes() for ids, real in zip(self.ids, self.real, strict=True) if real.any()]
         return len(set(rows)) < len(rows)
 
+    def shares_prefix(self, share: float) -> bool:
+        """Tell whether two rows have the same ids over the first `share` of their width."""
+        if self.ids is None:
+            return False
+        return len({row.tobytes() for row in self.ids[:, : int(share * self.ids.shape[1])]}) < len(self.ids)
+
     def has_holes(self) -> bool:
         """Tell whether some row has padding between real tokens."""
         return bool((np.diff(self.real, axis=1, prepend=False).sum(1) > 2).any())

@@ -79,6 +79,8 @@ def _flat_batch(
     if len(call.aligned) == 1 and inputs.get("attention_mask") is None and inputs.get("position_ids") is None:
         return None  # Without waiting for the device.
     batch = read()
+    if batch.real.all() and not batch.form.packed and not batch.shares_prefix(LEAST_SAVED):
+        return None  # The GPU is idle since the read, so this spares it the wait for a plan.
     plan = batch.plan()
     saves_tokens = len(plan.sources) <= (1 - LEAST_SAVED) * batch.real.size or not batch.real.all()
     if not saves_tokens and not batch.form.packed:
