@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from logitless.ops.layers.projection import grad_bias
 from tests.ops.layers.cases import check, shared_case
 
 
@@ -32,3 +33,10 @@ def test_second_derivatives(route):
 
     for got, want in zip(curvature(ours), curvature(eager), strict=True):
         assert (got - want).norm() < 1e-5 * want.norm()
+
+
+@pytest.mark.parametrize("tokens", [8192, 8193])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_a_bias_s_gradient_is_rounded_once(tokens, dtype):
+    dy = torch.randint(-99, 100, (5, tokens), generator=torch.Generator().manual_seed(0)).T  # These add up exactly.
+    torch.testing.assert_close(grad_bias(dy.to(dtype)), dy.sum(0).to(dtype), rtol=0, atol=0)

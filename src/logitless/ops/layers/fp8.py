@@ -21,7 +21,7 @@ from logitless.kernels.layers.types import FP8, Fp8Rows, Transposed
 from logitless.ops.backend import has_kernels
 from logitless.ops.layers.lora import factor_gradient
 from logitless.ops.layers.parameters import tracked
-from logitless.ops.layers.projection import Lora, PerTensor, Projection, grad_a_together, grad_xa
+from logitless.ops.layers.projection import Lora, PerTensor, Projection, grad_a_together, grad_bias, grad_xa
 from logitless.ops.layers.weights import Weight
 
 MULTIPLE = 16
@@ -200,7 +200,7 @@ def from_gradient(
         dweight = _grad_weight(transposed, pairing.transposed, pairing.scale)
     elif out is not None:
         kernels.fp8.cast_tiles(dy, scales, out)
-    return dxa, PerTensor(dweight, dy.sum(0) if needs.bias else None, None, db)
+    return dxa, PerTensor(dweight, grad_bias(dy) if needs.bias else None, None, db)
 
 
 def is_thin(lora: Lora) -> bool:

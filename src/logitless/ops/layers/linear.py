@@ -23,6 +23,7 @@ from logitless.ops.layers.projection import (
     by_projection,
     flatten,
     grad_a_together,
+    grad_bias,
     grad_xa,
     rows,
     spec_of,
@@ -84,7 +85,7 @@ def project_all_backward(
     for (weight, _, lora), need, xa, dy, da in zip(projections, needs, xas, dys, das, strict=True):
         db = factor_gradient(lora.b, dy.T, xa, lora.scale) if need.b and lora else None
         dweight = weight.grad_weight(dy, x) if need.weight else None
-        found.append(PerTensor(dweight, dy.sum(0) if need.bias else None, da, db))
+        found.append(PerTensor(dweight, grad_bias(dy) if need.bias else None, da, db))
         dx = weight.grad_input(dy, dx) if needs_dx else None
     return dx, found
 

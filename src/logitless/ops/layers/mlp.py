@@ -23,6 +23,7 @@ from logitless.ops.layers.projection import (
     backward_operands,
     flatten,
     grad_a,
+    grad_bias,
     grad_product,
     grad_xa,
     project,
@@ -87,7 +88,7 @@ def mlp_backward(
         da = grad_a(lora, product, dxa, needs_dx=False)[1] if needs.a else None
         db = factor_gradient(lora.b, dy.T, times_a(product, lora), lora.scale) if needs.b else None
     dweight = weight.grad_weight(dy, product) if needs.weight else None
-    return dgate_up, PerTensor(dweight, dy.sum(0) if needs.bias else None, da, db)
+    return dgate_up, PerTensor(dweight, grad_bias(dy) if needs.bias else None, da, db)
 
 
 class _GateAndProject(torch.autograd.Function):

@@ -12,6 +12,9 @@ from logitless.ops.layers.dropout import dropout_grads, dropout_matmul
 from logitless.ops.layers.lora import factor_gradient, scaled_matmul
 from logitless.ops.layers.parameters import tracked
 from logitless.ops.layers.weights import Dense, Weight
+from logitless.ops.matmul import at_least_fp32
+
+_MANY_TOKENS, _SUMMED_FIRST = 8192, 64
 
 
 class Lora(NamedTuple):
@@ -124,6 +127,13 @@ def grad_a_together(
     for at, lora in loras.items():
         dx, das[at] = grad_a(lora, x if needs[at].a else None, dxas[at], needs_dx, dx)
     return dx, das
+
+
+def grad_bias(dy: Tensor) -> Tensor:
+    """Sum `dy` `[tokens, outputs]` over the tokens. Many take two steps, since one has too few sums to fill a GPU."""
+    if dy.shape[0] < _MANY_TOKENS or dy.shape[0] % _SUMMED_FIRST:
+        return dy.sum(0)
+    return dy.unflatten(0, (_SUMMED_FIRST, -1)).sum(0, dtype=at_least_fp32(dy.dtype)).sum(0).to(dy.dtype)
 
 
 def grad_product(down: Projection, base: Tensor, dxa: Any, tokens: torch.Size) -> LoraOutput:
