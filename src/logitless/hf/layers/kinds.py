@@ -16,7 +16,6 @@ from logitless.hf.layers.recurrent import slow_layers
 from logitless.hf.layers.swap import SWAP, Swap
 from logitless.hf.report import Report
 from logitless.hf.snapshot import Snapshot
-from logitless.ops.checks import FP8_ALL
 
 
 class Family(Protocol):
@@ -39,7 +38,7 @@ FAMILIES: list[Family] = [gated_norm, rms_norm, rope, mlp, experts, lora]
 KINDS = tuple(dict.fromkeys(kind for family in FAMILIES for kind in family.KINDS))
 
 
-def swap_layers(model: Any, kinds: frozenset[str], report: Report) -> None:
+def swap_layers(model: Any, kinds: frozenset[str], report: Report, graphs: bool = False) -> None:
     """Leave exactly the recognised layers of these kinds swapped, whichever were before."""
     restore_layers(model)
     fused, stock = Counter[str](), defaultdict[str, list[str]](list)
@@ -55,8 +54,7 @@ def swap_layers(model: Any, kinds: frozenset[str], report: Report) -> None:
         fused[kind] += not peft.parameter_wrappers(module)[0]  # The experts inside are counted.
     for name, module, packages in slow_layers(model):
         stock[f"{type(module).__name__}: it runs transformers' slow fallback (pip install {packages})"].append(name)
-    if report.precision == FP8_ALL:
-        fused[linear.KIND] = linear.swap_linears(model, report)
+    fused[linear.KIND] = linear.swap_linears(model, report, graphs)
     report.fused_layers, report.stock_layer_names = dict(+fused), dict(stock)
     report.stock_layers = {reason: len(names) for reason, names in stock.items()}
     counts = ", ".join(f"{fused[kind]} {kind}{_remark(model, kind)}" for kind in (*KINDS, linear.KIND) if fused[kind])

@@ -1,12 +1,15 @@
-"""The decoder's linear layers that no other swapped layer covers. They are swapped only to run in FP8.
+"""The decoder's linear layers that no other swapped layer covers. They are swapped for FP8, or to join q, k and v.
 
-In 16 bits torch's own layer is as fast on the GPU, and faster on the host.
+In 16 bits torch's own layer is faster on the host. On the GPU it is as fast, but for adding up the input gradients of
+q, k and v. So those are joined only for graphs, whose replays cost the host nothing.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
+from logitless.compat.modules import children
 from logitless.hf import binding
 from logitless.hf.errors import Unsupported
 from logitless.hf.hooks import Trust, require_own_forward
@@ -14,26 +17,41 @@ from logitless.hf.layers import fp8, projections, qkv
 from logitless.hf.layers.swap import SWAP, Swap, forward, only_input
 from logitless.hf.report import Report
 from logitless.hf.snapshot import Snapshot
+from logitless.ops.checks import FP8_ALL
 from logitless.ops.layers.linear import linear
 
 KIND = "linear"
 
 
-def swap_linears(model: Any, report: Report) -> int:
-    """Swap those that may be large enough, after all other kinds, and return their number."""
+def swap_linears(model: Any, report: Report, graphs: bool) -> int:
+    """Swap those that may gain, after all other kinds, and return their number."""
+    candidates = _for_fp8(model) if report.precision == FP8_ALL else _to_join(model) if graphs else ()
+    found = set(filter(_has_own_forward, candidates))
+    for module in found:
+        vars(module)[SWAP] = Swap(module, KIND, run, report)
+        binding.bind(module, forward)
+    return len(found)
+
+
+def _to_join(model: nn.Module) -> Iterator[nn.Module]:
+    for module in model.modules():
+        if SWAP in vars(module) and vars(module)[SWAP].kind == "rope":
+            found = list(map(children(module).get, qkv.NAMES))
+            if all(type(each) is nn.Linear for each in found):
+                yield from found
+
+
+def _for_fp8(model: Any) -> Iterator[nn.Module]:
     head = model.get_output_embeddings()
-    skipped, count = set(head.modules() if isinstance(head, nn.Module) else ()), 0
+    skipped = set(head.modules() if isinstance(head, nn.Module) else ())
     for name, module in model.get_decoder().named_modules():
         if module in skipped:
             continue
         _note_norms(module)
         if hasattr(module, "base_layer") or (SWAP in vars(module) and vars(module)[SWAP].kind != "rope"):
             skipped.update(module.modules())
-        elif isinstance(module, nn.Linear) and _may_gain(name, module) and _has_own_forward(module):
-            vars(module)[SWAP] = Swap(module, KIND, run, report)
-            binding.bind(module, forward)
-            count += 1
-    return count
+        elif isinstance(module, nn.Linear) and _may_gain(name, module):
+            yield module
 
 
 def _note_norms(layer: nn.Module) -> None:

@@ -388,3 +388,11 @@ def test_bad_options():
     for name in ("head", "unpad"):
         with pytest.raises(ValueError, match="needs both head and unpad"):
             logitless.patch(tiny.model(), graphs=True, **{name: False})
+
+
+def test_plain_q_k_and_v_are_joined_only_for_graphs():
+    twins = Twins(family="qwen2")
+    twins.assert_replays()
+    assert twins.report.fused_layers["linear"] == 3 and twins.report.joined_calls["linear"] == 2 * 3
+    assert "linear" not in logitless.patch(twins.patched).fused_layers
+    assert not any("forward" in vars(each) for each in twins.patched.model.layers[0].self_attn.children())
