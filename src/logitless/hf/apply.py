@@ -36,7 +36,7 @@ def apply(model: nn.Module, options: PatchOptions, restore: Callable[..., Any], 
             _refuse(state, reason)
         remove(target)
         state.report.head = state.report.head if is_restored else reason
-    swap_layers(target, options.layers, state.report, options.graphs)
+    swap_layers(target, options.layers, state.report)
     state.adapters = peft.adapters_of(target)
     if options.cross_entropy or state.report.fused:
         install_loss(target).uses_cross_entropy = options.cross_entropy

@@ -94,7 +94,7 @@ def _follow_adapters(model: Any, state: State) -> None:
     may_change = torch.is_grad_enabled() and not is_replica(model)
     if may_change and state.options.layers and peft.adapters_of(model) != state.adapters:
         state.adapters = peft.adapters_of(model)
-        swap_layers(model, state.options.layers, state.report, state.options.graphs)
+        swap_layers(model, state.options.layers, state.report)
 
 
 def _on_replica(replica: Any) -> None:

@@ -38,7 +38,7 @@ FAMILIES: list[Family] = [gated_norm, rms_norm, rope, mlp, experts, lora]
 KINDS = tuple(dict.fromkeys(kind for family in FAMILIES for kind in family.KINDS))
 
 
-def swap_layers(model: Any, kinds: frozenset[str], report: Report, graphs: bool = False) -> None:
+def swap_layers(model: Any, kinds: frozenset[str], report: Report) -> None:
     """Leave exactly the recognised layers of these kinds swapped, whichever were before."""
     restore_layers(model)
     fused, stock = Counter[str](), defaultdict[str, list[str]](list)
@@ -54,7 +54,7 @@ def swap_layers(model: Any, kinds: frozenset[str], report: Report, graphs: bool 
         fused[kind] += not peft.parameter_wrappers(module)[0]  # The experts inside are counted.
     for name, module, packages in slow_layers(model):
         stock[f"{type(module).__name__}: it runs transformers' slow fallback (pip install {packages})"].append(name)
-    fused[linear.KIND] = linear.swap_linears(model, report, graphs)
+    fused[linear.KIND] = linear.swap_linears(model, report)
     report.fused_layers, report.stock_layer_names = dict(+fused), dict(stock)
     report.stock_layers = {reason: len(names) for reason, names in stock.items()}
     counts = ", ".join(f"{fused[kind]} {kind}{_remark(model, kind)}" for kind in (*KINDS, linear.KIND) if fused[kind])

@@ -23,9 +23,9 @@ from logitless.ops.layers.linear import linear
 KIND = "linear"
 
 
-def swap_linears(model: Any, report: Report, graphs: bool) -> int:
+def swap_linears(model: Any, report: Report) -> int:
     """Swap those that may gain, after all other kinds, and return their number."""
-    candidates = _for_fp8(model) if report.precision == FP8_ALL else _to_join(model) if graphs else ()
+    candidates = _for_fp8(model) if report.precision == FP8_ALL else _to_join(model) if report.graphs else ()
     found = set(filter(_has_own_forward, candidates))
     for module in found:
         vars(module)[SWAP] = Swap(module, KIND, run, report)
@@ -36,8 +36,8 @@ def swap_linears(model: Any, report: Report, graphs: bool) -> int:
 def _to_join(model: nn.Module) -> Iterator[nn.Module]:
     for module in model.modules():
         if SWAP in vars(module) and vars(module)[SWAP].kind == "rope":
-            found = list(map(children(module).get, qkv.NAMES))
-            if all(type(each) is nn.Linear for each in found):
+            found = [each for name, each in children(module).items() if name in qkv.NAMES and type(each) is nn.Linear]
+            if len(found) == len(qkv.NAMES):
                 yield from found
 
 
