@@ -72,6 +72,11 @@ def test_heads(kind, family, changes):
     compare(kind, make=lambda: runs.saved_model(family, **changes), extras=teacher)
 
 
+@pytest.mark.parametrize("width", [tiny.VOCAB - 20, tiny.VOCAB])
+def test_distilling_scores_a_padded_head_s_rows_as_trl_does(width):
+    compare("Distillation", make=lambda: runs.saved_model(unpadded_vocab_size=width))
+
+
 @pytest.mark.parametrize(
     ("family", "changes"),
     [

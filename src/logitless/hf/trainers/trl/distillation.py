@@ -36,6 +36,8 @@ _PARAMETERS = {
     *("completion_mask", "beta", "num_items_in_batch", "temperature"),
     *(f"{who}_{name}" for who in ("student", "teacher") for name in _OF_EACH),
 }
+_WIDTH = "vocab_size"
+"""From TRL 1.21 on, how many of a padded head's rows are scored."""
 
 
 def in_head(module: Any, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -101,7 +103,7 @@ class _Divergence:
         self.theirs = _require(module, _LOSS)
         self.gather = _require(sys.modules.get("trl.trainer.utils"), _GATHER)
         self.signature = inspect.signature(self.theirs)
-        internals.require_same(f"the parameters of {_LOSS}", set(self.signature.parameters), _PARAMETERS)
+        internals.require_same(f"the parameters of {_LOSS}", self.signature.parameters.keys() - {_WIDTH}, _PARAMETERS)
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
         self.called = True
@@ -128,7 +130,9 @@ class _Divergence:
         request = _Request(LossOptions(), given["num_items_in_batch"], ("entropy",), teacher)
         call = open_call(self.student, state_of(self.student), request, torch.where(counted, 0, IGNORE_INDEX), {})
         # The model's own code does not run between TRL's hidden states and this loss, so TRL's account of it holds.
-        call.transform = LogitTransform(given["student_logit_scale"], given["student_final_logit_softcapping"])
+        call.transform = LogitTransform(
+            given["student_logit_scale"], given["student_final_logit_softcapping"], given.get(_WIDTH)
+        )
         placeholder = answered(call, self.student.get_output_embeddings(), given["student_hidden_states"])
         if call.result is None:
             return None
@@ -148,6 +152,7 @@ def _teacher_head(given: dict[str, Any]) -> Head:
         scale=given["teacher_logit_scale"],
         softcap=given["teacher_final_logit_softcapping"],
         temperature=given["temperature"],
+        width=given.get(_WIDTH),
     )
 
 

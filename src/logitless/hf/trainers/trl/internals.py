@@ -18,7 +18,7 @@ from logitless.hf import binding
 from logitless.hf.errors import Unsupported
 from logitless.hf.hooks import origin
 
-TESTED = "1.20"
+TESTED = "1.20 and 1.21"
 _OPTIONS = {"model", "temperature", "cast_lm_head_to_fp32", "outputs"}
 _KEYWORDS = {
     *("fused_lm_head", "labels", "shift_labels", "num_items_in_batch"),
