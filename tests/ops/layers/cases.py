@@ -62,12 +62,16 @@ def run(function, tensors, dtype):
 
 
 def check(setup, ours, eager, *tensors):
-    """Each error against fp64 is at most twice eager torch's own, or a few roundings where those are in fp32."""
-    want = run(eager, tensors, torch.float64)
-    got, stock = (run(function, tensors, setup.dtype) for function in (ours, eager))
+    """Each error against fp64 is at most twice eager torch's own, or a few roundings where those are in fp32.
+
+    In fp64 eager is the reference, which hides its error. So that is measured in fp32 and scaled.
+    """
+    want, got = run(eager, tensors, torch.float64), run(ours, tensors, setup.dtype)
+    measured = torch.float32 if setup.dtype == torch.float64 else setup.dtype
+    stock, finer = run(eager, tensors, measured), torch.finfo(setup.dtype).eps / torch.finfo(measured).eps
     least = 4 * min(torch.finfo(setup.dtype).eps, torch.finfo(torch.float32).eps)
     for index, (mine, theirs, exact) in enumerate(zip(got, stock, want, strict=True)):
-        error, allowed = ((each - exact).norm() / exact.norm() for each in (mine, theirs))
+        error, allowed = (mine - exact).norm() / exact.norm(), finer * (theirs - exact).norm() / exact.norm()
         assert error <= max(2 * allowed, least) < 0.05, f"result {index}: {error:.1e}, and eager {allowed:.1e}"
 
 
