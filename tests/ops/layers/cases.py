@@ -1,7 +1,11 @@
 """Eager formulas of the layers, and the comparison of an op with them in fp64."""
 
+import contextlib
+
+import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import logitless
 from logitless.ops.layers.dropout import draw, dropped
@@ -61,17 +65,24 @@ def run(function, tensors, dtype):
     return [each.detach().double() for each in (*outputs, *gradients)]
 
 
-def check(setup, ours, eager, *tensors):
-    """Each error against fp64 is at most twice eager torch's own, or a few roundings where those are in fp32.
+class LongMatmuls(TorchDispatchMode):
+    """Adds up fp64 matmuls in long doubles. Otherwise a reference rounds as much as the fp64 result that it judges."""
 
-    In fp64 eager is the reference, which hides its error. So that is measured in fp32 and scaled.
-    """
-    want, got = run(eager, tensors, torch.float64), run(ours, tensors, setup.dtype)
-    measured = torch.float32 if setup.dtype == torch.float64 else setup.dtype
-    stock, finer = run(eager, tensors, measured), torch.finfo(setup.dtype).eps / torch.finfo(measured).eps
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is not torch.ops.aten.mm.default or args[0].dtype != torch.float64:
+            return op(*args, **(kwargs or {}))
+        left, right = (each.detach().cpu().numpy().astype(np.longdouble) for each in args)
+        return torch.from_numpy((left @ right).astype(np.float64)).to(args[0].device)
+
+
+def check(setup, ours, eager, *tensors):
+    """Each error against fp64 is at most twice eager torch's own, or a few roundings where those are in fp32."""
+    with LongMatmuls() if setup.dtype == torch.float64 else contextlib.nullcontext():
+        want, stock = (run(eager, tensors, dtype) for dtype in (torch.float64, setup.dtype))
+    got = run(ours, tensors, setup.dtype)
     least = 4 * min(torch.finfo(setup.dtype).eps, torch.finfo(torch.float32).eps)
     for index, (mine, theirs, exact) in enumerate(zip(got, stock, want, strict=True)):
-        error, allowed = (mine - exact).norm() / exact.norm(), finer * (theirs - exact).norm() / exact.norm()
+        error, allowed = ((each - exact).norm() / exact.norm() for each in (mine, theirs))
         assert error <= max(2 * allowed, least) < 0.05, f"result {index}: {error:.1e}, and eager {allowed:.1e}"
 
 
