@@ -42,7 +42,6 @@ def test_trains_as_stock(kind, patch):
         ("SFT", {"packing": True, "max_length": 32}),
         ("SFT", {"gradient_checkpointing": True}),
         ("DPO", {"use_weighting": True, "learning_rate": 300.0}),
-        ("DPO", {"precompute_ref_log_probs": True}),
         ("KTO", {"precompute_ref_log_probs": True}),
         ("GRPO", {"entropy_coef": 0.3, "num_iterations": 2}),
         ("Distillation", {"beta": 0.0}),
@@ -52,6 +51,18 @@ def test_trains_as_stock(kind, patch):
 )
 def test_options(kind, settings):
     compare(kind, settings)
+
+
+def test_dpo_with_precomputed_reference_scores(monkeypatch):
+    """They are shifted, or the first step's rewards would all tie and rounding would decide its accuracy."""
+    compute = runs.trl.DPOTrainer.compute_ref_log_probs
+
+    def shifted(*args):
+        chosen, rejected = compute(*args)
+        return chosen - 0.5, rejected
+
+    monkeypatch.setattr(runs.trl.DPOTrainer, "compute_ref_log_probs", shifted)
+    assert compare("DPO", {"precompute_ref_log_probs": True}).logs[0]["rewards/accuracies"] == 1
 
 
 @pytest.mark.parametrize("kind", ["DPO", "Distillation"])

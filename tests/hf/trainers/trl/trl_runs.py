@@ -168,9 +168,6 @@ def run(kind, model, settings=None, *, patch=None, **extras):
 def assert_same(got, want, *, metrics=2e-5, update=1e-4):
     assert len(got.logs) == len(want.logs) > STEPS
     for mine, stock in zip(got.logs, want.logs, strict=True):
-        if stock.get("rewards/chosen") == stock.get("rewards/rejected") == 0:
-            # Before the first update every pair is a tie, and rounding alone says which answer wins.
-            mine, stock = ({**each, "rewards/accuracies": 0} for each in (mine, stock))
         # Rewards and KLs are differences of sums of log-probs, of size 30 here, and start at 0.
         assert mine == pytest.approx(stock, rel=metrics, abs=metrics / 4)
     error, name = tiny.largest_error(got.update, want.update)
